@@ -1,0 +1,10 @@
+"""Generates, tunes and packages CUTLASS kernels. Only the names in `__all__` are public."""
+
+from cutlass_gen.api import build, candidates, emit, profile
+from cutlass_gen.errors import Error
+from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
+from cutlass_gen.runtime.module import load
+from cutlass_gen.workload import read_workload
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Gemm", "GemmBatched", "build", "candidates", "emit", "load", "profile", "read_workload"]

@@ -1,0 +1,3 @@
+from cutlass_gen.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""Rules for the names that users choose, which become C identifiers."""
+
+import contextlib
+import ctypes
+import functools
+import re
+
+from cutlass_gen.errors import InputError
+
+_IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,99}")
+
+_KEYWORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return
+        co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
+        double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
+        namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
+        reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast struct switch
+        template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
+        volatile while xor xor_eq assert errno linux unix offsetof stdin stdout stderr
+        NULL EOF NAN INFINITY NDEBUG BUFSIZ""",
+    )
+)
+
+# Spellings that C, CUDA and CUTLASS keep for their types and macros.
+_RESERVED_SPELLING = re.compile(
+    r".*__.*|.*_t|cuda[A-Z].*|cu[A-Z].*|CU[a-z_].*|(CUDA|CUTE|CUTLASS|M|FP|FLT|DBL|EXIT|SEEK)_.*|[A-Z0-9]+_(MAX|MIN)"
+)
+
+# Declared at file scope by CUDA's headers, so taken for functions but free for parameters.
+_CUDA_GLOBALS = re.compile(
+    r"main|std|cuda|cute|cutlass|nv|half2?|dim3|min|max|norm|rsqrt|saturate|threadIdx|blockIdx|blockDim|gridDim"
+    r"|warpSize|FILE|tm|uint|ushort|ulong|(u?(char|short|int|long|longlong)|float|double)[1-4]|atomic[A-Z].*"
+)
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libm.so.6")  # Lookups reach libc through it.
+    except OSError:
+        return None
+
+
+def parameter_name(field: str, name: object) -> str:
+    if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
+        raise InputError(
+            f"{field}: {name!r} is not a C identifier: use up to 100 letters, digits and underscores, "
+            "starting with a letter"
+        )
+    if name in _KEYWORDS or _RESERVED_SPELLING.fullmatch(name):
+        raise InputError(f"{field}: {name!r} is reserved in C, C++ or CUDA")
+    return name
+
+
+def function_name(field: str, name: object) -> str:
+    checked = parameter_name(field, name)
+    if _CUDA_GLOBALS.fullmatch(checked) or hasattr(_c_library(), checked):
+        raise InputError(f"{field}: {name!r} is already a name in the C library or CUDA; try '{checked}_op'")
+    return checked
+
+
+def module_name(name: object) -> str:
+    """A module's name is only ever a prefix in C, but `M.h` must not hide a header that its users include."""
+    checked = parameter_name("name", name)
+    if re.fullmatch(r"cuda(_runtime.*|_fp16|_bf16)?|std(def|int|io|lib)|math|string|features|time|limits", checked):
+        raise InputError(f"name: {checked}.h would hide a system header")
+    return checked
+
+
+def module_name_from(text: str) -> str:
+    """The nearest valid module name to a file's stem."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:80].rstrip("_")
+    for attempt in (text, name, f"kernels_{name}" if name else "kernels"):
+        with contextlib.suppress(InputError):
+            return module_name(attempt)
+    return f"kernels_{name}_module"

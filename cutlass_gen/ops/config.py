@@ -1,0 +1,77 @@
+"""What every configuration provides: a description says what to compute, a configuration says how."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from cutlass_gen.target import Arch
+from cutlass_gen.values import FrozenDict
+
+BACKENDS = ("classic", "collective", "direct")
+
+
+@dataclass(frozen=True)
+class CompileCost:
+    memory: int  # Bytes that one nvcc run needs.
+    together: int  # How many such kernels one run may hold within that memory. They share the parsing of headers.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a configuration means for one operation."""
+
+    constants: Mapping[str, object]  # For the template, beside the configuration's own fields.
+    alignments: Mapping[str, int]  # Bytes, for each tensor.
+    workspace_size: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Config(FrozenDict[Any]):
+    """Both a record with named fields and the dict of those fields, so it goes through JSON as it is."""
+
+    backend: ClassVar[str]
+    form: ClassVar[str]  # Its template is <family>/<form>.cu.j2.
+    compile_cost: ClassVar[CompileCost]
+    run_time_fields: ClassVar[tuple[str, ...]]  # Kernel arguments: configurations that differ only here share a binary.
+
+    def __post_init__(self) -> None:
+        dict.update(self, {"backend": self.backend, "form": self.form, **vars(self)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @property
+    def schedule(self) -> dict[str, int]:
+        return {name: int(self[name]) for name in self.run_time_fields}
+
+    @property
+    def compiled_fields(self) -> FrozenDict[Any]:
+        return FrozenDict({name: value for name, value in self.items() if name not in self.run_time_fields})
+
+    @classmethod
+    @abstractmethod
+    def refusal(cls, op: Any, arch: Arch) -> str | None:
+        """Why no configuration of this form can run the operation, if that is so."""
+
+    @classmethod
+    @abstractmethod
+    def space(cls, op: Any, arch: Arch) -> Iterator[Self]:
+        """Configurations worth considering. Among equal estimates, the earlier is preferred."""
+
+    @abstractmethod
+    def flaw(self, op: Any, arch: Arch) -> str | None:
+        """Why this configuration would fail or be wrong. It must catch any field values: users supply them too."""
+
+    @abstractmethod
+    def estimate(self, op: Any, arch: Arch) -> float:
+        """Predicted microseconds. Only the ranking matters."""
+
+    @abstractmethod
+    def plan(self, op: Any, arch: Arch) -> Plan: ...
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """A few words for tables."""

@@ -1,0 +1,179 @@
+"""The `classic` back end: the main loops of CUTLASS's device::Gemm and device::GemmBatched."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from cutlass_gen.ops.config import CompileCost, Config, Plan
+from cutlass_gen.ops.gemm.access import MAX_BLOCKS, operand_alignments, vector_width
+from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.target import Arch
+from cutlass_gen.tensor import BFLOAT16
+from cutlass_gen.values import ceil_div
+
+# Rows and columns of a block's tile, then of a warp's.
+Shape = tuple[int, int, int, int]
+
+_SMALL: tuple[Shape, ...] = ((128, 128, 64, 64), (128, 64, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32))
+_LARGE: tuple[Shape, ...] = ((128, 256, 64, 64), (256, 128, 64, 64))
+_NARROW_WARPS: tuple[Shape, ...] = ((128, 128, 32, 64), (128, 64, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32))
+_SPLITS = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The hardware that multiplies, and the tiles that CUTLASS can build on it."""
+
+    instruction: tuple[int, int, int]
+    shapes: tuple[Shape, ...]
+    depths: tuple[int, ...]  # Choices of tile_k.
+    rate: float  # Relative to 16-bit tensor cores.
+    operator: str = "OpMultiplyAdd"
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.instruction == (1, 1, 1)
+
+
+def _unit(op: Matmul, arch: Arch) -> Unit:
+    turing = arch.capability < 80
+    if op.input_type.bytes == 2:
+        return Unit((16, 8, 8 if turing else 16), _SMALL + _LARGE, (32, 64), 1)
+    if op.math == "tf32":
+        return Unit((16, 8, 8), _SMALL + _LARGE, (16, 32), 1 / 2)
+    if op.math == "3xtf32":
+        return Unit((16, 8, 8), _NARROW_WARPS, (16,), 1 / 6, "OpMultiplyAddFastF32")
+    # Tensor cores take 8-bit operands only with k contiguous in both.
+    if op.input_type.is_integer and not op.transpose_a and op.transpose_b:
+        return Unit((8, 8, 16) if turing else (16, 8, 32), _SMALL + _LARGE, (64,), 2, "OpMultiplyAddSaturate")
+    return Unit((1, 1, 1), _NARROW_WARPS, (8,), 1 / 16)
+
+
+def _input_widths(op: Matmul, unit: Unit) -> tuple[int, int]:
+    return (1, 1) if unit.is_scalar else (vector_width(op.matrices[0]), vector_width(op.matrices[1]))
+
+
+def _stage_counts(op: Matmul, arch: Arch, unit: Unit, widths: tuple[int, int]) -> tuple[int, ...]:
+    # Deeper pipelines use asynchronous copies, which came with sm_80 and move at least 4 bytes.
+    if arch.capability < 80 or min(widths) * op.input_type.bytes < 4:
+        return (2,)
+    return (3, 4) if unit.is_scalar else (3, 4, 5)
+
+
+@dataclass(frozen=True, eq=False)
+class Classic(Config):
+    backend: ClassVar[str] = "classic"
+    form: ClassVar[str] = "classic"
+    compile_cost: ClassVar[CompileCost] = CompileCost(memory=2**30, together=3)
+    run_time_fields: ClassVar[tuple[str, ...]] = ("splits",)
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warp_m: int
+    warp_n: int
+    stages: int
+    align_a: int  # Elements in one access.
+    align_b: int
+    align_out: int
+    splits: int = 1  # Parts of k, summed through the workspace by a second launch.
+
+    def _shared_memory(self, op: Matmul) -> int:
+        return self.stages * (self.tile_m + self.tile_n) * self.tile_k * op.input_type.bytes
+
+    def _blocks(self, op: Matmul) -> int:
+        return op.batches * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
+
+    def _workspace_size(self, op: Matmul) -> int:
+        return 0 if self.splits == 1 else self.splits * op.out.size * op.sum_type.bytes
+
+    @staticmethod
+    def _output_width(op: Matmul, unit: Unit) -> int:
+        return 1 if unit.is_scalar else vector_width(op.out, most=4 if op.input_type.is_integer else 8)
+
+    @classmethod
+    def refusal(cls, op: Matmul, arch: Arch) -> str | None:
+        if arch.capability < 80 and op.input_type == BFLOAT16:
+            return "needs sm_80 or later for dtype bfloat16"
+        if arch.capability < 80 and op.math:
+            return f"needs sm_80 or later for math {op.math}"
+        return None
+
+    @classmethod
+    def space(cls, op: Matmul, arch: Arch) -> Iterator[Self]:
+        unit = _unit(op, arch)
+        widths = _input_widths(op, unit)
+        for tile_m, tile_n, warp_m, warp_n in unit.shapes:
+            for tile_k in unit.depths:
+                for stages in _stage_counts(op, arch, unit, widths):
+                    shape = cls(tile_m, tile_n, tile_k, warp_m, warp_n, stages, *widths, cls._output_width(op, unit))
+                    yield shape
+                    # Splitting pays only while it fills idle multiprocessors with a fair share of k each.
+                    for splits in _SPLITS[1:]:
+                        if 0 < shape._blocks(op) * splits <= 4 * arch.multiprocessors and op.k >= 4 * tile_k * splits:
+                            yield dataclasses.replace(shape, splits=splits)
+
+    def flaw(self, op: Matmul, arch: Arch) -> str | None:
+        unit = _unit(op, arch)
+        if (self.tile_m, self.tile_n, self.warp_m, self.warp_n) not in unit.shapes or self.tile_k not in unit.depths:
+            return "has no such tile and warp shape for this type"
+        widths = (self.align_a, self.align_b, self.align_out)
+        widest = (*_input_widths(op, unit), self._output_width(op, unit))
+        if any(width < 1 or most % width for width, most in zip(widths, widest, strict=True)):
+            return f"needs align_a, align_b and align_out to divide {widest}"
+        if self.stages not in (counts := _stage_counts(op, arch, unit, widths[:2])):
+            return f"needs stages out of {counts}"
+        if self._shared_memory(op) > arch.shared_memory:
+            return "does not fit in shared memory"
+        # Each access holds a predicate and, in a two-stage pipeline, a register.
+        threads = 32 * (self.tile_m // self.warp_m) * (self.tile_n // self.warp_n)
+        if max(self.tile_m // self.align_a, self.tile_n // self.align_b) * self.tile_k > 32 * threads:
+            return "has too many narrow accesses for each thread"
+        if not 1 <= self.splits <= max(1, ceil_div(op.k, self.tile_k)):
+            return "needs at least one split, each with some of k"
+        if self._blocks(op) > MAX_BLOCKS or (self.splits > 1 and op.out.size > MAX_BLOCKS):
+            return "has too many blocks for one launch"
+        return None
+
+    def estimate(self, op: Matmul, arch: Arch) -> float:
+        unit = _unit(op, arch)
+        waves = max(1, ceil_div(self._blocks(op), arch.multiprocessors))
+        together = min(waves, arch.shared_memory // self._shared_memory(op), 3)
+        # From Hopper on, these instructions reach about 60% of the tensor cores' rate.
+        rate = arch.half_macs_per_clock * unit.rate * (0.6 if arch.capability >= 90 else 1)
+        # Small warp tiles reread shared memory more for each product.
+        products = self.tile_m * self.tile_n * self.tile_k / rate * (0.7 + 12 / self.warp_m + 12 / self.warp_n)
+        accesses = (self.tile_m / self.align_a + self.tile_n / self.align_b) * self.tile_k
+        step = max(products, accesses / 2, 900 / (self.stages - 1) / together) + accesses / 16 + 30
+        finish = self.tile_m * self.tile_n * (4 + op.fused.instructions + 16 / self.align_out) / 64
+        clocks = waves * (ceil_div(op.k, self.tile_k * self.splits) * step + (finish + 1000) / together)
+        moved = op.bytes_moved + 2 * self._workspace_size(op)
+        times = (clocks / arch.clocks_per_us, moved / arch.memory_bytes_per_us)
+        return (4.0 if self.splits == 1 else 6.5) + max(times) + 0.15 * min(times)
+
+    def plan(self, op: Matmul, arch: Arch) -> Plan:
+        unit = _unit(op, arch)
+        # The output's type only picks the layout in which CUTLASS passes sums through shared memory.
+        staged = op.output_type if self.align_out == 8 else op.sum_type
+        return Plan(
+            constants={
+                "unit": unit,
+                "arch_tag": "Sm75" if arch.capability < 80 or (unit.is_scalar and self.stages == 2) else "Sm80",
+                "staged_type": staged,
+                "shared_memory_limit": arch.shared_memory,
+            },
+            alignments=operand_alignments(op, self.align_out)
+            | {
+                "a": self.align_a * op.input_type.bytes,
+                "b": self.align_b * op.input_type.bytes,
+                "out": self.align_out * op.output_type.bytes,
+            },
+            workspace_size=self._workspace_size(op),
+        )
+
+    @property
+    def label(self) -> str:
+        parts = [f"classic {self.tile_m}x{self.tile_n}x{self.tile_k}", f"{self.stages} stages"]
+        parts += [f"align {self.align_a}/{self.align_b}/{self.align_out}"]
+        return ", ".join(parts + [f"{self.splits} splits"] * (self.splits > 1))

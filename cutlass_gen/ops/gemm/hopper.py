@@ -1,0 +1,40 @@
+"""Limits and rates that the two `direct` forms share."""
+
+from cutlass_gen.ops.config import CompileCost
+from cutlass_gen.ops.gemm.description import MAX_SIZE, Matmul
+from cutlass_gen.target import HOPPER, Arch
+from cutlass_gen.tensor import Tensor
+
+COMPILE_COST = CompileCost(memory=700 * 2**20, together=8)
+
+STEP_K = 64  # Elements along k in one stage: one line of the 128-byte swizzle.
+LINE_BYTES = 128
+SWIZZLE_ALIGNMENT = 1024
+TMA_ALIGNMENT = 16
+MMA_ROWS = 64
+BARRIER_BYTES = 8
+
+
+def blocks_that_fit(shared_memory: int) -> int:
+    """On one multiprocessor. The driver keeps 1 KB for each block."""
+    return (HOPPER.shared_memory + 1024) // (shared_memory + 1024)
+
+
+def tma_refusal(op: Matmul, arch: Arch, matrices: tuple[Tensor, ...]) -> str | None:
+    if arch != HOPPER:
+        return "needs sm_90a"
+    if op.input_type.bytes != 2:
+        return f"takes float16 and bfloat16, not dtype {op.dtype}"
+    # A tensor map has no empty axis, and a tile's far edge must still be a 32-bit coordinate.
+    if not all(0 < size <= MAX_SIZE - 1024 for size in op.sizes.values()):
+        return f"needs every size to be from 1 to {MAX_SIZE - 1024}"
+    for matrix in matrices:
+        if any(stride % TMA_ALIGNMENT or stride >= 2**40 for stride in matrix.byte_strides[:-1]):
+            return f"needs the strides of {matrix.name} to be multiples of {TMA_ALIGNMENT} bytes, under 2^40"
+    return None
+
+
+def mma_clocks(rows: int, columns: int) -> float:
+    """For one stage. Each instruction rereads its operands from shared memory, at 128 bytes a clock."""
+    instructions = rows // MMA_ROWS * (STEP_K // 16)
+    return instructions * max(columns / 2, 16 + columns / 4)

@@ -1,0 +1,120 @@
+"""The `direct` form for few rows: `b` takes the 64-row side of the instruction, and a cluster splits k."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar, Self
+
+from cutlass_gen.arena import Arena, Buffer, lay_out
+from cutlass_gen.ops.config import CompileCost, Config, Plan
+from cutlass_gen.ops.gemm import hopper
+from cutlass_gen.ops.gemm.access import MAX_BLOCKS, operand_alignments, vector_width
+from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.ops.gemm.hopper import LINE_BYTES, STEP_K
+from cutlass_gen.target import Arch
+from cutlass_gen.values import ceil_div
+
+_HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
+_SPLITS = (1, 2, 3, 4, 6, 8)  # Larger clusters are not portable.
+_MAX_STAGES = 16
+_PADDING = 4  # Floats after each row of partial sums, which spread a warp's writes over all banks.
+
+
+@cache
+def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
+    return lay_out(
+        [
+            Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT, last=0),
+            Buffer("partials", tile_m * (tile_n + _PADDING) * 4, 16, first=1),
+            Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
+        ]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Swapped(Config):
+    backend: ClassVar[str] = "direct"
+    form: ClassVar[str] = "swapped"
+    compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
+    run_time_fields: ClassVar[tuple[str, ...]] = ("splits", "overlap", "prefetch")
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    splits: int = 1
+    overlap: int = 1  # Blocks may start while the stream's previous kernel drains.
+    prefetch: int = 0  # Steps fetched into L2 during that wait.
+
+    @property
+    def shared_memory(self) -> Arena:
+        return _shared_memory(self.tile_m, self.tile_n, self.stages)
+
+    def _blocks(self, op: Matmul) -> int:
+        return op.batches * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
+
+    @classmethod
+    def refusal(cls, op: Matmul, arch: Arch) -> str | None:
+        return hopper.tma_refusal(op, arch, op.matrices[:2])
+
+    @classmethod
+    def space(cls, op: Matmul, arch: Arch) -> Iterator[Self]:
+        heights = [height for height in _HEIGHTS if height % 16 == 0 or not op.transpose_a]
+        covering = next((height for height in heights if height >= op.m), heights[-1])
+        # Shorter tiles read `b` again, which pays only while they still fill the instruction.
+        heights = [covering, *(height for height in (64, 128) if height < covering)]
+        for tile_m, tile_n, resident in itertools.product(heights, (64, 128), (1, 2, 3, 4)):
+            depths = (cls(tile_m, tile_n, stages) for stages in range(_MAX_STAGES, 2, -1))
+            shape = next((c for c in depths if hopper.blocks_that_fit(c.shared_memory.size) >= resident), None)
+            if shape is None:
+                continue
+            for splits in _SPLITS:
+                # Splitting a problem that already fills the GPU several times over only adds work.
+                if splits == 1 or shape._blocks(op) * splits <= 8 * arch.multiprocessors:
+                    for overlap, prefetch in ((2, 8), (2, 0), (2, 4), (2, 16), (1, 0), (1, 8), (0, 0)):
+                        yield dataclasses.replace(shape, splits=splits, overlap=overlap, prefetch=prefetch)
+
+    def flaw(self, op: Matmul, arch: Arch) -> str | None:
+        # The narrowest swizzle that a transposed operand can use holds 16 elements.
+        multiple = 16 if op.transpose_a else 8
+        if self.tile_m not in range(multiple, 257, multiple) or self.tile_n not in (64, 128):
+            return f"needs a tile_m that is a multiple of {multiple} up to 256, and a tile_n of 64 or 128"
+        # A stage is released only once the next one's products have been issued.
+        if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
+            return "needs at least two stages, within shared memory"
+        if not 1 <= self.splits <= min(_SPLITS[-1], ceil_div(op.k, STEP_K)):
+            return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k"
+        if self._blocks(op) > MAX_BLOCKS:
+            return "has too many blocks for one launch"
+        return None
+
+    def estimate(self, op: Matmul, arch: Arch) -> float:
+        waves = ceil_div(self._blocks(op), arch.multiprocessors)
+        together = min(waves, hopper.blocks_that_fit(self.shared_memory.size))
+        loaded = (self.tile_m + self.tile_n) * LINE_BYTES
+        step = max(hopper.mma_clocks(self.tile_n, self.tile_m), loaded / 52, 1100 / (self.stages - 1) / together)
+        products = ceil_div(ceil_div(op.k, STEP_K), self.splits) * (step + loaded / 500)
+        finish = 1000 + self.tile_m * self.tile_n * (20 + op.fused.instructions / self.splits) / 128
+        clocks = waves * products + ceil_div(waves, together) * finish
+        times = (clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
+        return 2.0 + max(times) + 0.15 * min(times)
+
+    def plan(self, op: Matmul, arch: Arch) -> Plan:
+        width = vector_width(op.out, most=4)
+        return Plan(
+            constants={
+                "max_splits": _SPLITS[-1],
+                "vector": width,
+                "partials_stride": self.tile_n + _PADDING,
+                "shared_memory": self.shared_memory,
+            },
+            alignments=operand_alignments(op, width)
+            | {"a": hopper.TMA_ALIGNMENT, "b": hopper.TMA_ALIGNMENT, "out": width * op.output_type.bytes},
+        )
+
+    @property
+    def label(self) -> str:
+        parts = [f"direct swapped {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
+        parts += [f"{self.splits} splits"] * (self.splits > 1)
+        return ", ".join(parts + [f"overlap {self.overlap}+{self.prefetch}"] * bool(self.overlap))

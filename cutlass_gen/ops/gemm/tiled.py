@@ -1,0 +1,179 @@
+"""The main `direct` form: persistent blocks, in which one warp loads tiles and warpgroups multiply them."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+from cutlass_gen.arena import Arena, Buffer, lay_out
+from cutlass_gen.ops.config import CompileCost, Config, Plan
+from cutlass_gen.ops.gemm import hopper
+from cutlass_gen.ops.gemm.access import MAX_BLOCKS, operand_alignments
+from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.ops.gemm.hopper import LINE_BYTES, MMA_ROWS, STEP_K
+from cutlass_gen.target import Arch
+from cutlass_gen.values import ceil_div
+
+_WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_MAX_STAGES = 12
+
+
+@cache
+def _shared_memory(tile_m: int, tile_n: int, stages: int, warpgroups: int, store_bytes: int) -> Arena:
+    return lay_out(
+        [
+            Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT),
+            # Each multiplying warp alternates between two buffers of 16 rows.
+            Buffer("staging", warpgroups * 4 * 2 * 16 * store_bytes, hopper.SWIZZLE_ALIGNMENT),
+            Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
+        ]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled(Config):
+    backend: ClassVar[str] = "direct"
+    form: ClassVar[str] = "tiled"
+    compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
+    run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch")
+
+    tile_m: int
+    tile_n: int
+    cluster_m: int
+    cluster_n: int
+    pingpong: bool  # Two warpgroups take whole tiles in turn, so one's epilogue hides behind the other's products.
+    stages: int
+    store_bytes: int  # The width of the strips in which a tile is stored.
+    band: int = 8  # Tiles are visited column by column within bands of this many cluster rows.
+    overlap: int = 1  # Blocks may start while the stream's previous kernel drains.
+    prefetch: int = 0  # Steps fetched into L2 during that wait.
+
+    @property
+    def warpgroups(self) -> int:
+        return 2 if self.pingpong or self.tile_m == 256 else self.tile_m // MMA_ROWS
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.tile_m * self.tile_n // (128 if self.pingpong else 128 * self.warpgroups)
+
+    @property
+    def shared_memory(self) -> Arena:
+        return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
+
+    @property
+    def resident(self) -> int:
+        """Blocks on one multiprocessor. Two must share its registers as well as its shared memory."""
+        few_registers = self.sums_per_thread <= {1: 96, 2: 48, 3: 0}[self.warpgroups]
+        return 2 if few_registers and hopper.blocks_that_fit(self.shared_memory.size) >= 2 else 1
+
+    def _cluster_grid(self, op: Matmul) -> tuple[int, int]:
+        return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
+
+    def _tiles(self, op: Matmul) -> int:
+        return op.batches * math.prod(self._cluster_grid(op)) * self.cluster_m * self.cluster_n
+
+    @classmethod
+    def refusal(cls, op: Matmul, arch: Arch) -> str | None:
+        if reason := hopper.tma_refusal(op, arch, op.matrices):
+            return reason
+        if op.n % 2 and any("n" in operand.axes for operand in op.fused.operands):
+            return "reads operands in pairs of columns, so it needs an even n"
+        return None
+
+    @classmethod
+    def space(cls, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
+        for tile_m, tile_n, cluster, pingpong in itertools.product(
+            (64, 128, 192, 256), _WIDTHS, _CLUSTERS, (False, True)
+        ):
+            widest_store = math.gcd(LINE_BYTES, tile_n * op.output_type.bytes)
+            shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store)
+            if shape.flaw(op, arch) is None and shape._suits(op, arch):
+                for config in shape._pipelines(op, arch):
+                    yield from config._schedules(op, arch)
+
+    def _suits(self, op: Matmul, arch: Arch) -> bool:
+        # A tile or cluster that is half outside the matrix multiplies zeros.
+        if self.tile_m * self.cluster_m >= max(2 * op.m, 65) or self.tile_n * self.cluster_n >= max(2 * op.n, 17):
+            return False
+        # With one tile a block, the second warpgroup of a ping-pong would idle.
+        return not self.pingpong or self._tiles(op) > arch.multiprocessors
+
+    def _pipelines(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
+        """The deepest pipeline; a deeper one bought with narrower stores; and the deepest that lets two blocks in."""
+
+        def depths(store_bytes: int) -> list[Tiled]:
+            configs = (dataclasses.replace(self, stages=s, store_bytes=store_bytes) for s in range(_MAX_STAGES, 2, -1))
+            return [config for config in configs if config.shared_memory.size <= arch.shared_memory]
+
+        wide = depths(self.store_bytes)
+        yield from wide[:1]
+        if self.store_bytes == LINE_BYTES and len(wide) <= 2 and len(narrow := depths(LINE_BYTES // 2)) > len(wide):
+            yield narrow[0]
+        yield from [config for config in wide if config.resident == 2][:1]
+
+    def _schedules(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
+        rows, _ = self._cluster_grid(op)
+        # One wave of tiles reads the fewest bytes when it covers a square of the output.
+        square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
+        bands = (square, 2 * square, 1) if self._tiles(op) > arch.multiprocessors else (square,)
+        for band in dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands):
+            for overlap, prefetch in ((2, 2), (2, 0), (2, 6), (1, 0), (1, 2), (1, 6), (0, 0)):
+                yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
+
+    def flaw(self, op: Matmul, arch: Arch) -> str | None:
+        # A warpgroup multiplies 64 rows by up to 256 columns, and stores 16 columns at a time.
+        if self.tile_m not in (64, 128, 192, 256) or self.tile_n not in range(16, 257, 16):
+            return "needs a tile_m of 64, 128, 192 or 256, and a tile_n that is a multiple of 16 up to 256"
+        if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
+            return "needs a cluster of 1x1, 2x1 or 1x2"
+        # A thread has 232 registers, or 160 in a block of three warpgroups.
+        if self.sums_per_thread > (96 if self.warpgroups == 3 else 192) or (self.pingpong and self.tile_m > 128):
+            return "has more sums than fit in registers"
+        strip = self.store_bytes // op.output_type.bytes
+        if self.store_bytes not in (32, 64, 128) or strip < 16 or self.tile_n % strip:
+            return "needs store_bytes of 32, 64 or 128 that hold at least 16 columns and divide tile_n"
+        # A stage is released only once the next one's products have been issued.
+        if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
+            return "needs at least two stages, within shared memory"
+        if self.band < 1:
+            return "needs a band of at least 1"
+        if self._tiles(op) > MAX_BLOCKS // 2:
+            return "has too many tiles to count in 32 bits"
+        return None
+
+    def estimate(self, op: Matmul, arch: Arch) -> float:
+        waves = ceil_div(self._tiles(op), arch.multiprocessors)
+        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES
+        step = max(hopper.mma_clocks(self.tile_m, self.tile_n), loaded / 52, 1100 / (self.stages - 1) / self.resident)
+        products = ceil_div(op.k, STEP_K) * (step + loaded / 500)
+        finish = 300 + self.tile_m * self.tile_n * (6 + op.fused.instructions) / 128
+        hidden = self.pingpong or self.resident == 2
+        clocks = waves * max(products, finish) + min(products, finish) * (1 if hidden else waves)
+        times = (clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
+        return 2.0 + max(times) + 0.15 * min(times)
+
+    def plan(self, op: Matmul, arch: Arch) -> Plan:
+        # Registers move from the loader to the multipliers only between whole warpgroups.
+        registers = None if self.resident == 2 else {2: (40, 232), 3: (32, 160)}.get(self.warpgroups)
+        return Plan(
+            constants={
+                "warpgroups": self.warpgroups,
+                "threads": 128 * self.warpgroups + (128 if registers else 32),
+                "registers": registers,
+                "resident": self.resident,
+                "shared_memory": self.shared_memory,
+            },
+            alignments=operand_alignments(op, 2) | dict.fromkeys(("a", "b", "out"), hopper.TMA_ALIGNMENT),
+        )
+
+    @property
+    def label(self) -> str:
+        parts = [f"direct {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
+        parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
+        parts += ["ping-pong"] * self.pingpong
+        parts += [f"store {self.store_bytes}", f"band {self.band}"]
+        return ", ".join(parts + [f"overlap {self.overlap}+{self.prefetch}"] * bool(self.overlap))

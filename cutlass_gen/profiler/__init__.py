@@ -1,0 +1,1 @@
+"""Finds the fastest correct configuration of an operation, and remembers it."""

@@ -1,0 +1,185 @@
+"""The cache of winners: one JSON record for each operation, GPU model and choice of back end."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from cutlass_gen import emitter, ops
+from cutlass_gen.errors import InputError, ToolchainError
+from cutlass_gen.ops.candidates import backends, read_config
+from cutlass_gen.ops.config import BACKENDS
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.profiler.results import EFFORTS, Result, Trial
+from cutlass_gen.storage import cache_root, digest, publish, writing_to
+from cutlass_gen.target import Arch, parse_arch
+from cutlass_gen.toolchain.discovery import find_nvcc
+from cutlass_gen.values import check_format, flag, one_of, reading
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    result: Result
+    arch: Arch
+    backend: str | None  # The only one that was searched; None if all competed.
+    templates: str
+    compiler: str
+
+    @classmethod
+    def fresh(cls, result: Result, arch: Arch, backend: str | None) -> "Record":
+        return cls(result, arch, backend, emitter.templates_digest(result.op.family), find_nvcc().version)
+
+    @property
+    def stale(self) -> bool:
+        if self.templates != emitter.templates_digest(self.result.op.family):
+            return True
+        try:
+            return self.compiler != find_nvcc().version
+        except ToolchainError:  # Only source is being emitted, for a compiler that is not known.
+            return False
+
+    @property
+    def legal(self) -> bool:
+        op, config = self.result.op, self.result.config
+        return not (config.refusal(op, self.arch) or config.flaw(op, self.arch))
+
+    @property
+    def width(self) -> int:
+        """An interrupted search ranks with "first": it promises a correct kernel and no more."""
+        return EFFORTS.index(self.result.effort) if self.result.complete else 0
+
+    def answers(self, effort: str) -> bool:
+        return self.width >= EFFORTS.index(effort) and not self.stale
+
+    def replaces(self, old: "Record") -> bool:
+        if self.stale != old.stale:
+            # Fresh knowledge outranks old as soon as it compared candidates, or if the old never did.
+            fresh, stale = (old, self) if self.stale else (self, old)
+            return (fresh.width >= min(stale.width, 1)) == (fresh is self)
+        if self.width == old.width == 0:
+            return len(self.result.trials) > len(old.result.trials)
+        return self.width >= old.width
+
+    def to_dict(self) -> dict[str, Any]:
+        result = self.result
+        return {
+            "format": FORMAT,
+            "op": result.op.to_dict(),
+            "gpu": result.gpu,
+            "arch": self.arch.name,
+            "backend": self.backend,
+            "effort": result.effort,
+            "complete": result.complete,
+            "templates": self.templates,
+            "compiler": self.compiler,
+            "config": result.config,
+            "microseconds": result.microseconds,
+            "trials": [vars(trial) for trial in result.trials],
+        }
+
+    @classmethod
+    def from_dict(cls, fields: Any) -> "Record":
+        check_format(fields["format"], FORMAT)
+        op = ops.from_dict(fields["op"])
+        trials = tuple(
+            Trial(
+                read_config(op, trial["config"]),
+                None if trial["microseconds"] is None else _duration(trial["microseconds"]),
+                None if trial["error"] is None else str(trial["error"]),
+            )
+            for trial in fields["trials"]
+        )
+        if not isinstance(gpu := fields["gpu"], str) or not gpu.isprintable():
+            raise InputError(f"gpu: expected the name of a model, got {gpu!r}")
+        effort, complete = one_of("effort", fields["effort"], EFFORTS), flag("complete", fields["complete"])
+        result = Result(
+            op,
+            gpu,
+            read_config(op, fields["config"]),
+            _duration(fields["microseconds"]),
+            trials,
+            effort,
+            complete,
+            cached=True,
+        )
+        backend = None if fields["backend"] is None else one_of("backend", fields["backend"], BACKENDS)
+        return cls(result, parse_arch(fields["arch"]), backend, str(fields["templates"]), str(fields["compiler"]))
+
+
+def _duration(value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise InputError(f"microseconds: expected a time, got {value!r}")
+    return float(value)
+
+
+def folder() -> Path:
+    return cache_root() / "winners"
+
+
+def _path(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Path:
+    if backends(op, arch) == [backend]:
+        backend = None
+    return folder() / arch.name / digest(gpu) / f"{digest(json.dumps([op.identity, backend], sort_keys=True))}.json"
+
+
+def _read(path: Path) -> Record | None:
+    """A damaged record is a miss."""
+    try:
+        with reading(str(path)):
+            return Record.from_dict(json.loads(path.read_bytes()))
+    except InputError:
+        return None
+
+
+def find(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Record | None:
+    """The best informed record. A search of all back ends also answers for the one that won it."""
+    found = (_read(path) for path in {_path(op, arch, gpu, scope) for scope in (backend, None)})
+    usable = [record for record in found if record and record.legal and backend in (None, record.result.config.backend)]
+    best = max(usable, key=lambda record: (not record.stale, record.width, record.backend is None), default=None)
+    return best and dataclasses.replace(best, result=dataclasses.replace(best.result, op=op))
+
+
+def store(record: Record) -> bool:
+    """Keeps the record unless a better informed one is there."""
+    path = _path(record.result.op, record.arch, record.result.gpu, record.backend)
+    with writing_to(path.parent), FileLock(folder() / "lock"):
+        old = _read(path)
+        if old and old.legal and not record.replaces(old):
+            return False
+        publish(path.parent, {path.name: json.dumps(record.to_dict()).encode()})
+    return True
+
+
+def all_records() -> list[Record]:
+    return list(filter(None, map(_read, sorted(folder().glob("*/*/*.json")))))
+
+
+def cached_models(arch: Arch) -> list[str]:
+    firsts = (next(filter(None, map(_read, model.glob("*.json"))), None) for model in folder().glob(f"{arch.name}/*"))
+    return sorted(record.result.gpu for record in firsts if record)
+
+
+def export_text(records: Iterable[Record]) -> str:
+    return json.dumps({"format": FORMAT, "records": [record.to_dict() for record in records]}) + "\n"
+
+
+def read_export(path: Path) -> list[Record]:
+    """All of its records, or an error: nothing is imported from a file that is partly wrong."""
+    with reading(str(path)):
+        fields = json.loads(path.read_bytes())
+        check_format(fields["format"], FORMAT)
+        records = []
+        for number, entry in enumerate(fields["records"], start=1):
+            with reading(f"record {number}"):
+                record = Record.from_dict(entry)
+                if not record.legal:
+                    raise InputError(f"config: cannot run {record.result.op.name} on {record.arch.name}")
+            records.append(record)
+    return records

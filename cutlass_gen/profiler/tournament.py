@@ -1,0 +1,152 @@
+"""Narrows one operation's candidates down to a winner."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from cutlass_gen.errors import CompileError, CompilerKilledError, ProfileError
+from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.profiler.bench import Binary, Launch
+from cutlass_gen.profiler.progress import Advance
+from cutlass_gen.profiler.results import Result, Trial
+from cutlass_gen.profiler.shortlist import Contender
+from cutlass_gen.profiler.supervisor import CandidateError, Supervisor
+from cutlass_gen.target import Arch
+
+
+@dataclass(frozen=True)
+class Heat:
+    rounds: int
+    sample: float  # Microseconds.
+
+
+_SCREENING = Heat(rounds=3, sample=300)
+_SEMIFINAL = Heat(rounds=3, sample=1000)
+_FINAL = Heat(rounds=7, sample=6000)
+_GROUPS_REFINED = 8
+_FINALISTS = 8
+
+
+@dataclass(frozen=True)
+class Compiling:
+    contender: Contender
+    scope: str
+    library: Future[Path]
+
+
+class Tournament:
+    def __init__(self, op: Operation, arch: Arch, effort: str, worker: Supervisor, deadline: float | None) -> None:
+        self._op, self._arch, self._effort, self._worker, self._deadline = op, arch, effort, worker, deadline
+        self._binaries: dict[object, Binary] = {}
+        self._groups: dict[Config, Sequence[Config]] = {}
+        self._passed: dict[Config, Launch] = {}
+        self._times: dict[Config, float] = {}
+        self._errors: dict[Config, str] = {}
+        self._complete = True
+
+    @property
+    def has_winner(self) -> bool:
+        return bool(self._times)
+
+    def _seconds_left(self) -> float | None:
+        """No budget ends a search before one candidate has passed."""
+        return max(0.0, self._deadline - time.monotonic()) if self._deadline is not None and self._times else None
+
+    def _out_of_time(self) -> bool:
+        if self._seconds_left() == 0:
+            self._complete = False
+            return True
+        return False
+
+    def screen(self, entrants: Sequence[Compiling], advance: Advance) -> None:
+        """Times each contender as soon as its compile ends."""
+        waiting = list(entrants)
+        while waiting and not self._out_of_time():
+            ready = next((entrant for entrant in waiting if entrant.library.done()), None)
+            if ready is None:
+                advance(f"{self._op.name}: compiling", 0)
+                wait([entrant.library for entrant in waiting], self._seconds_left(), FIRST_COMPLETED)
+                continue
+            waiting.remove(ready)
+            self._screen(ready)
+            advance(f"{self._op.name}: timing", 1)
+
+    def _screen(self, entrant: Compiling) -> None:
+        first = entrant.contender.best_guess
+        try:
+            self._binaries[first.compiled_fields] = Binary(str(entrant.library.result()), entrant.scope)
+        except CompileError as error:
+            self._errors[first] = str(error)
+            self._complete &= not isinstance(error, CompilerKilledError)
+            return
+        for group in entrant.contender.groups:
+            self._groups[group[0]] = group
+            for config in group if self._effort == "max" else group[:1]:
+                if (self._effort == "first" and self._times) or self._out_of_time():
+                    return
+                self._race([config], _SCREENING)
+
+    def decide(self, gpu: str) -> Result:
+        if self._effort != "first" and not self._out_of_time():
+            leaders = self._fastest(self._times, 2 * _GROUPS_REFINED if self._effort == "max" else _GROUPS_REFINED)
+            semifinal = self._race(
+                [config for leader in leaders for config in self._groups.get(leader, [leader])], _SEMIFINAL
+            )
+            ranking = {} if self._out_of_time() else self._race(self._fastest(semifinal, _FINALISTS), _FINAL)
+        else:
+            ranking = {}
+        # The time that won is flattered by luck, so the one reported is taken afresh.
+        for winner in self._fastest(ranking) + self._fastest(self._times):
+            if fresh := self._race([winner], _FINAL):
+                return Result(self._op, gpu, winner, fresh[winner], self._trials(), self._effort, self._complete)
+        reasons = "".join(f"\n  {count} x {reason}" for reason, count in Counter(self._errors.values()).most_common(5))
+        raise ProfileError(f"{self._op.name}: every candidate failed:{reasons}")
+
+    @staticmethod
+    def _fastest(times: Mapping[Config, float], count: int | None = None) -> list[Config]:
+        return sorted(times, key=times.__getitem__)[:count]
+
+    def _trials(self) -> tuple[Trial, ...]:
+        timed = [Trial(config, self._times[config]) for config in self._fastest(self._times)]
+        return (*timed, *(Trial(config, error=error) for config, error in self._errors.items()))
+
+    def _drop(self, config: Config, reason: str) -> None:
+        self._errors[config] = reason
+        self._passed.pop(config, None)
+        self._times.pop(config, None)
+
+    def _passes(self, config: Config) -> bool:
+        if config not in self._passed and config not in self._errors:
+            workspace_size = config.plan(self._op, self._arch).workspace_size
+            launch = Launch(self._binaries[config.compiled_fields], tuple(config.schedule.values()), workspace_size)
+            try:
+                problem = self._worker.check(launch)
+            except CandidateError as error:
+                problem = str(error)
+            if problem:
+                self._drop(config, problem)
+            else:
+                self._passed[config] = launch
+        return config in self._passed
+
+    def _race(self, configs: Sequence[Config], heat: Heat) -> dict[Config, float]:
+        """Median times of those that pass their check, taken interleaved."""
+        runners = [config for config in dict.fromkeys(configs) if self._passes(config)]
+        if not runners:
+            return {}
+        try:
+            samples = self._worker.time([self._passed[config] for config in runners], heat.rounds, heat.sample)
+        except CandidateError as error:
+            if len(runners) == 1:
+                self._drop(runners[0], str(error))
+                return {}
+            # One at a time, to find the culprit.
+            return {config: median for runner in runners for config, median in self._race([runner], heat).items()}
+        medians = dict(zip(runners, map(statistics.median, samples), strict=True))
+        self._times |= medians
+        return medians

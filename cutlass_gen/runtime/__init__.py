@@ -1,0 +1,1 @@
+"""Loads built libraries and calls them. Nothing here touches the driver before a GPU is needed."""

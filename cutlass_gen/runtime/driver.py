@@ -1,0 +1,165 @@
+"""The CUDA driver, through cuda-python."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlass_gen.errors import DeviceError
+from cutlass_gen.target import Gpu
+
+_NO_GPU = "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a container with --gpus"
+
+
+@cache
+def _api() -> Any:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DeviceError("no NVIDIA driver was found (libcuda.so.1): install it on a machine with a GPU") from None
+    from cuda.bindings import driver
+
+    (status,) = driver.cuInit(0)
+    if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
+        raise DeviceError(_NO_GPU)
+    if status:
+        raise DeviceError(f"the NVIDIA driver did not start ({status.name}): check nvidia-smi")
+    return driver
+
+
+def _call(function: str, *arguments: object) -> Any:
+    status, *results = getattr(_api(), function)(*arguments)
+    if status:
+        raise DeviceError(f"{function} failed: {status.name}")
+    return results[0] if results else None
+
+
+def driver_version() -> str:
+    """The newest CUDA that the driver supports."""
+    version = _call("cuDriverGetVersion")
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def current_device() -> int:
+    return int(_call("cuCtxGetDevice")) if int(_call("cuCtxGetCurrent")) else 0
+
+
+def current_gpu() -> Gpu:
+    ordinal = current_device()
+    device = _call("cuDeviceGet", ordinal)
+
+    def attribute(name: str) -> int:
+        return int(_call("cuDeviceGetAttribute", _api().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+
+    model = _call("cuDeviceGetName", 256, device).split(b"\0")[0].decode().strip()
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    return Gpu(ordinal, model, capability, attribute("L2_CACHE_SIZE"))
+
+
+def gpu_if_present() -> Gpu | None:
+    try:
+        return current_gpu()
+    except DeviceError:
+        return None
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """A library's own copy of the CUDA runtime follows the driver's current context."""
+    _call("cuCtxPushCurrent", _primary_context(device))
+    try:
+        yield
+    finally:
+        _api().cuCtxPopCurrent()
+
+
+def device_of(pointer: int) -> int:
+    return int(_call("cuPointerGetAttribute", _api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer))
+
+
+def free_memory() -> int:
+    return int(_call("cuMemGetInfo"))
+
+
+def new_stream() -> int:
+    return int(_call("cuStreamCreate", _api().CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+
+def synchronise(stream: int) -> None:
+    _call("cuStreamSynchronize", stream)
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(_call("cuStreamIsCapturing", stream))
+
+
+def _release(device: int, function: str, handle: object) -> None:
+    with suppress(DeviceError), on_device(device):  # After a fault, every call fails.
+        _call(function, handle)
+
+
+def _release_with(owner: object, function: str, handle: object) -> None:
+    weakref.finalize(owner, _release, current_device(), function, handle).atexit = False
+
+
+class DeviceBuffer:
+    """Memory on the current device, freed with this object."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.pointer = int(_call("cuMemAlloc", max(size, 1)))
+        _release_with(self, "cuMemFree", self.pointer)
+
+    def fill(self, byte: int, stream: int) -> None:
+        _call("cuMemsetD8Async", self.pointer, byte, self.size, stream)
+
+    def upload(self, data: NDArray[np.uint8], stream: int) -> None:
+        _call("cuMemcpyHtoDAsync", self.pointer, data.ctypes.data, data.size, stream)
+        synchronise(stream)
+
+    def download(self, stream: int, start: int = 0, size: int | None = None) -> NDArray[np.uint8]:
+        data = np.empty(self.size - start if size is None else size, np.uint8)
+        _call("cuMemcpyDtoHAsync", data.ctypes.data, self.pointer + start, data.size, stream)
+        synchronise(stream)
+        return data
+
+
+class Graph:
+    """Whatever `enqueue` puts on the stream, ready to replay."""
+
+    def __init__(self, stream: int, enqueue: Callable[[], object]) -> None:
+        self._stream = stream
+        _call("cuStreamBeginCapture", stream, _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        try:
+            enqueue()
+        finally:
+            captured = _call("cuStreamEndCapture", stream)
+        self._executable = _call("cuGraphInstantiate", captured, 0)
+        _call("cuGraphDestroy", captured)
+        _release_with(self, "cuGraphExecDestroy", self._executable)
+
+    def replay(self) -> None:
+        _call("cuGraphLaunch", self._executable, self._stream)
+
+
+class Event:
+    """A moment in a stream: the end of what has been queued so far."""
+
+    def __init__(self, stream: int) -> None:
+        self._event = _call("cuEventCreate", 0)
+        _release_with(self, "cuEventDestroy", self._event)
+        _call("cuEventRecord", self._event, stream)
+
+    def microseconds_since(self, earlier: "Event") -> float:
+        _call("cuEventSynchronize", self._event)
+        return 1000 * float(_call("cuEventElapsedTime", earlier._event, self._event))

@@ -1,0 +1,168 @@
+"""Calls one generated function on arrays."""
+
+import ctypes
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cutlass_gen.errors import DeviceError, InputError, not_one_of
+from cutlass_gen.runtime import driver, staging
+from cutlass_gen.runtime.frameworks import GENERIC, Framework, framework_of, stream_handle
+from cutlass_gen.runtime.manifest import Export
+from cutlass_gen.runtime.views import View, check_type_and_shape, check_view, contiguous_bytes, protocol_view
+from cutlass_gen.status import STATUSES, WORKSPACE_ALIGNMENT
+
+if TYPE_CHECKING:
+    from cutlass_gen.runtime.module import Module
+
+
+class Kernel:
+    """A built operation. Call it as `kernel(a, b, bias=bias)`, optionally with `out=`, `workspace=` and `stream=`."""
+
+    def __init__(self, module: "Module", export: Export) -> None:
+        self._module = module
+        self._alignments = export.alignments
+        self.op = export.op
+        self.name = str(export.op.name)
+        self.config = export.config
+        self.tuned = export.tuned
+        self.workspace_size = export.workspace_size
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}: {self.op.summary}; {self.config.label}>"
+
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes the module that holds this kernel."""
+        return self._module.save(folder)
+
+    def __call__(
+        self, /, *inputs: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named: Any
+    ) -> Any:
+        arrays, scalars = self._bind(inputs, named)
+        handle = None if stream is None else stream_handle(stream)
+        if isinstance(arrays[0], np.ndarray):
+            return self._call_with_copies(arrays, scalars, out, workspace, handle or 0)
+        return self._call_in_place(arrays, scalars, out, workspace, handle)
+
+    def _bind(self, inputs: Sequence[Any], named: dict[str, Any]) -> tuple[list[Any], list[float]]:
+        positional = self.op.main_inputs
+        if len(inputs) > len(positional):
+            raise InputError(f"{self.name} takes {', '.join(positional)} by position, and other operands by name")
+        for name, array in zip(positional, inputs, strict=False):
+            if name in named:
+                raise InputError(f"{name}: given twice")
+            named[name] = array
+        tensors = [tensor.name for tensor in self.op.tensors[:-1]]
+        expected = [*tensors, *self.op.scalars]
+        if unknown := [name for name in named if name not in expected]:
+            raise not_one_of("operand", unknown[0], expected)
+        if missing := [name for name in expected if named.get(name) is None]:
+            raise InputError(f"{', '.join(missing)}: required by {self.name}")
+        for name in self.op.scalars:
+            if not isinstance(named[name], numbers.Real):
+                raise InputError(f"{name}: expected a number, got {type(named[name]).__name__}")
+        return [named[name] for name in tensors], [float(named[name]) for name in self.op.scalars]
+
+    def _call_in_place(
+        self, arrays: list[Any], scalars: list[float], out: Any, workspace: Any, stream: int | None
+    ) -> Any:
+        first = arrays[0]
+        framework = framework_of(first)
+        if out is not None and not framework_of(out).accepts_out:
+            raise InputError("out: JAX arrays cannot be written to; use the result")
+        if stream is None:
+            stream = framework.current_stream(first)
+
+        def view(name: str, array: Any) -> View:
+            owner = framework if framework.owns(array) else framework_of(array)
+            # Another library's array may still be in the making on that library's stream.
+            if owner is not framework and not owner.synchronous:
+                return protocol_view(name, array, stream)
+            return owner.view(name, array, stream)
+
+        views = [view(tensor.name, array) for tensor, array in zip(self.op.tensors, arrays, strict=False)]
+        result = framework.empty(self.op.out, first, stream) if out is None else out
+        views.append(view("out", result))
+        if out is not None and not views[-1].writable:
+            raise InputError("out: is read-only")
+        device = next((found.device for found in views if found.device is not None), 0)
+        for tensor, found in zip(self.op.tensors, views, strict=True):
+            check_view(tensor, found, self._alignments[tensor.name])
+            _check_device(tensor.name, found, device)
+        given = None if workspace is None else view("workspace", workspace)
+        with driver.on_device(device):
+            self._launch([found.pointer for found in views], scalars, given, device, framework, first, stream)
+        return result
+
+    def _call_with_copies(self, arrays: list[Any], scalars: list[float], out: Any, workspace: Any, stream: int) -> Any:
+        for tensor, array in zip(self.op.tensors, arrays if out is None else [*arrays, out], strict=False):
+            if not isinstance(array, np.ndarray | np.generic):
+                raise InputError(
+                    f"{tensor.name}: expected a NumPy array like the first input, got {type(array).__name__}"
+                )
+            check_type_and_shape(tensor, array.dtype.name, array.shape)
+        if out is not None and not out.flags.writeable:
+            raise InputError("out: is read-only")
+        device = driver.current_device()
+        with driver.on_device(device):
+            if isinstance(workspace, np.ndarray):
+                raise InputError("workspace: must be in GPU memory; leave it out with NumPy arrays")
+            given = None if workspace is None else protocol_view("workspace", workspace, stream)
+            buffers = [
+                staging.upload(tensor, np.asarray(array), stream)
+                for tensor, array in zip(self.op.tensors, arrays, strict=False)
+            ]
+            buffers.append(driver.DeviceBuffer(self.op.out.span_bytes))
+            self._launch([buffer.pointer for buffer in buffers], scalars, given, device, GENERIC, None, stream)
+            result = staging.download(self.op.out, buffers[-1], stream)
+        if out is None:
+            return np.ascontiguousarray(result)
+        out[...] = result
+        return out
+
+    def _launch(
+        self,
+        pointers: list[int],
+        scalars: list[float],
+        workspace: View | None,
+        device: int,
+        framework: Framework,
+        like: Any,
+        stream: int,
+    ) -> None:
+        if workspace is not None:
+            self._check_workspace(workspace, device)
+            scratch = workspace.pointer
+        else:
+            scratch, _owner = framework.scratch(self.workspace_size, like, stream) if self.workspace_size else (0, None)
+        if status := self._function(*pointers, *scalars, scratch, self.workspace_size, stream):
+            blames_arguments = any(known.code == status and known.blames_arguments for known in STATUSES)
+            error = InputError if blames_arguments else DeviceError
+            raise error(f"{self.name}: {self._module._status_string(status)}")
+        if framework.synchronous:
+            driver.synchronise(stream)
+
+    def _check_workspace(self, workspace: View, device: int) -> None:
+        _check_device("workspace", workspace, device)
+        if (size := contiguous_bytes("workspace", workspace)) < self.workspace_size:
+            raise InputError(f"workspace: has {size} bytes, and {self.name} needs {self.workspace_size}")
+        if self.workspace_size and workspace.pointer % WORKSPACE_ALIGNMENT:
+            raise InputError(f"workspace: must be aligned to {WORKSPACE_ALIGNMENT} bytes")
+
+    @cached_property
+    def _function(self) -> Callable[..., int]:
+        pointers, scalars = [ctypes.c_void_p] * len(self.op.tensors), [ctypes.c_float] * len(self.op.scalars)
+        prototype = ctypes.CFUNCTYPE(
+            ctypes.c_int, *pointers, *scalars, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+        )
+        return prototype((self.name, self._module._library))
+
+
+def _check_device(name: str, view: View, device: int) -> None:
+    if view.device not in (None, device):
+        raise InputError(f"{name}: is on device {view.device}, and the first input on device {device}")

@@ -1,0 +1,26 @@
+"""Copies NumPy arrays, whatever their strides, to and from the layout that a kernel was built for."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlass_gen.runtime.driver import DeviceBuffer
+from cutlass_gen.tensor import Tensor
+
+
+def laid_out(tensor: Tensor, memory: NDArray[np.uint8]) -> NDArray[Any]:
+    """The tensor's elements within its span of bytes."""
+    return np.ndarray(tensor.shape, tensor.dtype.numpy, memory, strides=tensor.byte_strides if tensor.size else None)
+
+
+def upload(tensor: Tensor, array: NDArray[Any], stream: int) -> DeviceBuffer:
+    memory = np.zeros(tensor.span_bytes, np.uint8)
+    laid_out(tensor, memory)[...] = array.reshape(tensor.shape)
+    buffer = DeviceBuffer(memory.size)
+    buffer.upload(memory, stream)
+    return buffer
+
+
+def download(tensor: Tensor, buffer: DeviceBuffer, stream: int) -> NDArray[Any]:
+    return laid_out(tensor, buffer.download(stream))

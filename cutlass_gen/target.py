@@ -1,0 +1,60 @@
+"""GPU architectures."""
+
+import re
+from dataclasses import dataclass
+
+from cutlass_gen.errors import not_one_of
+
+
+@dataclass(frozen=True)
+class Arch:
+    """An instruction set, with the rates of a typical card for the cost models."""
+
+    name: str
+    shared_memory: int  # The most bytes that one block may have.
+    multiprocessors: int
+    clocks_per_us: int
+    memory_bytes_per_us: float
+    half_macs_per_clock: int  # Dense 16-bit multiply-adds of one multiprocessor.
+
+    @property
+    def capability(self) -> int:
+        return int(self.name.removeprefix("sm_").rstrip("a"))
+
+    @property
+    def gencode(self) -> str:
+        # Machine code only: without PTX, another architecture refuses the kernel rather than recompiling it.
+        return f"-gencode=arch={self.name.replace('sm', 'compute')},code={self.name}"
+
+
+HOPPER = Arch("sm_90a", 227 * 1024, 132, 1750, 3.0e6, 2048)
+
+ARCHS = (
+    Arch("sm_75", 64 * 1024, 40, 1500, 0.3e6, 512),
+    Arch("sm_80", 163 * 1024, 108, 1400, 1.7e6, 1024),
+    Arch("sm_86", 99 * 1024, 72, 1700, 0.6e6, 512),
+    Arch("sm_89", 99 * 1024, 142, 2400, 0.8e6, 512),
+    HOPPER,
+    Arch("sm_100a", 227 * 1024, 148, 1850, 7.0e6, 4096),
+)
+
+
+def parse_arch(value: object) -> Arch:
+    """Reads "sm_90a", "sm90", "9.0" or 90."""
+    match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", str(value).strip().lower())
+    for arch in ARCHS:
+        if match and arch.capability == int(match[1] + match[2]):
+            return arch
+    raise not_one_of("arch", value, (arch.name for arch in ARCHS))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    model: str
+    capability: int
+    l2_bytes: int
+
+    @property
+    def arch(self) -> Arch | None:
+        return next((arch for arch in ARCHS if arch.capability == self.capability), None)

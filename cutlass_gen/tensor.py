@@ -1,0 +1,89 @@
+"""Element types, and the shape and strides of a kernel's tensors."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from cutlass_gen.errors import InputError
+from cutlass_gen.values import one_of
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    bytes: int
+    cuda: str
+    cutlass: str
+    ptx: str
+    numpy: np.dtype[Any]
+
+    @property
+    def is_integer(self) -> bool:
+        return self.numpy.kind == "i"
+
+
+FLOAT16 = DType("float16", 2, "__half", "cutlass::half_t", "f16", np.dtype(np.float16))
+BFLOAT16 = DType("bfloat16", 2, "__nv_bfloat16", "cutlass::bfloat16_t", "bf16", np.dtype(ml_dtypes.bfloat16))
+FLOAT32 = DType("float32", 4, "float", "float", "f32", np.dtype(np.float32))
+INT8 = DType("int8", 1, "int8_t", "int8_t", "s8", np.dtype(np.int8))
+INT32 = DType("int32", 4, "int32_t", "int32_t", "s32", np.dtype(np.int32))
+
+DTYPES = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, INT8, INT32)}
+
+
+def dtype_named(field: str, name: object, allowed: tuple[DType, ...] = tuple(DTYPES.values())) -> DType:
+    return DTYPES[one_of(field, name, [dtype.name for dtype in allowed])]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One pointer parameter of a kernel. Strides count elements."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if self.span_bytes >= 2**62:
+            raise InputError(f"{self.name}: shape {self.shape} with strides {self.strides} exceeds 64-bit addresses")
+
+    @classmethod
+    def packed(cls, name: str, dtype: DType, shape: tuple[int, ...]) -> "Tensor":
+        return cls(name, dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        if self.size == 0:
+            return 0
+        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def span_bytes(self) -> int:
+        return self.span * self.dtype.bytes
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.bytes for stride in self.strides)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[-1:]) * self.dtype.bytes
+
+    @property
+    def pitch_bytes(self) -> int:
+        """Every row starts at a multiple of this; 0 for a single row."""
+        outer = zip(self.shape[:-1], self.byte_strides[:-1], strict=True)
+        return math.gcd(*(stride for extent, stride in outer if extent > 1))
+
+    def has_layout_of(self, other: "Tensor") -> bool:
+        """Whether each element lies at the same bytes as the same element of `other`."""
+        return (self.shape, self.byte_strides, self.dtype.bytes) == (other.shape, other.byte_strides, other.dtype.bytes)

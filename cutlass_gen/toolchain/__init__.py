@@ -1,0 +1,1 @@
+"""Finds nvcc and CUTLASS, and turns source text into cached binaries. Knows no operation."""
