@@ -43,11 +43,9 @@ def read_config(op: Operation, fields: object) -> Config:
     """Checks names and types only. Fields are numbers and flags, so none can carry text into a source."""
     if not isinstance(fields, Mapping):
         raise InputError(f"config: expected one of cg.candidates(op) or its JSON form, got {fields!r}")
-    forms = {f"{form.backend} {form.form}": form for form in FAMILIES[op.family].forms}
-    form: type[Config] = forms[
-        one_of("config: backend and form", f"{fields.get('backend')} {fields.get('form')}", forms)
-    ]
-    declared = {field.name: field for field in dataclasses.fields(form)}
+    forms = {f"{known.backend} {known.form}": known for known in FAMILIES[op.family].forms}
+    form = forms[one_of("config: backend and form", f"{fields.get('backend')} {fields.get('form')}", forms)]
+    declared = form.declared_fields()
     values: dict[str, Any] = {}
     for name, value in fields.items():
         if name in declared:

@@ -40,7 +40,11 @@ class Config(FrozenDict[Any]):
         dict.update(self, {"backend": self.backend, "form": self.form, **vars(self)})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+        return type(self), tuple(self[name] for name in self.declared_fields())
+
+    @classmethod
+    def declared_fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {field.name: field for field in dataclasses.fields(cls)}
 
     @property
     def schedule(self) -> dict[str, int]:

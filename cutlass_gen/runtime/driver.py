@@ -54,7 +54,9 @@ def current_gpu() -> Gpu:
     device = _call("cuDeviceGet", ordinal)
 
     def attribute(name: str) -> int:
-        return int(_call("cuDeviceGetAttribute", _api().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+        return int(
+            _call("cuDeviceGetAttribute", getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+        )
 
     model = _call("cuDeviceGetName", 256, device).split(b"\0")[0].decode().strip()
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")

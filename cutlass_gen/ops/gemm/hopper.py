@@ -5,7 +5,7 @@ from cutlass_gen.ops.gemm.description import MAX_SIZE, Matmul
 from cutlass_gen.target import HOPPER, Arch
 from cutlass_gen.tensor import Tensor
 
-COMPILE_COST = CompileCost(memory=700 * 2**20, together=8)
+COMPILE_COST = CompileCost(memory=700 * 2**20, together=16)
 
 STEP_K = 64  # Elements along k in one stage: one line of the 128-byte swizzle.
 LINE_BYTES = 128

@@ -72,7 +72,7 @@ class Swapped(Config):
             for splits in _SPLITS:
                 # Splitting a problem that already fills the GPU several times over only adds work.
                 if splits == 1 or shape._blocks(op) * splits <= 8 * arch.multiprocessors:
-                    for overlap, prefetch in ((2, 8), (2, 0), (2, 4), (2, 16), (1, 0), (1, 8), (0, 0)):
+                    for overlap, prefetch in ((2, 8), (2, 0), (2, 4), (2, 16), (1, 0), (1, 8), (3, 8), (0, 0)):
                         yield dataclasses.replace(shape, splits=splits, overlap=overlap, prefetch=prefetch)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:

@@ -99,6 +99,9 @@ class Tiled(Config):
         # A tile or cluster that is half outside the matrix multiplies zeros.
         if self.tile_m * self.cluster_m >= max(2 * op.m, 65) or self.tile_n * self.cluster_n >= max(2 * op.n, 17):
             return False
+        # An operand of the output's shape takes registers for two strips, so the largest tiles would spill.
+        if self.sums_per_thread > 160 and any(operand.is_matrix for operand in op.fused.operands):
+            return False
         # With one tile a block, the second warpgroup of a ping-pong would idle.
         return not self.pingpong or self._tiles(op) > arch.multiprocessors
 
@@ -121,7 +124,7 @@ class Tiled(Config):
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
         bands = (square, 2 * square, 1) if self._tiles(op) > arch.multiprocessors else (square,)
         for band in dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands):
-            for overlap, prefetch in ((2, 2), (2, 0), (2, 6), (1, 0), (1, 2), (1, 6), (0, 0)):
+            for overlap, prefetch in ((2, 2), (2, 0), (2, 6), (1, 0), (1, 2), (1, 6), (3, 2), (0, 0)):
                 yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:

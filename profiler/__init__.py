@@ -1,0 +1,1 @@
+"""Benchmarks. The search engine itself is cutlass_gen.profiler."""

@@ -1,0 +1,17 @@
+import pytest
+
+from cutlass_gen.errors import DeviceError
+from cutlass_gen.runtime import driver
+from cutlass_gen.target import HOPPER
+
+
+@pytest.fixture(scope="package", autouse=True)
+def gpu():
+    try:
+        found = driver.current_gpu()
+    except DeviceError as error:
+        pytest.skip(f"needs a GPU: {error}")
+    if found.arch != HOPPER:
+        pytest.skip(f"needs a Hopper GPU, not {found.model}")
+    with driver.on_device(found.ordinal):
+        yield found

@@ -1,0 +1,116 @@
+"""Calls a library's C functions on guarded device memory, and compares results with NumPy."""
+
+import ctypes
+
+import numpy as np
+
+from cutlass_gen.runtime import driver, staging
+
+GUARD = 512
+POISON = 0xFF
+
+
+def random_arguments(op, seed=0):
+    random = np.random.default_rng(seed)
+    arguments = {name: 0.5 + index for index, name in enumerate(op.scalars)}
+    for tensor in op.tensors[:-1]:
+        values = random.normal(size=tensor.span) * op.typical_magnitude(tensor)
+        values = values.round().clip(-127, 127) if tensor.dtype.is_integer else values
+        arguments[tensor.name] = staging.laid_out(tensor, values.astype(tensor.dtype.numpy).view(np.uint8))
+    return arguments
+
+
+def assert_close(op, found, arguments):
+    """Within one rounding to the output's type, plus what the sums may have lost."""
+    expected = op.reference(**arguments)
+    assert found.shape == expected.shape
+    if op.fused.is_integer:
+        limits = np.iinfo(found.dtype)
+        np.testing.assert_array_equal(found, expected.clip(limits.min, limits.max))
+    elif op.output_type.is_integer:
+        limits = np.iinfo(found.dtype)
+        np.testing.assert_allclose(found, expected.clip(limits.min, limits.max), rtol=1e-6, atol=0.501)
+    else:
+        rounding = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-20}[op.out_dtype]
+        summing = 3e-3 if op.math == "tf32" else 2e-5 + op.k * 2e-8
+        np.testing.assert_allclose(found.astype(np.float64), expected, rtol=rounding + summing, atol=summing)
+
+
+class Guarded:
+    """Device memory between two guards. All of it but `tensor`'s elements is NaN, so a stray read shows too."""
+
+    def __init__(self, size, tensor=None):
+        self.size, self.tensor = size, tensor
+        self.buffer = driver.DeviceBuffer(size + 2 * GUARD)
+        self.pointer = self.buffer.pointer + GUARD
+        self.poison()
+
+    def poison(self):
+        self.buffer.fill(POISON, 0)
+        driver.synchronise(0)
+
+    def write(self, array):
+        memory = np.full(self.buffer.size, POISON, np.uint8)
+        staging.laid_out(self.tensor, memory[GUARD:])[...] = array
+        self.buffer.upload(memory, 0)
+
+    def read(self, stream=0):
+        memory = self.buffer.download(stream)
+        elements = staging.laid_out(self.tensor, memory[GUARD:])
+        result = elements.copy()
+        elements.view(f"i{elements.itemsize}")[...] = -1
+        assert (memory == POISON).all(), "a guard or a gap between rows was written"
+        return result
+
+    def assert_guards_intact(self, stream=0):
+        for start in (0, GUARD + self.size):
+            assert (self.buffer.download(stream, start, GUARD) == POISON).all()
+
+
+class Library:
+    """A built folder, opened as a C program would open it."""
+
+    def __init__(self, module, folder):
+        module.save(folder)
+        self.module, self.folder = module, folder
+        self.handle = ctypes.CDLL(str(folder / f"lib{module.name}.so"))
+
+    def function(self, name):
+        op = self.module[name].op
+        function = self.handle[name]
+        types = [ctypes.c_void_p] * len(op.tensors) + [ctypes.c_float] * len(op.scalars)
+        function.argtypes = [*types, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+        return function
+
+    def call(self, name, arguments=None):
+        return Call(self.module[name].op, self.function(name), self.module[name].workspace_size, arguments)
+
+
+class Call:
+    """One function with its arguments on the device."""
+
+    def __init__(self, op, function, workspace_size, arguments=None):
+        self.op, self.function = op, function
+        self.memory = {tensor.name: Guarded(tensor.span_bytes, tensor) for tensor in op.tensors}
+        self.out, self.workspace = self.memory["out"], Guarded(workspace_size)
+        self.set_arguments(arguments or random_arguments(op))
+
+    def set_arguments(self, arguments):
+        self.arguments = arguments
+        for tensor in self.op.tensors[:-1]:
+            self.memory[tensor.name].write(arguments[tensor.name])
+
+    def launch(self, stream=0, **replaced):
+        """Returns the status. Any C argument can be replaced by name."""
+        values = {name: memory.pointer for name, memory in self.memory.items()}
+        values |= {name: self.arguments[name] for name in self.op.scalars}
+        values |= {"workspace": self.workspace.pointer, "workspace_bytes": self.workspace.size}
+        return self.function(*(values | replaced).values(), stream)
+
+    def result(self):
+        assert self.launch() == 0
+        self.workspace.assert_guards_intact()
+        return self.out.read()
+
+    def assert_right(self):
+        assert_close(self.op, self.result(), self.arguments)

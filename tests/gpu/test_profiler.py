@@ -1,0 +1,109 @@
+"""The search, with real compiles and a real worker."""
+
+import dataclasses
+import json
+
+import psutil
+import pytest
+
+import cutlass_gen as cg
+from cutlass_gen import emitter
+from cutlass_gen.profiler import records, shortlist, supervisor
+from tests.gpu.harness import assert_close, random_arguments
+from tests.support import NO_GPU, run_cli
+
+OP = cg.Gemm(m=300, n=264, k=520, epilogue="bias_relu", name="layer")
+LAUNCH = "  return launch(arguments, shape, schedule, workspace, stream);"
+SABOTAGE = {
+    "outputs are wrong": "Shape top = shape; top.m /= 2; return launch(arguments, top, schedule, workspace, stream);",
+    "outside its output": "cudaMemsetAsync(arguments.out_data - 1, 0, 2, stream);" + LAUNCH,
+    "crashed": "__builtin_trap();",
+    "ILLEGAL_ADDRESS": "fault<<<1, 1, 0, stream>>>(nullptr); return 0;",
+    "hung": "spin<<<1, 1, 0, stream>>>(); return 0;",
+    "nvcc failed": "this does not compile;",
+}
+SABOTEURS = """
+static __global__ void fault(int* nowhere) { *nowhere = 1; }
+static __global__ void spin() { for (int i = 0; i < 30000; ++i) __nanosleep(1000000); }
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_search(monkeypatch, tmp_path):
+    monkeypatch.setattr(shortlist, "_MOST_BINARIES", 8)
+    monkeypatch.setattr(records, "folder", lambda: tmp_path / "winners")
+
+
+def sabotage(monkeypatch, replacements):
+    """The first binaries of the search get these bodies in place of their launch."""
+    honest, assigned, waiting = emitter.candidate_probe, {}, list(replacements)
+
+    def probe(entry):
+        original = honest(entry)
+        if original.scope not in assigned:
+            assigned[original.scope] = waiting.pop(0) if waiting else None
+        if (body := assigned[original.scope]) is None:
+            return original
+        assert LAUNCH in original.code
+        code = original.code.replace(LAUNCH, body).replace(f"}}  // namespace {original.scope}", SABOTEURS + "}")
+        return dataclasses.replace(original, code=code)
+
+    monkeypatch.setattr(emitter, "candidate_probe", probe)
+
+
+def test_bad_candidates_are_dropped_and_the_rest_timed(monkeypatch):
+    sabotage(monkeypatch, SABOTAGE.values())
+    monkeypatch.setattr(supervisor, "PATIENCE_SECONDS", 4.0)
+    before = set(psutil.Process().children(recursive=True))
+    result = cg.profile(OP)
+    dropped = [trial for trial in result.trials if trial.error]
+    for reason in SABOTAGE:
+        assert any(reason in trial.error for trial in dropped), (reason, dropped)
+    assert result.config.compiled_fields not in {trial.config.compiled_fields for trial in dropped}
+    assert cg.profile(OP).config == result.config
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_nothing_is_cached_when_every_candidate_fails(monkeypatch):
+    monkeypatch.setattr(shortlist, "_MOST_BINARIES", 2)
+    sabotage(monkeypatch, ["return 0;"] * 2)
+    with pytest.raises(cg.Error, match=r"(?s)every candidate failed.*outputs are wrong"):
+        cg.profile(OP)
+    assert records.all_records() == []
+
+
+def test_efforts_widen_and_the_winner_ships():
+    first = cg.profile(OP, effort="first")
+    assert [trial.config for trial in first.trials] == cg.candidates(OP)[:1]
+    hurried = cg.profile(OP, budget=0)
+    assert not hurried.complete
+    default = cg.profile(OP)
+    assert default.complete and not default.cached and len(default.trials) > 8
+    assert 1 < default.microseconds < 1e5
+    renamed = cg.profile(dataclasses.replace(OP, name="other"), effort="first")
+    assert renamed.cached and renamed.config == default.config
+
+    kernel, arguments = cg.build(OP, require_tuned=True), random_arguments(OP)
+    assert kernel.config == default.config
+    assert_close(OP, kernel(**arguments), arguments)
+
+
+def test_max_effort_times_every_candidate():
+    op = cg.Gemm(m=33, n=70, k=90, dtype="int8", transpose_b=False)
+    result = cg.profile(op, effort="max")
+    assert {trial.config for trial in result.trials if trial.microseconds} == set(cg.candidates(op))
+
+
+def test_commands_carry_a_winner_to_a_machine_without_a_gpu(tmp_path, empty_cache):
+    words = ("gemm", "m=64", "n=64", "k=64")
+    done = run_cli("profile", *words, "--effort", "first", "--json")
+    assert json.loads(done.stdout)["gemm"]["microseconds"] > 0, done.stderr
+    assert "TFLOP/s" in run_cli("profile", *words, "--effort", "first").stdout
+    assert "TFLOP/s" in run_cli("build", *words, "-o", tmp_path / "here").stdout
+    assert run_cli("cache", "export", tmp_path / "winners.json").returncode == 0
+
+    elsewhere = NO_GPU | {"CUTLASS_GEN_CACHE": str(tmp_path / "elsewhere")}
+    assert "no GPU is visible" in run_cli("profile", *words, env=elsewhere).stderr
+    assert run_cli("cache", "import", tmp_path / "winners.json", env=elsewhere).returncode == 0
+    assert run_cli("generate", *words, "--require-tuned", "-o", tmp_path / "there", env=elsewhere).returncode == 0
+    assert (tmp_path / "there/gemm.cu").read_text() == (tmp_path / "here/gemm.cu").read_text()

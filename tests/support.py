@@ -1,0 +1,71 @@
+"""Helpers that tests of every kind use."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cutlass_gen as cg
+from cutlass_gen.ops import FAMILIES
+from cutlass_gen.toolchain.discovery import find_nvcc
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def run_python(*arguments, env=None, launcher=(), cwd=None):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [*launcher, sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": path} | (env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+def run_cli(*arguments, **options):
+    return run_python(ROOT / "cli.py", *arguments, **options)
+
+
+def all_examples():
+    ops = [op for family in FAMILIES.values() for op in family.examples()]
+    return [dataclasses.replace(op, name=f"example{index}") for index, op in enumerate(ops)]
+
+
+def first_of_each_form(op, arch="sm_90a"):
+    """The best guess of each kernel form that takes the operation, split along k where the form can be."""
+    firsts = {}
+    for config in sorted(cg.candidates(op, arch), key=lambda config: config.get("splits") == 1):
+        firsts.setdefault(config.form, config)
+    return firsts
+
+
+def on_every_form(ops, arch="sm_90a"):
+    """Each operation once for each form that takes it, as a map from renamed operation to configuration."""
+    return {
+        dataclasses.replace(op, name=f"{op.name}_{form}"): config
+        for op in ops
+        for form, config in first_of_each_form(op, arch).items()
+    }
+
+
+def build_each(configs, name, arch="sm_90a"):
+    return cg.build(list(configs), arch, config={op.name: config for op, config in configs.items()}, name=name)
+
+
+def compile_c_example(folder):
+    """Builds examples/main.c against the module `ffn` in `folder`."""
+    nvcc = find_nvcc()
+    program = folder / "main"
+    libraries = [f"-L{path}" for path in (folder, *nvcc.library_folders)]
+    command = ["gcc", "-std=c99", "-Wall", "-Werror", ROOT / "examples/main.c", f"-I{folder}", "-isystem"]
+    command += [nvcc.root / "include", *libraries, "-lffn", "-lcudart_static", "-lstdc++", "-ldl", "-lrt", "-pthread"]
+    subprocess.run([*command, "-Wl,-rpath,$ORIGIN", "-o", program], check=True)
+    return program
+
+
+C_EXAMPLE_OPERATION = ("gemm", "name=ffn", "m=128", "n=256", "k=64", "out_dtype=float32", "epilogue=bias_relu")
