@@ -1,7 +1,7 @@
 """Lists an operation's legal configurations, and reads one that came from outside."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cutlass_gen.errors import InputError, not_one_of
@@ -57,7 +57,8 @@ def read_config(op: Operation, fields: object) -> Config:
         name for name, field in declared.items() if name not in values and field.default is dataclasses.MISSING
     ]:
         raise InputError(f"config: lacks {', '.join(missing)}")
-    return form(**values)
+    make: Callable[..., Config] = form
+    return make(**values)
 
 
 def legal_config(op: Operation, arch: Arch, fields: object) -> Config:

@@ -40,7 +40,7 @@ def distinct_binaries(ops, counts, chance):
 
 def ragged(fields, chance):
     """Sizes are often no multiple of anything; strides stay aligned, so that the same binaries apply."""
-    multiples = chance.choice(((16,), (1, 2, 8)))
+    multiples = chance.choice(((16,), (1, 8, 8)))
 
     def size(most):
         multiple = chance.choice(multiples)

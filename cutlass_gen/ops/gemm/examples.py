@@ -10,6 +10,7 @@ def examples() -> list[Operation]:
     layouts = itertools.product((False, True), repeat=2)
     return [
         *(Gemm(m=200, n=328, k=136, dtype="bfloat16", transpose_a=a, transpose_b=b) for a, b in layouts),
+        Gemm(m=70, n=50, k=99, lda=104, ldb=104, ldd=56, epilogue="bias"),
         Gemm(m=1, n=105, k=107, epilogue="bias_relu"),
         Gemm(m=77, n=51, k=264, out_dtype="float32", epilogue="alpha * acc + beta * residual"),
         Gemm(m=130, n=72, k=40, lda=48, ldb=64, ldd=80, out_dtype="float32", epilogue="gelu(acc + bias) - residual"),

@@ -80,8 +80,9 @@ class Tiled(Config):
     def refusal(cls, op: Matmul, arch: Arch) -> str | None:
         if reason := hopper.tma_refusal(op, arch, op.matrices):
             return reason
-        if op.n % 2 and any("n" in operand.axes for operand in op.fused.operands):
-            return "reads operands in pairs of columns, so it needs an even n"
+        # The copy engine clips a store only at whole 16 bytes, so it would write into the gap after a ragged row.
+        if op.out.row_bytes % hopper.TMA_ALIGNMENT:
+            return f"needs the rows of out to be a multiple of {hopper.TMA_ALIGNMENT} bytes long"
         return None
 
     @classmethod
