@@ -25,11 +25,15 @@ class Heat:
     sample: float  # Microseconds.
 
 
-_SCREENING = Heat(rounds=3, sample=300)
-_SEMIFINAL = Heat(rounds=3, sample=1000)
-_FINAL = Heat(rounds=7, sample=6000)
-_GROUPS_REFINED = 8
-_FINALISTS = 8
+# A busy card's clock swings by a tenth as it meets its power limit. Screening cannot see through that, so each later
+# heat interleaves fewer candidates for longer.
+_SCREENING = Heat(rounds=2, sample=300)
+_QUARTERFINAL = Heat(rounds=5, sample=1000)
+_SEMIFINAL = Heat(rounds=5, sample=1500)
+_FINAL = Heat(rounds=9, sample=12000)
+_QUARTERFINALISTS = 24
+_GROUPS_REFINED = 5
+_FINALISTS = 6
 
 
 @dataclass(frozen=True)
@@ -92,14 +96,15 @@ class Tournament:
                 self._race([config], _SCREENING)
 
     def decide(self, gpu: str) -> Result:
-        if self._effort != "first" and not self._out_of_time():
-            leaders = self._fastest(self._times, 2 * _GROUPS_REFINED if self._effort == "max" else _GROUPS_REFINED)
-            semifinal = self._race(
-                [config for leader in leaders for config in self._groups.get(leader, [leader])], _SEMIFINAL
-            )
-            ranking = {} if self._out_of_time() else self._race(self._fastest(semifinal, _FINALISTS), _FINAL)
-        else:
-            ranking = {}
+        ranking = dict(self._times)
+        heats = ((_QUARTERFINAL, _QUARTERFINALISTS), (_SEMIFINAL, _GROUPS_REFINED), (_FINAL, _FINALISTS))
+        for heat, count in heats:
+            if self._effort == "first" or self._out_of_time():
+                break
+            runners = self._fastest(ranking, count)
+            if heat is _SEMIFINAL:
+                runners = [config for leader in runners for config in self._groups.get(leader, [leader])]
+            ranking = self._race(runners, heat)
         # The time that won is flattered by luck, so the one reported is taken afresh.
         for winner in self._fastest(ranking) + self._fastest(self._times):
             if fresh := self._race([winner], _FINAL):

@@ -55,7 +55,7 @@ def ragged(fields, chance):
 
 
 def reschedule(config, chance):
-    choices = {"band": (1, 2, 3, 100), "overlap": (0, 1, 2), "prefetch": (0, 3), "splits": (1, 1, 2, 3, 5, 8)}
+    choices = {"band": (1, 2, 3, 100), "overlap": (False, True), "prefetch": (0, 3), "splits": (1, 1, 2, 3, 5, 8)}
     return dataclasses.replace(config, **{name: chance.choice(choices[name]) for name in config.run_time_fields})
 
 

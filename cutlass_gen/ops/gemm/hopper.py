@@ -14,6 +14,13 @@ TMA_ALIGNMENT = 16
 MMA_ROWS = 64
 BARRIER_BYTES = 8
 
+# Ways to start a kernel: whether it overlaps the previous one, and how many steps it then prefetches.
+STARTS = ((True, 4), (True, 0), (True, 2), (True, 8), (True, 16), (False, 0))
+
+
+def start_label(overlap: bool, prefetch: int) -> str:
+    return f"prefetch {prefetch}" if overlap else "no overlap"
+
 
 def blocks_that_fit(shared_memory: int) -> int:
     """On one multiprocessor. The driver keeps 1 KB for each block."""

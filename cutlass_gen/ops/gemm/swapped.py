@@ -17,7 +17,7 @@ from cutlass_gen.target import Arch
 from cutlass_gen.values import ceil_div
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-_SPLITS = (1, 2, 3, 4, 6, 8)  # Larger clusters are not portable.
+_SPLITS = range(1, 9)  # Larger clusters are not portable.
 _MAX_STAGES = 16
 _PADDING = 4  # Floats after each row of partial sums, which spread a warp's writes over all banks.
 
@@ -44,7 +44,7 @@ class Swapped(Config):
     tile_n: int
     stages: int
     splits: int = 1
-    overlap: int = 1  # Blocks may start while the stream's previous kernel drains.
+    overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
     prefetch: int = 0  # Steps fetched into L2 during that wait.
 
     @property
@@ -63,16 +63,16 @@ class Swapped(Config):
         heights = [height for height in _HEIGHTS if height % 16 == 0 or not op.transpose_a]
         covering = next((height for height in heights if height >= op.m), heights[-1])
         # Shorter tiles read `b` again, which pays only while they still fill the instruction.
-        heights = [covering, *(height for height in (64, 128) if height < covering)]
-        for tile_m, tile_n, resident in itertools.product(heights, (64, 128), (1, 2, 3, 4)):
+        heights = [covering, *(height for height in (64, 96, 128, 192) if height < covering)]
+        for tile_m, tile_n, resident in itertools.product(heights, (64, 128), (1, 2, 3)):
             depths = (cls(tile_m, tile_n, stages) for stages in range(_MAX_STAGES, 2, -1))
             shape = next((c for c in depths if hopper.blocks_that_fit(c.shared_memory.size) >= resident), None)
             if shape is None:
                 continue
             for splits in _SPLITS:
                 # Splitting a problem that already fills the GPU several times over only adds work.
-                if splits == 1 or shape._blocks(op) * splits <= 8 * arch.multiprocessors:
-                    for overlap, prefetch in ((2, 8), (2, 0), (2, 4), (2, 16), (1, 0), (1, 8), (3, 8), (0, 0)):
+                if splits == 1 or shape._blocks(op) * splits <= 4 * arch.multiprocessors:
+                    for overlap, prefetch in hopper.STARTS:
                         yield dataclasses.replace(shape, splits=splits, overlap=overlap, prefetch=prefetch)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:
@@ -90,7 +90,7 @@ class Swapped(Config):
         return None
 
     def estimate(self, op: Matmul, arch: Arch) -> float:
-        waves = ceil_div(self._blocks(op), arch.multiprocessors)
+        waves = ceil_div(self._blocks(op), arch.multiprocessors if self.splits <= 2 else 120)
         together = min(waves, hopper.blocks_that_fit(self.shared_memory.size))
         loaded = (self.tile_m + self.tile_n) * LINE_BYTES
         step = max(hopper.mma_clocks(self.tile_n, self.tile_m), loaded / 52, 1100 / (self.stages - 1) / together)
@@ -117,4 +117,4 @@ class Swapped(Config):
     def label(self) -> str:
         parts = [f"direct swapped {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
         parts += [f"{self.splits} splits"] * (self.splits > 1)
-        return ", ".join(parts + [f"overlap {self.overlap}+{self.prefetch}"] * bool(self.overlap))
+        return ", ".join(parts + [hopper.start_label(self.overlap, self.prefetch)])

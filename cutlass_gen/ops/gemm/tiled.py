@@ -17,7 +17,7 @@ from cutlass_gen.ops.gemm.hopper import LINE_BYTES, MMA_ROWS, STEP_K
 from cutlass_gen.target import Arch
 from cutlass_gen.values import ceil_div
 
-_WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_WIDTHS = range(16, 257, 16)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_STAGES = 12
 
@@ -49,7 +49,7 @@ class Tiled(Config):
     stages: int
     store_bytes: int  # The width of the strips in which a tile is stored.
     band: int = 8  # Tiles are visited column by column within bands of this many cluster rows.
-    overlap: int = 1  # Blocks may start while the stream's previous kernel drains.
+    overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
     prefetch: int = 0  # Steps fetched into L2 during that wait.
 
     @property
@@ -63,12 +63,6 @@ class Tiled(Config):
     @property
     def shared_memory(self) -> Arena:
         return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
-
-    @property
-    def resident(self) -> int:
-        """Blocks on one multiprocessor. Two must share its registers as well as its shared memory."""
-        few_registers = self.sums_per_thread <= {1: 96, 2: 48, 3: 0}[self.warpgroups]
-        return 2 if few_registers and hopper.blocks_that_fit(self.shared_memory.size) >= 2 else 1
 
     def _cluster_grid(self, op: Matmul) -> tuple[int, int]:
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
@@ -107,7 +101,7 @@ class Tiled(Config):
         return not self.pingpong or self._tiles(op) > arch.multiprocessors
 
     def _pipelines(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
-        """The deepest pipeline; a deeper one bought with narrower stores; and the deepest that lets two blocks in."""
+        """The deepest pipeline and, where that is short, a deeper one bought with narrower stores."""
 
         def depths(store_bytes: int) -> list[Tiled]:
             configs = (dataclasses.replace(self, stages=s, store_bytes=store_bytes) for s in range(_MAX_STAGES, 2, -1))
@@ -117,7 +111,6 @@ class Tiled(Config):
         yield from wide[:1]
         if self.store_bytes == LINE_BYTES and len(wide) <= 2 and len(narrow := depths(LINE_BYTES // 2)) > len(wide):
             yield narrow[0]
-        yield from [config for config in wide if config.resident == 2][:1]
 
     def _schedules(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
         rows, _ = self._cluster_grid(op)
@@ -125,12 +118,12 @@ class Tiled(Config):
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
         bands = (square, 2 * square, 1) if self._tiles(op) > arch.multiprocessors else (square,)
         for band in dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands):
-            for overlap, prefetch in ((2, 2), (2, 0), (2, 6), (1, 0), (1, 2), (1, 6), (3, 2), (0, 0)):
+            for overlap, prefetch in hopper.STARTS:
                 yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:
         # A warpgroup multiplies 64 rows by up to 256 columns, and stores 16 columns at a time.
-        if self.tile_m not in (64, 128, 192, 256) or self.tile_n not in range(16, 257, 16):
+        if self.tile_m not in (64, 128, 192, 256) or self.tile_n not in _WIDTHS:
             return "needs a tile_m of 64, 128, 192 or 256, and a tile_n that is a multiple of 16 up to 256"
         if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
             return "needs a cluster of 1x1, 2x1 or 1x2"
@@ -152,23 +145,21 @@ class Tiled(Config):
     def estimate(self, op: Matmul, arch: Arch) -> float:
         waves = ceil_div(self._tiles(op), arch.multiprocessors)
         loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES
-        step = max(hopper.mma_clocks(self.tile_m, self.tile_n), loaded / 52, 1100 / (self.stages - 1) / self.resident)
+        step = max(hopper.mma_clocks(self.tile_m, self.tile_n), loaded / 52, 1100 / (self.stages - 1))
         products = ceil_div(op.k, STEP_K) * (step + loaded / 500)
         finish = 300 + self.tile_m * self.tile_n * (6 + op.fused.instructions) / 128
-        hidden = self.pingpong or self.resident == 2
-        clocks = waves * max(products, finish) + min(products, finish) * (1 if hidden else waves)
+        clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
         times = (clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
         return 2.0 + max(times) + 0.15 * min(times)
 
     def plan(self, op: Matmul, arch: Arch) -> Plan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
-        registers = None if self.resident == 2 else {2: (40, 232), 3: (32, 160)}.get(self.warpgroups)
+        registers = {2: (40, 232), 3: (32, 160)}.get(self.warpgroups)
         return Plan(
             constants={
                 "warpgroups": self.warpgroups,
                 "threads": 128 * self.warpgroups + (128 if registers else 32),
                 "registers": registers,
-                "resident": self.resident,
                 "shared_memory": self.shared_memory,
             },
             alignments=operand_alignments(op, 2) | dict.fromkeys(("a", "b", "out"), hopper.TMA_ALIGNMENT),
@@ -180,4 +171,4 @@ class Tiled(Config):
         parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
         parts += ["ping-pong"] * self.pingpong
         parts += [f"store {self.store_bytes}", f"band {self.band}"]
-        return ", ".join(parts + [f"overlap {self.overlap}+{self.prefetch}"] * bool(self.overlap))
+        return ", ".join(parts + [hopper.start_label(self.overlap, self.prefetch)])
