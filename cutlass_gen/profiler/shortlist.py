@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from cutlass_gen.ops.config import Config
 
 _MOST_BINARIES = 44
-_FEWEST_BINARIES = 12
-_HOPELESS = 1.35  # Times the best estimate.
-_GROUPS_PER_BINARY = 3
+_FEWEST_BINARIES = 16
+_HOPELESS = 1.3  # Times the best estimate.
+_GROUPS_PER_BINARY = 4
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class Tournament:
         # The time that won is flattered by luck, so the one reported is taken afresh.
         for winner in self._fastest(ranking) + self._fastest(self._times):
             if fresh := self._race([winner], _FINAL):
-                return Result(self._op, gpu, winner, fresh[winner], self._trials(), self._effort, self._complete)
+                return Result(self._op, gpu, winner, fresh[winner], self._trials(winner), self._effort, self._complete)
         reasons = "".join(f"\n  {count} x {reason}" for reason, count in Counter(self._errors.values()).most_common(5))
         raise ProfileError(f"{self._op.name}: every candidate failed:{reasons}")
 
@@ -116,8 +116,9 @@ class Tournament:
     def _fastest(times: Mapping[Config, float], count: int | None = None) -> list[Config]:
         return sorted(times, key=times.__getitem__)[:count]
 
-    def _trials(self) -> tuple[Trial, ...]:
-        timed = [Trial(config, self._times[config]) for config in self._fastest(self._times)]
+    def _trials(self, winner: Config) -> tuple[Trial, ...]:
+        """The winner is first even if a time from a shorter, noisier heat is lower."""
+        timed = [Trial(config, self._times[config]) for config in dict.fromkeys([winner, *self._fastest(self._times)])]
         return (*timed, *(Trial(config, error=error) for config, error in self._errors.items()))
 
     def _drop(self, config: Config, reason: str) -> None:

@@ -15,7 +15,7 @@ MMA_ROWS = 64
 BARRIER_BYTES = 8
 
 # Ways to start a kernel: whether it overlaps the previous one, and how many steps it then prefetches.
-STARTS = ((True, 4), (True, 0), (True, 2), (True, 8), (True, 16), (False, 0))
+STARTS = ((True, 4), (True, 2), (True, 0), (True, 8), (False, 0))
 
 
 def start_label(overlap: bool, prefetch: int) -> str:
@@ -41,7 +41,17 @@ def tma_refusal(op: Matmul, arch: Arch, matrices: tuple[Tensor, ...]) -> str | N
     return None
 
 
-def mma_clocks(rows: int, columns: int) -> float:
-    """For one stage. Each instruction rereads its operands from shared memory, at 128 bytes a clock."""
-    instructions = rows // MMA_ROWS * (STEP_K // 16)
-    return instructions * max(columns / 2, 16 + columns / 4)
+# The cost models' numbers are rounded from a least-squares fit to some 5000 timings of shapes outside the benchmarks.
+
+
+def step_clocks(rows: int, columns: int, loaded_bytes: float, stages_in_flight: int) -> float:
+    """For one stage. `loaded_bytes` is what the average multiprocessor reads from L2 meanwhile."""
+    # Each instruction rereads its operands from shared memory, which limits narrow ones.
+    products = rows // MMA_ROWS * (STEP_K // 16) * max(columns / 2, 16 + columns / 4)
+    return max(0.7 * products, rows + columns, 1300 / stages_in_flight) + loaded_bytes / 110
+
+
+def microseconds(op: Matmul, arch: Arch, clocks: float, leaves_room: bool) -> float:
+    """A kernel that leaves half of the GPU free lets the next one set itself up meanwhile."""
+    times = (clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
+    return (1 if leaves_room else 2) + max(times) + 0.25 * min(times)

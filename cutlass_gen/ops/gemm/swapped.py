@@ -90,15 +90,17 @@ class Swapped(Config):
         return None
 
     def estimate(self, op: Matmul, arch: Arch) -> float:
-        waves = ceil_div(self._blocks(op), arch.multiprocessors if self.splits <= 2 else 120)
-        together = min(waves, hopper.blocks_that_fit(self.shared_memory.size))
-        loaded = (self.tile_m + self.tile_n) * LINE_BYTES
-        step = max(hopper.mma_clocks(self.tile_n, self.tile_m), loaded / 52, 1100 / (self.stages - 1) / together)
-        products = ceil_div(ceil_div(op.k, STEP_K), self.splits) * (step + loaded / 500)
-        finish = 1000 + self.tile_m * self.tile_n * (20 + op.fused.instructions / self.splits) / 128
-        clocks = waves * products + ceil_div(waves, together) * finish
-        times = (clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
-        return 2.0 + max(times) + 0.15 * min(times)
+        blocks, fit = self._blocks(op), hopper.blocks_that_fit(self.shared_memory.size)
+        places = arch.multiprocessors * fit
+        if self.splits > 2:
+            # A cluster stays within one group of multiprocessors. Hopper has about seven and a half groups of 16.
+            places = 16 * fit // self.splits * self.splits * 15 // 2
+        waves = ceil_div(blocks * fit, places)
+        loaded = (self.tile_m + self.tile_n) * LINE_BYTES * blocks / (waves * arch.multiprocessors)
+        step = 60 + hopper.step_clocks(self.tile_n, self.tile_m, loaded, (self.stages - 1) * min(waves, fit))
+        finish = 1250 + self.tile_m * self.tile_n * (40 + 2 * op.fused.instructions / self.splits) / 128
+        clocks = waves * ceil_div(op.k, STEP_K * self.splits) * step + ceil_div(blocks, places) * finish
+        return hopper.microseconds(op, arch, clocks, leaves_room=2 * blocks <= places)
 
     def plan(self, op: Matmul, arch: Arch) -> Plan:
         width = vector_width(op.out, most=4)
@@ -117,4 +119,4 @@ class Swapped(Config):
     def label(self) -> str:
         parts = [f"direct swapped {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
         parts += [f"{self.splits} splits"] * (self.splits > 1)
-        return ", ".join(parts + [hopper.start_label(self.overlap, self.prefetch)])
+        return ", ".join([*parts, hopper.start_label(self.overlap, self.prefetch)])

@@ -18,7 +18,7 @@ from cutlass_gen.target import Arch
 from cutlass_gen.values import ceil_div
 
 _WIDTHS = range(16, 257, 16)
-_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_CLUSTERS = ((1, 1), (1, 2), (2, 1))
 _MAX_STAGES = 12
 
 
@@ -116,7 +116,8 @@ class Tiled(Config):
         rows, _ = self._cluster_grid(op)
         # One wave of tiles reads the fewest bytes when it covers a square of the output.
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
-        bands = (square, 2 * square, 1) if self._tiles(op) > arch.multiprocessors else (square,)
+        # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
+        bands = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
         for band in dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands):
             for overlap, prefetch in hopper.STARTS:
                 yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
@@ -144,13 +145,14 @@ class Tiled(Config):
 
     def estimate(self, op: Matmul, arch: Arch) -> float:
         waves = ceil_div(self._tiles(op), arch.multiprocessors)
-        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES
-        step = max(hopper.mma_clocks(self.tile_m, self.tile_n), loaded / 52, 1100 / (self.stages - 1))
-        products = ceil_div(op.k, STEP_K) * (step + loaded / 500)
-        finish = 300 + self.tile_m * self.tile_n * (6 + op.fused.instructions) / 128
+        busy = self._tiles(op) / (waves * arch.multiprocessors)
+        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES * busy
+        step = hopper.step_clocks(self.tile_m, self.tile_n, loaded, self.stages - 1)
+        products = ceil_div(op.k, STEP_K) * (step + 60 * (self.cluster_m * self.cluster_n - 1))
+        stores = 3 + 3 * LINE_BYTES / self.store_bytes
+        finish = 550 + self.tile_m * self.tile_n * (stores + op.fused.instructions / 2) / 128
         clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
-        times = (clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
-        return 2.0 + max(times) + 0.15 * min(times)
+        return hopper.microseconds(op, arch, clocks, leaves_room=2 * self._tiles(op) <= arch.multiprocessors)
 
     def plan(self, op: Matmul, arch: Arch) -> Plan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
@@ -170,5 +172,5 @@ class Tiled(Config):
         parts = [f"direct {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
         parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
         parts += ["ping-pong"] * self.pingpong
-        parts += [f"store {self.store_bytes}", f"band {self.band}"]
-        return ", ".join(parts + [hopper.start_label(self.overlap, self.prefetch)])
+        parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
+        return ", ".join([*parts, f"band {self.band}", hopper.start_label(self.overlap, self.prefetch)])
