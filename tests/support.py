@@ -57,6 +57,11 @@ def build_each(configs, name, arch="sm_90a"):
     return cg.build(list(configs), arch, config={op.name: config for op, config in configs.items()}, name=name)
 
 
+def exported_symbols(library):
+    listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", library], text=True)
+    return {line.split()[-1] for line in listing.splitlines()}
+
+
 def compile_c_example(folder):
     """Builds examples/main.c against the module `ffn` in `folder`."""
     nvcc = find_nvcc()

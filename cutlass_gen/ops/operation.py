@@ -3,6 +3,7 @@
 import dataclasses
 from abc import ABCMeta, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -45,10 +46,16 @@ class Operation(metaclass=_CheckedFields):
     def _set(self, field: str, value: object) -> None:
         object.__setattr__(self, field, value)
 
+    def _given_fields(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._given_fields()), ()  # Cached properties hold lambdas.
+
     def to_dict(self) -> dict[str, Any]:
         """As an entry of a JSON workload."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {"op": self.kind} | {name: value for name, value in values.items() if value is not None}
+        return {"op": self.kind} | self._given_fields()
 
     @property
     def out(self) -> Tensor:

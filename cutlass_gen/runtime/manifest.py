@@ -37,7 +37,10 @@ class Manifest:
     library_digest: str
 
     def to_json(self) -> str:
-        kernels = [vars(export) | {"op": export.op.to_dict()} for export in self.exports]
+        kernels = [
+            vars(export) | {"op": export.op.to_dict(), "alignments": dict(sorted(export.alignments.items()))}
+            for export in self.exports
+        ]
         head = {"origin": SIGNATURE, "format": FORMAT, "name": self.name, "arch": self.arch.name}
         return json.dumps(
             head | {"files": self.files, "library_digest": self.library_digest, "kernels": kernels}, indent=1

@@ -1,0 +1,77 @@
+"""Every family's awkward examples compile on every form and architecture that takes them."""
+
+import dataclasses
+import subprocess
+
+import pytest
+
+import cutlass_gen as cg
+from cutlass_gen import emitter
+from cutlass_gen.epilogue.functions import CALLABLE_NAMES, FUNCTIONS
+from cutlass_gen.ops.candidates import backends
+from cutlass_gen.target import HOPPER, parse_arch
+from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.discovery import find_nvcc, find_toolchain
+from tests.support import all_examples, build_each, exported_symbols, on_every_form, run_python
+
+CALLS = (f"{name}({', '.join(['acc'] * FUNCTIONS[name].arity)})" for name in CALLABLE_NAMES)
+EVERY_FUNCTION = cg.Gemm(m=512, n=512, k=512, epilogue=" + ".join(CALLS), name="every_function")
+
+
+def examples_for(arch):
+    examples = [op for op in all_examples() if backends(op, parse_arch(arch))]
+    # Later architectures share sm_80's sources, apart from which tiles fit.
+    return {"sm_75": examples, "sm_90a": [*examples, EVERY_FUNCTION]}.get(arch, [EVERY_FUNCTION])
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_75", "sm_80", "sm_86", "sm_89", "sm_100a"])
+def test_libraries_export_their_functions_and_nothing_else(arch, tmp_path):
+    module = build_each(on_every_form(examples_for(arch), arch), "examples", arch)
+    module.save(tmp_path)
+    own = {f"{name}{suffix}" for name in module for suffix in ("", "_workspace_size")}
+    shared = {"examples_module_workspace_size", "examples_status_string"}
+    assert exported_symbols(tmp_path / "libexamples.so") == own | shared
+
+
+def test_checkers_compile():
+    probes = [emitter.checker_probe(op) for op in (*all_examples(), EVERY_FUNCTION)]
+    with Compiler(find_toolchain(), HOPPER, 2**30) as compiler:
+        libraries = compiler.probes([Unit(probe.code, together=len(probes)) for probe in probes])
+        for probe, library in zip(probes, libraries, strict=True):
+            assert f"bound_{probe.scope}" in exported_symbols(library.result())
+
+
+@pytest.mark.parametrize("backend", ["direct", "classic"])
+def test_emitted_source_compiles_by_itself_cleanly_within_a_gigabyte(backend, tmp_path):
+    source = cg.emit(cg.Gemm(m=4096, n=3072, k=768, epilogue="bias_gelu"), "sm_90a", backend)
+    (tmp_path / "gemm.cu").write_text(source.code)
+    command = [find_nvcc().path, *source.flags, *(f"-I{folder}" for folder in source.include_dirs), "-c", "gemm.cu"]
+    script = """if True:
+        import resource, subprocess, sys
+        subprocess.run(sys.argv[1:], check=True)
+        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+    """
+    done = run_python("-c", script, *command, "-Xptxas=--warn-on-spills", cwd=tmp_path)
+    assert done.stderr == ""
+    assert int(done.stdout) < 1e9
+
+
+def test_sources_with_different_names_link_together(tmp_path):
+    op, nvcc = cg.Gemm(m=64, n=64, k=64), find_nvcc()
+    for name in ("left", "right"):
+        source = cg.emit(dataclasses.replace(op, name=name), "sm_90a")
+        source.write(tmp_path)
+    folders = [*(f"-I{folder}" for folder in source.include_dirs), *(f"-L{folder}" for folder in nvcc.library_folders)]
+    command = [
+        nvcc.path,
+        *source.flags,
+        *folders,
+        "-shared",
+        "-Xcompiler=-fPIC",
+        "left.cu",
+        "right.cu",
+        "-o",
+        "both.so",
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert {"left", "right"} <= exported_symbols(tmp_path / "both.so")

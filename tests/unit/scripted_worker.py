@@ -1,0 +1,21 @@
+"""A worker without a GPU. A binary's path says how it behaves: a time in microseconds, or a way to fail."""
+
+import json
+import os
+import sys
+import time
+
+FAILURES = {"crash": os.abort, "hang": lambda: time.sleep(60)}
+
+for line in sys.stdin:
+    request, result = json.loads(line), None
+    if "check" in request:
+        script = request["check"]["binary"]["path"]
+        result = "outputs are wrong" if script == "wrong" else FAILURES.get(script, lambda: None)()
+    if "time" in request:
+        scripts = [launch["binary"]["path"] for launch in request["time"]]
+        if "late crash" in scripts and len(scripts) > 1:
+            os.abort()
+        times = [{"wrong": 0.1, "late crash": 50.0}.get(script) or float(script) for script in scripts]
+        result = [[microseconds] * request["options"]["rounds"] for microseconds in times]
+    print(json.dumps({"result": result}), flush=True)

@@ -1,0 +1,31 @@
+import pytest
+
+from cutlass_gen.toolchain import capacity
+
+GB = 2**30
+
+
+@pytest.fixture
+def cgroup(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "CGROUP", tmp_path)
+    monkeypatch.setattr(capacity.os, "sched_getaffinity", lambda process: range(64))
+    plenty = capacity.psutil.virtual_memory()._replace(available=500 * GB)
+    monkeypatch.setattr(capacity.psutil, "virtual_memory", lambda: plenty)
+    return tmp_path
+
+
+def test_without_limits_every_core_compiles(cgroup):
+    (cgroup / "memory.max").write_text("max\n")
+    (cgroup / "cpu.max").write_text("max 100000\n")
+    assert (capacity.parallel_jobs(None, GB), capacity.parallel_jobs(3, GB)) == (64, 3)
+
+
+def test_jobs_follow_a_containers_memory(cgroup):
+    (cgroup / "memory.max").write_text(f"{8 * GB}\n")
+    assert 1 < capacity.parallel_jobs(None, GB) == capacity.parallel_jobs(64, GB) < 8
+    assert capacity.parallel_jobs(None, 9 * GB) == 1
+
+
+def test_jobs_follow_a_containers_share_of_the_cores(cgroup):
+    (cgroup / "cpu.max").write_text("250000 100000\n")
+    assert capacity.parallel_jobs(None, GB) == 3

@@ -1,0 +1,74 @@
+import dataclasses
+
+import pytest
+
+import cutlass_gen as cg
+from tests.support import run_python
+
+FFN = cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="ffn")
+
+
+def test_importing_and_emitting_start_no_program_and_need_no_driver():
+    script = """if True:
+        import sys
+        def forbid(event, arguments):
+            if event == "ctypes.dlopen" and "libcuda" in str(arguments[0]):
+                raise OSError("no driver")
+            assert event != "subprocess.Popen"
+        sys.addaudithook(forbid)
+        import cutlass_gen as cg
+        print(cg.emit(cg.Gemm(m=64, n=64, k=64)).code)
+    """
+    done = run_python("-c", script, env={"PATH": "", "CUDA_HOME": ""})
+    assert "wgmma" in done.stdout, done.stderr
+
+
+def test_parameters_come_in_the_documented_order():
+    operands = {"Zeta": "m", "gate": "n", "gain": "scalar"}
+    source = cg.emit(dataclasses.replace(FFN, epilogue="gain * Zeta * gate + alpha * acc + bias", operands=operands))
+    assert " ".join(source.arguments) == "a b bias gate Zeta out alpha gain workspace workspace_bytes stream"
+    assert (
+        "int ffn(const void* a, const void* b, const void* bias, const void* gate, const void* Zeta, void* out, "
+        "float alpha, float gain, void* workspace, size_t workspace_bytes, cudaStream_t stream);"
+    ) in " ".join(source.header.split())
+
+
+def test_the_default_is_the_first_candidate(empty_cache):
+    assert cg.emit(FFN).code == cg.emit(FFN, config=cg.candidates(FFN)[0]).code
+    with pytest.raises(cg.Error, match=r"^require_tuned: no winner is cached for ffn"):
+        cg.emit(FFN, require_tuned=True)
+
+
+def test_repeated_kinds_are_numbered_and_share_a_kernel():
+    op = cg.Gemm(m=64, n=64, k=64)
+    source = cg.emit([op, op])
+    assert "int gemm_1(" in source.header and "int gemm_2(" in source.header
+    assert source.code.count("__global__") == cg.emit(op).code.count("__global__")
+
+
+@pytest.mark.parametrize(
+    ("what", "options", "message"),
+    [
+        ([FFN, FFN], {}, "name: 'ffn' is given twice"),
+        ([FFN, dataclasses.replace(FFN, name="ffn_workspace_size")], {}, "name: .* both define ffn_workspace_size"),
+        ([], {}, "what: "),
+        ("gemm", {}, "what: "),
+        (FFN, {"name": "../up"}, "name: "),
+        (FFN, {"name": "stdint"}, "name: .* system header"),
+        (FFN, {"backend": "fast"}, "backend: "),
+    ],
+)
+def test_bad_requests_are_refused(what, options, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        cg.emit(what, **options)
+
+
+def test_writing_replaces_only_its_own_files(tmp_path):
+    (tmp_path / "mine.cu").write_text("// mine")
+    cg.emit([FFN, cg.Gemm(m=8, n=8, k=7, name="dropped")], name="ffn").write(tmp_path)
+    cg.emit(FFN).write(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ffn.cu", "ffn.h", "mine.cu"]
+    with pytest.raises(ValueError, match=r"mine\.cu exists and was not generated"):
+        cg.emit(dataclasses.replace(FFN, name="mine")).write(tmp_path)
+    assert (tmp_path / "mine.cu").read_text() == "// mine"
+    assert not (tmp_path / "mine.h").exists()

@@ -1,0 +1,148 @@
+import dataclasses
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cutlass_gen as cg
+from cutlass_gen import emitter
+from cutlass_gen.errors import StaleWinnerWarning
+from cutlass_gen.profiler import records
+from cutlass_gen.profiler.results import Result, Trial
+from cutlass_gen.target import HOPPER
+from tests.support import FIXTURES, run_python
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+GPU = "Test card"
+OP = cg.GemmBatched(batch=2, m=64, n=64, k=64, epilogue="bias", name="layer")
+CONFIGS = cg.candidates(OP, HOPPER.name)
+
+
+@pytest.fixture(autouse=True)
+def no_compiler(monkeypatch):
+    """Records then go stale only through their templates."""
+
+    def missing():
+        raise records.ToolchainError("nvcc was not found")
+
+    monkeypatch.setattr(records, "find_nvcc", missing)
+
+
+def record(config=CONFIGS[1], effort="default", complete=True, op=OP, gpu=GPU, backend=None, templates=None):
+    result = Result(op, gpu, config, 3.0, (Trial(config, 3.0),), effort, complete)
+    return records.Record(result, HOPPER, backend, templates or emitter.templates_digest("gemm"), "13.0.0")
+
+
+def winner(op=OP, gpu=GPU, backend=None):
+    found = records.find(op, HOPPER, gpu, backend)
+    return found and found.result.config
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dtype": "bfloat16"},
+        {"out_dtype": "float32"},
+        {"transpose_a": True},
+        {"lda": 128},
+        {"batch": 3},
+        {"batch_stride_b": 8192},
+        {"broadcast": "a"},
+        {"epilogue": "bias_relu"},
+        {"operands": {"bias": "m"}},
+    ],
+)
+def test_any_other_computation_is_a_miss(change):
+    records.store(record())
+    assert winner(dataclasses.replace(OP, **change)) is None
+
+
+@pytest.mark.parametrize("change", [{"name": "other"}, {"epilogue": "(acc+bias)"}, {"lda": 64, "batch_stride_a": 4096}])
+def test_another_name_or_spelling_is_a_hit(change):
+    records.store(record())
+    assert winner(dataclasses.replace(OP, **change)) == CONFIGS[1]
+    assert winner(gpu="Another card") is None
+
+
+def test_a_record_answers_only_an_equal_or_narrower_search():
+    assert [record().answers(effort) for effort in ("first", "default", "max")] == [True, True, False]
+    assert not record(effort="max", complete=False).answers("default")
+    assert not record(templates="older").answers("first")
+
+
+def test_a_narrower_or_interrupted_search_never_replaces_a_record():
+    records.store(record())
+    assert not records.store(record(CONFIGS[2], effort="first"))
+    assert not records.store(record(CONFIGS[2], effort="max", complete=False))
+    assert winner() == CONFIGS[1]
+    assert records.store(record(CONFIGS[2], effort="max"))
+    assert winner() == CONFIGS[2]
+
+
+def test_a_search_of_one_back_end_does_not_answer_for_all():
+    classic = cg.candidates(OP, HOPPER.name, "classic")[0]
+    records.store(record(classic, backend="classic"))
+    assert winner() is None
+    records.store(record())
+    assert [winner(backend=backend) for backend in (None, "direct", "classic")] == [CONFIGS[1], CONFIGS[1], classic]
+
+
+def test_a_stale_winner_is_used_with_a_warning_until_it_is_measured_again():
+    records.store(record(effort="max", templates="older"))
+    with pytest.warns(StaleWinnerWarning):
+        assert cg.emit(OP, 90, gpu=GPU).code == cg.emit(OP, 90, config=CONFIGS[1]).code
+    assert records.store(record(CONFIGS[2]))
+
+
+def test_several_cached_models_need_a_choice(monkeypatch):
+    monkeypatch.setattr("cutlass_gen.runtime.driver.gpu_if_present", lambda: None)
+    records.store(record())
+    assert cg.emit(OP, require_tuned=True).code == cg.emit(OP, config=CONFIGS[1]).code
+    records.store(record(CONFIGS[2], gpu="Another card"))
+    with pytest.raises(ValueError, match=r"^gpu: .*Another card, Test card"):
+        cg.emit(OP)
+    assert cg.emit(OP, gpu="Another card").code == cg.emit(OP, config=CONFIGS[2]).code
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:50], lambda text: "[]", lambda text: text.replace("64", '"x"')])
+def test_a_damaged_record_is_a_miss_and_is_replaced(damage):
+    records.store(record())
+    (path,) = records.folder().glob("*/*/*.json")
+    path.write_text(damage(path.read_text()))
+    assert winner() is None
+    assert records.store(record(effort="first"))
+
+
+def test_eight_processes_lose_no_record(tmp_path):
+    def import_own(index):
+        own = [record(op=dataclasses.replace(OP, batch=3 + index)), record(effort="max" if index == 3 else "first")]
+        (tmp_path / f"{index}.json").write_text(records.export_text(own))
+        return run_python("-m", "cutlass_gen", "cache", "import", tmp_path / f"{index}.json").returncode
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(import_own, range(8))) == [0] * 8
+    assert len(records.all_records()) == 9
+    assert records.find(OP, HOPPER, GPU, None).result.effort == "max"
+
+
+def test_an_export_with_one_bad_record_is_refused_whole(tmp_path):
+    fields = json.loads(records.export_text([record(), record()]))
+    fields["records"][1]["config"]["stages"] = "4>(); abort"
+    (tmp_path / "export.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match="record 2: config: stages"):
+        records.read_export(tmp_path / "export.json")
+
+
+def test_exports_of_format_1_open_whole():
+    stored = json.loads((FIXTURES / "export_1.json").read_text())["records"]
+    found = records.read_export(FIXTURES / "export_1.json")
+    assert {record.result.config.form for record in found} == {"tiled", "swapped", "classic"}
+    assert json.loads(records.export_text(found))["records"] == stored
+
+
+def test_caches_of_format_1_are_found(empty_cache):
+    shutil.copytree(FIXTURES / "winners_1", empty_cache / "winners")
+    for stored in records.read_export(FIXTURES / "export_1.json"):
+        assert records.find(stored.result.op, stored.arch, stored.result.gpu, stored.backend) == stored

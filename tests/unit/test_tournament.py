@@ -1,0 +1,65 @@
+"""The tournament and its supervisor, over real worker processes that follow a script."""
+
+from concurrent.futures import Future
+
+import psutil
+import pytest
+
+import cutlass_gen as cg
+from cutlass_gen.errors import CompileError, CompilerKilledError
+from cutlass_gen.profiler import supervisor
+from cutlass_gen.profiler.bench import Binary
+from cutlass_gen.profiler.shortlist import Contender
+from cutlass_gen.profiler.tournament import Compiling, Tournament
+from cutlass_gen.target import HOPPER
+
+OP = cg.Gemm(m=256, n=256, k=256)
+CONFIGS = list({config.compiled_fields: config for config in cg.candidates(OP, HOPPER.name)}.values())
+
+
+@pytest.fixture(autouse=True)
+def scripted_worker(monkeypatch):
+    monkeypatch.setattr(supervisor, "WORKER_MODULE", "tests.unit.scripted_worker")
+    monkeypatch.setattr(supervisor, "PATIENCE_SECONDS", 2.0)
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
+def hold(*scripts, effort="default", deadline=None):
+    entrants = []
+    for config, script in zip(CONFIGS, scripts, strict=False):
+        library = Future()
+        (library.set_exception if isinstance(script, Exception) else library.set_result)(script)
+        entrants.append(Compiling(Contender(((config,),)), "scope", library))
+    with supervisor.Supervisor(0, "") as worker:
+        worker.turn_to(OP, Binary("", ""), 1.0)
+        tournament = Tournament(OP, HOPPER, effort, worker, deadline)
+        tournament.screen(entrants, lambda activity, steps: None)
+        return tournament.decide("Test card")
+
+
+def test_the_fastest_correct_candidate_wins_and_failures_keep_their_reasons():
+    result = hold("wrong", "crash", 9, "hang", CompileError("nvcc failed"), 4, "late crash", 7)
+    assert (result.config, result.microseconds, result.complete) == (CONFIGS[5], 4, True)
+    assert [trial.microseconds for trial in result.trials] == [4, 7, 9, 50, None, None, None, None]
+    reasons = [trial.error.partition(":")[0] for trial in result.trials[4:]]
+    assert reasons == ["outputs are wrong", "crashed", "hung", "nvcc failed"]
+
+
+def test_all_failing_is_an_error_with_the_reasons():
+    with pytest.raises(cg.Error, match=r"every candidate failed:\s+2 x outputs are wrong\s+1 x crashed"):
+        hold("wrong", "crash", "wrong")
+
+
+def test_first_effort_stops_at_the_first_that_passes():
+    assert hold("wrong", 9, 4, effort="first").config == CONFIGS[1]
+
+
+def test_a_spent_budget_still_gives_a_checked_kernel():
+    result = hold("wrong", 9, 4, deadline=0)
+    assert (result.config, result.complete) == (CONFIGS[1], False)
+
+
+def test_a_compile_killed_for_memory_leaves_the_search_open():
+    assert not hold(CompilerKilledError("killed"), 9).complete
