@@ -81,7 +81,7 @@ def test_a_killed_compiler_is_reported_as_such_and_not_remembered(headers, tmp_p
 def test_a_cached_build_in_a_new_process_compiles_nothing():
     script = """if True:
         import sys, cutlass_gen as cg
-        sys.addaudithook(lambda event, arguments: event == "subprocess.Popen" and "-o" in arguments[1] and print("nvcc"))
+        sys.addaudithook(lambda event, details: event == "subprocess.Popen" and "-o" in details[1] and print("nvcc"))
         cg.build(cg.Gemm(m=64, n=64, k=64, name="twice"), tune=False)
     """
     first, second = run_python("-c", script), run_python("-c", script)
