@@ -1,6 +1,6 @@
 """Renders descriptions and configurations as source files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ import jinja2
 from cutlass_gen.errors import InputError
 from cutlass_gen.ops.config import Config, Plan
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.status import CUDA_ERROR_BASE, STATUSES, WORKSPACE_ALIGNMENT
+from cutlass_gen.status import CUDA_ERROR_BASE, MAX_CALL_SIZE, STATUSES, WORKSPACE_ALIGNMENT
 from cutlass_gen.storage import SIGNATURE, digest, folder_digest
 from cutlass_gen.target import Arch
 
@@ -56,13 +56,21 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["labelled"] = _labelled
     environment.globals.update(
-        signature=SIGNATURE, statuses=STATUSES, cuda_error_base=CUDA_ERROR_BASE, workspace_alignment=WORKSPACE_ALIGNMENT
+        signature=SIGNATURE,
+        max_call_size=MAX_CALL_SIZE,
+        statuses=STATUSES,
+        cuda_error_base=CUDA_ERROR_BASE,
+        workspace_alignment=WORKSPACE_ALIGNMENT,
     )
     return environment
 
 
-def _labelled(numbers: Mapping[str, int]) -> str:
-    return ", ".join(f"/*{name}*/ {number}" for name, number in numbers.items())
+def _labelled(numbers: Mapping[str, float], parameters: Collection[str] = ()) -> str:
+    """C++ initialisers. Those named in `parameters` come from the function's arguments."""
+    return ", ".join(
+        f"int({name})" if name in parameters else f"/*{name}*/ {number}{'f' if isinstance(number, float) else ''}"
+        for name, number in numbers.items()
+    )
 
 
 def _render(template: str, **variables: object) -> str:

@@ -41,7 +41,8 @@ class Source:
         if len(self._entries) > 1:
             raise InputError("arguments: a module has several functions; emit one operation to get its arguments")
         op = self._entries[0].op
-        return [*(tensor.name for tensor in op.tensors), *op.scalars, "workspace", "workspace_bytes", "stream"]
+        tensors = (tensor.name for tensor in op.tensors)
+        return [*tensors, *op.call_sizes, *op.scalars, "workspace", "workspace_bytes", "stream"]
 
     def write(self, folder: str | os.PathLike[str]) -> list[Path]:
         return write_module(folder, self.name, {name: text.encode() for name, text in self.files.items()})

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 WORKSPACE_ALIGNMENT = 256
 CUDA_ERROR_BASE = 1000
+MAX_CALL_SIZE = 2**30
 
 
 @dataclass(frozen=True)
@@ -22,4 +23,5 @@ STATUSES = (
     Status(4, "workspace_too_small", "the workspace is null or smaller than the stated size", True),
     Status(5, "wrong_architecture", "the library was built for another GPU architecture"),
     Status(6, "tensor_map_refused", "the driver could not describe a tensor to the copy engine"),
+    Status(7, "size_out_of_range", "a size is outside the range that the header states", True),
 )

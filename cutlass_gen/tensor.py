@@ -1,6 +1,7 @@
 """Element types, and the shape and strides of a kernel's tensors."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,7 @@ class Tensor:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    counted_by: str | None = None  # A size given at each call, for which the first extent here only stands in.
 
     def __post_init__(self) -> None:
         if self.span_bytes >= 2**62:
@@ -54,6 +56,11 @@ class Tensor:
     @classmethod
     def packed(cls, name: str, dtype: DType, shape: tuple[int, ...]) -> "Tensor":
         return cls(name, dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def sized(self, call_sizes: Mapping[str, int]) -> "Tensor":
+        if self.counted_by is None:
+            return self
+        return Tensor(self.name, self.dtype, (call_sizes[self.counted_by], *self.shape[1:]), self.strides)
 
     @property
     def size(self) -> int:
@@ -82,7 +89,7 @@ class Tensor:
     def pitch_bytes(self) -> int:
         """Every row starts at a multiple of this; 0 for a single row."""
         outer = zip(self.shape[:-1], self.byte_strides[:-1], strict=True)
-        return math.gcd(*(stride for extent, stride in outer if extent > 1))
+        return math.gcd(*(stride for extent, stride in outer if extent > 1 or self.counted_by))
 
     def has_layout_of(self, other: "Tensor") -> bool:
         """Whether each element lies at the same bytes as the same element of `other`."""

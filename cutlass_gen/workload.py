@@ -85,6 +85,8 @@ def _typed(field: str, value: object, types: tuple[object, ...]) -> object:
         return value
     if int in types and re.fullmatch(r"[+-]?[0-9]{1,30}", value):
         return int(value)
+    if float in types and re.fullmatch(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", value):
+        return float(value)
     if bool in types:
         return _FLAGS.get(value.lower(), value)
     if field == "operands":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cutlass_gen.errors import InputError, not_one_of
@@ -86,9 +87,19 @@ class Operation(metaclass=_CheckedFields):
         """In the order of the C parameters, so `out` is last."""
 
     @property
-    @abstractmethod
+    def call_sizes(self) -> dict[str, str]:
+        """Those of `sizes` that are given at each call, each with the input whose first extent it is."""
+        return {}
+
+    @property
     def scalars(self) -> tuple[str, ...]:
         """Floats given at each call."""
+        return ()
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        """Float run-time arguments of the kernel, which the description fixes."""
+        return {}
 
     @property
     @abstractmethod
@@ -104,13 +115,17 @@ class Operation(metaclass=_CheckedFields):
     @abstractmethod
     def flops(self) -> int: ...
 
-    @abstractmethod
     def may_be_out(self, tensor: Tensor) -> bool:
         """Whether the caller may pass the output itself for this input."""
+        return False
 
-    @abstractmethod
     def typical_magnitude(self, tensor: Tensor) -> float:
         """The standard deviation of realistic random data for an input."""
+        return 1.0
+
+    def sample_indices(self, random: np.random.Generator) -> dict[str, NDArray[np.int32]]:
+        """Valid contents for the inputs that cannot hold just any numbers."""
+        return {}
 
     @abstractmethod
     def reference(self, **arguments: Any) -> NDArray[Any]:

@@ -55,7 +55,8 @@ class Bench:
 
     def __init__(self, op: Operation, checker: Binary, stream: int, l2_bytes: int = 0, seed: int = 0) -> None:
         self._op, self._checker, self._stream = op, checker, stream
-        self._scalars = (ctypes.c_float * len(op.scalars))(*(0.75 + 0.5 * i for i in range(len(op.scalars))))
+        floats = [*(0.75 + 0.5 * i for i in range(len(op.scalars))), *op.coefficients.values()]
+        self._scalars = (ctypes.c_float * len(floats))(*floats)
         self._graphs: dict[Launch, tuple[Graph, int, float]] = {}
         self._workspaces: dict[int, DeviceBuffer] = {}
         self._report = DeviceBuffer(24)
@@ -69,7 +70,11 @@ class Bench:
         self._sets = [
             [b.pointer + i * slot for b, slot in zip(self._buffers, slots, strict=True)] for i in range(count)
         ]
+        indices = op.sample_indices(np.random.default_rng(seed))
         for index, (tensor, buffer) in enumerate(zip(op.tensors[:-1], self._buffers, strict=False)):
+            if tensor.name in indices:
+                buffer.upload(np.tile(np.resize(indices[tensor.name].view(np.uint8), slots[index]), count), stream)
+                continue
             elements, magnitude = buffer.size // tensor.dtype.bytes, op.typical_magnitude(tensor)
             self._use_checker("fill", index, buffer.pointer, elements, magnitude, seed * 1000 + index)
 

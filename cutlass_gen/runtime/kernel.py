@@ -16,6 +16,7 @@ from cutlass_gen.runtime.frameworks import GENERIC, Framework, framework_of, str
 from cutlass_gen.runtime.manifest import Export
 from cutlass_gen.runtime.views import View, check_type_and_shape, check_view, contiguous_bytes, protocol_view
 from cutlass_gen.status import STATUSES, WORKSPACE_ALIGNMENT
+from cutlass_gen.tensor import Tensor
 
 if TYPE_CHECKING:
     from cutlass_gen.runtime.module import Module
@@ -68,6 +69,14 @@ class Kernel:
                 raise InputError(f"{name}: expected a number, got {type(named[name]).__name__}")
         return [named[name] for name in tensors], [float(named[name]) for name in self.op.scalars]
 
+    def _fit(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], list[int]]:
+        """The tensors of this call, and its sizes, from the shapes of its inputs."""
+        if not self.op.call_sizes:
+            return self.op.tensors, []
+        shapes = {tensor.name: found.shape for tensor, found in zip(self.op.tensors, inputs, strict=False)}
+        sizes = {size: (*shapes[source], 0)[0] for size, source in self.op.call_sizes.items()}
+        return [tensor.sized(sizes) for tensor in self.op.tensors], list(sizes.values())
+
     def _call_in_place(
         self, arrays: list[Any], scalars: list[float], out: Any, workspace: Any, stream: int | None
     ) -> Any:
@@ -86,25 +95,30 @@ class Kernel:
             return owner.view(name, array, stream)
 
         views = [view(tensor.name, array) for tensor, array in zip(self.op.tensors, arrays, strict=False)]
-        result = framework.empty(self.op.out, first, stream) if out is None else out
+        tensors, sizes = self._fit(views)
+        result = framework.empty(tensors[-1], first, stream) if out is None else out
         views.append(view("out", result))
         if out is not None and not views[-1].writable:
             raise InputError("out: is read-only")
         device = next((found.device for found in views if found.device is not None), 0)
-        for tensor, found in zip(self.op.tensors, views, strict=True):
+        for tensor, found in zip(tensors, views, strict=True):
             check_view(tensor, found, self._alignments[tensor.name])
             _check_device(tensor.name, found, device)
         given = None if workspace is None else view("workspace", workspace)
         with driver.on_device(device):
-            self._launch([found.pointer for found in views], scalars, given, device, framework, first, stream)
+            pointers = (found.pointer for found in views)
+            self._launch([*pointers, *sizes, *scalars], given, device, framework, first, stream)
         return result
 
     def _call_with_copies(self, arrays: list[Any], scalars: list[float], out: Any, workspace: Any, stream: int) -> Any:
-        for tensor, array in zip(self.op.tensors, arrays if out is None else [*arrays, out], strict=False):
+        everything = arrays if out is None else [*arrays, out]
+        for tensor, array in zip(self.op.tensors, everything, strict=False):
             if not isinstance(array, np.ndarray | np.generic):
                 raise InputError(
                     f"{tensor.name}: expected a NumPy array like the first input, got {type(array).__name__}"
                 )
+        tensors, sizes = self._fit(arrays)
+        for tensor, array in zip(tensors, everything, strict=False):
             check_type_and_shape(tensor, array.dtype.name, array.shape)
         if out is not None and not out.flags.writeable:
             raise InputError("out: is read-only")
@@ -115,11 +129,12 @@ class Kernel:
             given = None if workspace is None else protocol_view("workspace", workspace, stream)
             buffers = [
                 staging.upload(tensor, np.asarray(array), stream)
-                for tensor, array in zip(self.op.tensors, arrays, strict=False)
+                for tensor, array in zip(tensors, arrays, strict=False)
             ]
-            buffers.append(driver.DeviceBuffer(self.op.out.span_bytes))
-            self._launch([buffer.pointer for buffer in buffers], scalars, given, device, GENERIC, None, stream)
-            result = staging.download(self.op.out, buffers[-1], stream)
+            buffers.append(driver.DeviceBuffer(tensors[-1].span_bytes))
+            pointers = (buffer.pointer for buffer in buffers)
+            self._launch([*pointers, *sizes, *scalars], given, device, GENERIC, None, stream)
+            result = staging.download(tensors[-1], buffers[-1], stream)
         if out is None:
             return np.ascontiguousarray(result)
         out[...] = result
@@ -127,8 +142,7 @@ class Kernel:
 
     def _launch(
         self,
-        pointers: list[int],
-        scalars: list[float],
+        arguments: list[float],
         workspace: View | None,
         device: int,
         framework: Framework,
@@ -140,7 +154,7 @@ class Kernel:
             scratch = workspace.pointer
         else:
             scratch, _owner = framework.scratch(self.workspace_size, like, stream) if self.workspace_size else (0, None)
-        if status := self._function(*pointers, *scalars, scratch, self.workspace_size, stream):
+        if status := self._function(*arguments, scratch, self.workspace_size, stream):
             blames_arguments = any(known.code == status and known.blames_arguments for known in STATUSES)
             error = InputError if blames_arguments else DeviceError
             raise error(f"{self.name}: {self._module._status_string(status)}")
@@ -156,9 +170,14 @@ class Kernel:
 
     @cached_property
     def _function(self) -> Callable[..., int]:
-        pointers, scalars = [ctypes.c_void_p] * len(self.op.tensors), [ctypes.c_float] * len(self.op.scalars)
         prototype = ctypes.CFUNCTYPE(
-            ctypes.c_int, *pointers, *scalars, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+            ctypes.c_int,
+            *[ctypes.c_void_p] * len(self.op.tensors),
+            *[ctypes.c_int64] * len(self.op.call_sizes),
+            *[ctypes.c_float] * len(self.op.scalars),
+            ctypes.c_void_p,
+            ctypes.c_size_t,
+            ctypes.c_void_p,
         )
         return prototype((self.name, self._module._library))
 

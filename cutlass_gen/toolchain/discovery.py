@@ -14,6 +14,7 @@ from cutlass_gen.storage import digest, folder_digest
 from cutlass_gen.target import Arch
 
 OLDEST_NVCC = (12, 8)
+_INCLUDED_EXAMPLES = ("examples/41_fused_multi_head_attention",)
 _GET_NVCC = 'set CUDA_HOME to a CUDA toolkit, put nvcc on PATH, or install the extra: pip install ".[nvcc]"'
 
 
@@ -109,7 +110,8 @@ class Toolchain:
 @cache
 def _identify(nvcc: Nvcc, host_compiler: Path, cutlass: Path, injected_flags: tuple[str, ...]) -> Toolchain:
     host_version = _output_of(host_compiler, "--version")
-    return Toolchain(nvcc, cutlass, digest(nvcc.version, host_version, folder_digest(cutlass), *injected_flags))
+    headers = map(folder_digest, (cutlass, *(cutlass.parent / folder for folder in _INCLUDED_EXAMPLES)))
+    return Toolchain(nvcc, cutlass, digest(nvcc.version, host_version, *headers, *injected_flags))
 
 
 def find_toolchain() -> Toolchain:
