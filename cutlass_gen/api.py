@@ -12,11 +12,12 @@ from cutlass_gen.names import module_name, module_name_from
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config import BACKENDS, Config
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.output import library_file
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.search import Search
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.kernel import Kernel
-from cutlass_gen.runtime.manifest import Export, Manifest, library_file
+from cutlass_gen.runtime.manifest import Export, Manifest
 from cutlass_gen.runtime.module import Module
 from cutlass_gen.selection import arch_of, named_operations, select, target_arch
 from cutlass_gen.source import Source

@@ -21,7 +21,7 @@ class CompileError(Error):
 
 
 class CompilerKilledError(CompileError):
-    """nvcc was killed from outside, which says nothing about the source."""
+    """nvcc was killed or ran out of something, which says nothing about the source."""
 
 
 class DeviceError(Error):

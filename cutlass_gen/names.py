@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import re
 
@@ -19,19 +20,23 @@ _KEYWORDS = frozenset(
         reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast struct switch
         template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
         volatile while xor xor_eq assert errno linux unix offsetof stdin stdout stderr
-        NULL EOF NAN INFINITY NDEBUG BUFSIZ""",
+        NULL EOF NAN INFINITY NDEBUG BUFSIZ math_errhandling sched_priority""",
     )
-)
+) | frozenset(errno.errorcode.values())
 
 # Spellings that C, CUDA and CUTLASS keep for their types and macros.
 _RESERVED_SPELLING = re.compile(
     r".*__.*|.*_t|cuda[A-Z].*|cu[A-Z].*|CU[a-z_].*|(CUDA|CUTE|CUTLASS|M|FP|FLT|DBL|EXIT|SEEK)_.*|[A-Z0-9]+_(MAX|MIN)"
+    r"|(NV|PTHREAD|CLOCK|CPU|SCHED|LC)_.*|(PRI|SCN)[diouxX][A-Z0-9]+"
 )
 
 # Declared at file scope by CUDA's headers, so taken for functions but free for parameters.
 _CUDA_GLOBALS = re.compile(
-    r"main|std|cuda|cute|cutlass|nv|half2?|dim3|min|max|norm|rsqrt|saturate|threadIdx|blockIdx|blockDim|gridDim"
+    r"main|std|cuda|cute|cutlass|nv|half2?|dim3|saturate|threadIdx|blockIdx|blockDim|gridDim"
     r"|warpSize|FILE|tm|uint|ushort|ulong|(u?(char|short|int|long|longlong)|float|double)[1-4]|atomic[A-Z].*"
+    r"|((sin|cos|sincos)pi|cyl_bessel_i[01]|erfc?inv|erfcx|fdivide|r?norm([34]d)?|normcdf(inv)?|r(cbrt|hypot|sqrt))f?"
+    r"|u?(ll)?(min|max)|clock64|nvcuda|nv_(half|bfloat16)2?|\w+4_(16|32)a|u_(char|short|int|long)|fd_(set|mask)"
+    r"|va_list|alloca|atexit|issubnormal|strn?dupa|pthread_.*|hto[bl]e\d+|[bl]e\d+toh|gemm_kernel_utils"
 )
 
 

@@ -104,8 +104,9 @@ def select(
     present, model = (_present_gpu(arch), winners_model(arch, gpu)) if open_ops else (None, None)
     found = {op.name: records.find(op, arch, model, backend) if model else None for op in open_ops}
 
-    if tune and present and present.model == model:
-        unmeasured = [op for op in open_ops if (record := found[op.name]) is None or record.stale]
+    can_measure = tune and present and present.model == model
+    unmeasured = [op for op in open_ops if can_measure and ((record := found[op.name]) is None or record.stale)]
+    if present and unmeasured:
         for result in Search(present, arch, backend=backend, jobs=jobs).run(unmeasured).values():
             entries[result.op.name] = Entry(result.op, result.config, arch, tuned=True)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from cutlass_gen import emitter
 from cutlass_gen.emitter import Entry
 from cutlass_gen.errors import InputError
-from cutlass_gen.storage import write_module
+from cutlass_gen.output import write_module
 from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include
 
 

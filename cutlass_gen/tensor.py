@@ -67,6 +67,10 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def is_packed(self) -> bool:
+        return self.strides == Tensor.packed(self.name, self.dtype, self.shape).strides
+
+    @property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
         if self.size == 0:

@@ -39,7 +39,11 @@ def list_winners() -> None:
 def export_winners(file: Path) -> None:
     """Write all winners to FILE."""
     found = records.all_records()
-    publish(file.parent, {file.name: records.export_text(found).encode()})
+    text = records.export_text(found)
+    if file.exists() and not file.is_file():  # A pipe or a device cannot be replaced by a rename.
+        file.write_text(text)
+    else:
+        publish(file.resolve().parent, {file.resolve().name: text.encode()})
     click.echo(f"Exported {len(found)} winner(s) to {file}")
 
 

@@ -1,5 +1,6 @@
 """The cache of winners: one JSON record for each operation, GPU model and choice of back end."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -138,6 +139,12 @@ def _read(path: Path) -> Record | None:
         return None
 
 
+def _is_from_a_later_release(path: Path) -> bool:
+    with contextlib.suppress(InputError), reading(str(path)):
+        return bool(json.loads(path.read_bytes())["format"] > FORMAT)
+    return False
+
+
 def find(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Record | None:
     """The best informed record. A search of all back ends also answers for the one that won it."""
     found = (_read(path) for path in {_path(op, arch, gpu, scope) for scope in (backend, None)})
@@ -151,7 +158,7 @@ def store(record: Record) -> bool:
     path = _path(record.result.op, record.arch, record.result.gpu, record.backend)
     with writing_to(path.parent), FileLock(folder() / "lock"):
         old = _read(path)
-        if old and old.legal and not record.replaces(old):
+        if (old and old.legal and not record.replaces(old)) or (old is None and _is_from_a_later_release(path)):
             return False
         publish(path.parent, {path.name: json.dumps(record.to_dict()).encode()})
     return True

@@ -123,6 +123,7 @@ class Tournament:
 
     def _drop(self, config: Config, reason: str) -> None:
         self._errors[config] = reason
+        self._complete &= "OUT_OF_MEMORY" not in reason  # Whatever else filled the GPU may be gone next time.
         self._passed.pop(config, None)
         self._times.pop(config, None)
 

@@ -63,7 +63,3 @@ class Manifest:
                 raise InputError("files: must be plain names within the folder")
             name, arch = module_name(fields["name"]), parse_arch(fields["arch"])
             return cls(name, arch, tuple(exports), tuple(fields["files"]), fields["library_digest"])
-
-
-def library_file(module: str) -> str:
-    return f"lib{module}.so"

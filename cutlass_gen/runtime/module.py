@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from cutlass_gen.errors import Error, InputError, not_one_of
+from cutlass_gen.output import library_file, write_module
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.kernel import Kernel
-from cutlass_gen.runtime.manifest import Manifest, library_file
-from cutlass_gen.storage import digest, write_module
+from cutlass_gen.runtime.manifest import Manifest
+from cutlass_gen.storage import digest
 from cutlass_gen.values import reading
 
 _LOADED: dict[str, ctypes.CDLL] = {}

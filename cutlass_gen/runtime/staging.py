@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cutlass_gen.errors import InputError
 from cutlass_gen.runtime.driver import DeviceBuffer
 from cutlass_gen.tensor import Tensor
 
@@ -16,7 +17,11 @@ def laid_out(tensor: Tensor, memory: NDArray[np.uint8]) -> NDArray[Any]:
 
 def upload(tensor: Tensor, array: NDArray[Any], stream: int) -> DeviceBuffer:
     memory = np.zeros(tensor.span_bytes, np.uint8)
-    laid_out(tensor, memory)[...] = array.reshape(tensor.shape)
+    elements = laid_out(tensor, memory)
+    elements[...] = array.reshape(tensor.shape)
+    # Only a batch can overlap itself.
+    if len(tensor.shape) > 2 and not tensor.is_packed and elements.tobytes() != array.tobytes():
+        raise InputError(f"{tensor.name}: with strides {tensor.strides} its matrices overlap, but their values differ")
     buffer = DeviceBuffer(memory.size)
     buffer.upload(memory, stream)
     return buffer

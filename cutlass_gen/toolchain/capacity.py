@@ -1,34 +1,46 @@
 """How many compilers this machine can run at once."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def _numbers(*names: str) -> list[int]:
-    """The numbers in these cgroup files; none if a file is missing or says that there is no limit."""
-    try:
-        numbers = [int(word) for name in names for word in (CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
-    return numbers if all(number > 0 for number in numbers) else []
+def _groups() -> Iterator[Path]:
+    """This process's control groups and their ancestors, any of which may set a limit."""
+    yield from (CGROUP, CGROUP / "cpu", CGROUP / "memory")
+    with contextlib.suppress(OSError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            own = Path(name.lstrip("/"))
+            yield from (CGROUP / controllers / group for group in (own, *own.parents))
+
+
+def _limits(*names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each group that has them and sets a limit."""
+    for group in _groups():
+        with contextlib.suppress(OSError, ValueError):
+            numbers = [int(word) for name in names for word in (group / name).read_text().split()]
+            if numbers and min(numbers) > 0:
+                yield numbers
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+    quotas = (*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    return min([len(os.sched_getaffinity(0)), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def usable_memory() -> int:
-    """A container's limit does not show in the machine's free memory."""
-    limits = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    """A container's or a batch job's limit does not show in the machine's free memory."""
+    limits = (*_limits("memory.max"), *_limits("memory.limit_in_bytes"))
     own = psutil.Process().memory_info().rss
-    return int(min([psutil.virtual_memory().available, *(limit - own for limit in limits)]))
+    return int(min([psutil.virtual_memory().available, *(limit - own for (limit,) in limits)]))
 
 
 def parallel_jobs(requested: int | None, memory_each: int) -> int:

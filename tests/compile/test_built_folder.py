@@ -76,6 +76,20 @@ def test_a_loaded_module_saves_the_same_folder(folder, tmp_path):
     assert {path.name: path.read_bytes() for path in copies} == {p.name: p.read_bytes() for p in folder.iterdir()}
 
 
+def test_new_sources_never_land_beside_an_old_library(folder):
+    header = (folder / "ffn.h").read_text()
+    with pytest.raises(ValueError, match=r"libffn\.so would no longer match"):
+        cg.emit(cg.Gemm(m=8, n=8, k=8, name="ffn")).write(folder)
+    assert (folder / "ffn.h").read_text() == header
+
+
+def test_replacing_another_modules_manifest_warns(folder):
+    module = cg.load(folder)
+    (folder / "ffn.h").rename(folder / "other.h")
+    with pytest.warns(UserWarning, match=r"held another module.*manifest\.json"):
+        module.save(folder)
+
+
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [

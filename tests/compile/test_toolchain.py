@@ -70,10 +70,11 @@ def test_one_bad_source_does_not_fail_those_compiled_with_it(headers):
             bad.result()
 
 
-def test_a_killed_compiler_is_reported_as_such_and_not_remembered(headers, tmp_path, monkeypatch):
-    script = 'case "$1" in --version) echo V13.0.1;; --dryrun) ;; *) kill -9 $$;; esac'
+@pytest.mark.parametrize(("end", "cause"), [("kill -9 $$", "memory"), ("echo No space left; exit 1", "No space")])
+def test_a_starved_compiler_is_reported_as_such_and_not_remembered(headers, tmp_path, monkeypatch, end, cause):
+    script = f'case "$1" in --version) echo V13.0.1;; --dryrun) ;; *) {end};; esac'
     monkeypatch.setenv("CUDA_HOME", fake_toolkit(tmp_path / "toolkit", script))
-    with pytest.raises(CompilerKilledError, match="memory"):
+    with pytest.raises(CompilerKilledError, match=cause):
         probe()
     assert binaries.usage() == (0, 0)
 

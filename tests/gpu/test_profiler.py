@@ -88,6 +88,11 @@ def test_efforts_widen_and_the_winner_ships():
     assert_close(OP, kernel(**arguments), arguments)
 
 
+def test_results_that_are_not_numbers_fail_no_candidate():
+    result = cg.profile(dataclasses.replace(OP, epilogue="max(log(acc), -20) + clamp(sqrt(acc), 0, 6)"), effort="first")
+    assert [trial.error for trial in result.trials] == [None]
+
+
 def test_max_effort_times_every_candidate():
     op = cg.Gemm(m=33, n=70, k=90, dtype="int8", transpose_b=False)
     result = cg.profile(op, effort="max")

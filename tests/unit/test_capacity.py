@@ -8,6 +8,7 @@ GB = 2**30
 @pytest.fixture
 def cgroup(tmp_path, monkeypatch):
     monkeypatch.setattr(capacity, "CGROUP", tmp_path)
+    monkeypatch.setattr(capacity, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(capacity.os, "sched_getaffinity", lambda process: range(64))
     plenty = capacity.psutil.virtual_memory()._replace(available=500 * GB)
     monkeypatch.setattr(capacity.psutil, "virtual_memory", lambda: plenty)
@@ -24,6 +25,13 @@ def test_jobs_follow_a_containers_memory(cgroup):
     (cgroup / "memory.max").write_text(f"{8 * GB}\n")
     assert 1 < capacity.parallel_jobs(None, GB) == capacity.parallel_jobs(64, GB) < 8
     assert capacity.parallel_jobs(None, 9 * GB) == 1
+
+
+def test_jobs_follow_the_limit_of_an_enclosing_batch_job(cgroup):
+    (cgroup / "membership").write_text("0::/job/step\n")
+    (cgroup / "job/step").mkdir(parents=True)
+    (cgroup / "job/memory.max").write_text(f"{8 * GB}\n")
+    assert capacity.parallel_jobs(None, GB) < 8
 
 
 def test_jobs_follow_a_containers_share_of_the_cores(cgroup):

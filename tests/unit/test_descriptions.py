@@ -29,6 +29,7 @@ SIZES = {"m": 4, "n": 6, "k": 8}
         ({"name": "a b"}, "name: .* C identifier"),
         ({"name": "class"}, "name: .* reserved"),
         ({"name": "printf"}, "name: .* C library"),
+        ({"name": "erfinv"}, "name: .* CUDA"),
         ({"epilog": "acc"}, "field: .* Did you mean 'epilogue'"),
         ({"operands": ["scale"]}, "operands: expected names"),
         ({"operands": {"scale": "m"}}, "operands: 'scale' is not an operand"),

@@ -66,8 +66,9 @@ def test_bad_requests_are_refused(what, options, message):
 def test_writing_replaces_only_its_own_files(tmp_path):
     (tmp_path / "mine.cu").write_text("// mine")
     cg.emit([FFN, cg.Gemm(m=8, n=8, k=7, name="dropped")], name="ffn").write(tmp_path)
+    (tmp_path / "kept.cu").write_text((tmp_path / "dropped.cu").read_text())
     cg.emit(FFN).write(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["ffn.cu", "ffn.h", "mine.cu"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ffn.cu", "ffn.h", "kept.cu", "mine.cu"]
     with pytest.raises(ValueError, match=r"mine\.cu exists and was not generated"):
         cg.emit(dataclasses.replace(FFN, name="mine")).write(tmp_path)
     assert (tmp_path / "mine.cu").read_text() == "// mine"

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "cutlass_gen"
 LAYERS = (
     {"errors", "status"},
     {"values", "names", "storage"},
-    {"tensor", "target", "arena"},
+    {"tensor", "target", "arena", "output"},
     {"epilogue"},
     {"ops"},
     {"emitter", "toolchain", "runtime", "workload"},

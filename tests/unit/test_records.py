@@ -115,6 +115,14 @@ def test_a_damaged_record_is_a_miss_and_is_replaced(damage):
     assert records.store(record(effort="first"))
 
 
+def test_a_record_from_a_later_release_is_a_miss_and_is_kept():
+    records.store(record())
+    (path,) = records.folder().glob("*/*/*.json")
+    path.write_text('{"format": 99}')
+    assert winner() is None
+    assert not records.store(record())
+
+
 def test_eight_processes_lose_no_record(tmp_path):
     def import_own(index):
         own = [record(op=dataclasses.replace(OP, batch=3 + index)), record(effort="max" if index == 3 else "first")]

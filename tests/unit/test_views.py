@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
+from cutlass_gen.runtime import staging
 from cutlass_gen.runtime.views import check_view, protocol_view, read_capsule
 
 A = cg.Gemm(m=4, n=1, k=6, lda=8).tensors[0]
@@ -27,6 +28,12 @@ def test_a_mismatch_is_refused_by_name(array, message):
     check_view(A, read_capsule(BUFFER[:, :6].__dlpack__()), 4)
     with pytest.raises(ValueError, match=f"^a: {message}"):
         check_view(A, read_capsule(array.__dlpack__()), 4)
+
+
+def test_a_numpy_batch_that_cannot_overlap_as_described_is_refused():
+    a = cg.GemmBatched(batch=2, m=2, n=2, k=2, batch_stride_a=0).tensors[0]
+    with pytest.raises(ValueError, match=r"^a: .* overlap"):
+        staging.upload(a, np.arange(8, dtype=np.float16).reshape(a.shape), 0)
 
 
 def test_host_memory_is_never_taken_for_device_memory():
