@@ -2,9 +2,21 @@
 
 from cutlass_gen.api import build, candidates, emit, profile
 from cutlass_gen.errors import Error
+from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
 from cutlass_gen.runtime.module import load
 from cutlass_gen.workload import read_workload
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Gemm", "GemmBatched", "build", "candidates", "emit", "load", "profile", "read_workload"]
+__all__ = [
+    "Attention",
+    "Error",
+    "Gemm",
+    "GemmBatched",
+    "build",
+    "candidates",
+    "emit",
+    "load",
+    "profile",
+    "read_workload",
+]

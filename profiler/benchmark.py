@@ -13,15 +13,18 @@ from typing import Any
 import torch
 
 import cutlass_gen as cg
-from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.ops.operation import Operation
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
-from profiler.peers import Arguments, Contender, float64_result, peers
+from profiler import attention_peers, gemm_peers
+from profiler.gemm_peers import Arguments, Contender
 
 OURS = "cutlass-gen"
+FAMILIES: dict[str, Any] = {"gemm": gemm_peers, "attention": attention_peers}
 ROUNDS = 15
 SAMPLE_MICROSECONDS = 20_000
 LAUNCHES_IN_A_GRAPH = 32
+HOPELESS = 1.5  # A peer that is this much slower than another is not timed again.
 # Datasheet rates, in bytes and in dense 16-bit operations per microsecond.
 PEAKS = {"NVIDIA H100 80GB HBM3": (3.35e6, 989e6), "NVIDIA H200": (4.8e6, 989e6)}
 
@@ -49,13 +52,13 @@ class Row:
     def markdown(self) -> str:
         op, peaks = self.kernel.op, PEAKS.get(torch.cuda.get_device_name())
         floor = f"{max(op.bytes_moved / peaks[0], op.flops / peaks[1]):.1f}" if peaks else ""
-        sizes = ", ".join(map(str, op.sizes.values()))
+        sizes = FAMILIES[op.family].sizes(op)
         times = (self.time_with_spread(OURS), self.time_with_spread(self.peer))
         cells = (op.name, sizes, floor, *times, f"**{self.speedup:.2f}**", self.peer, self.kernel.config.label)
         return f"| {' | '.join(cells)} |"
 
 
-def operand_sets(op: Matmul) -> list[Arguments]:
+def operand_sets(op: Operation) -> list[Arguments]:
     """Normal random operands that add up to three times L2."""
 
     def fill(tensor: Any, magnitude: float) -> Any:
@@ -65,16 +68,6 @@ def operand_sets(op: Matmul) -> list[Arguments]:
     count = max(2, math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / op.bytes_moved))
     scalars = dict.fromkeys(op.scalars, 0.75)
     return [{t.name: fill(t, op.typical_magnitude(t)) for t in op.tensors} | scalars for _ in range(count)]
-
-
-def check(op: Matmul, contenders: Mapping[str, Contender], arguments: Arguments) -> None:
-    expected = float64_result(op, arguments)
-    for name, contender in contenders.items():
-        arguments["out"].fill_(math.nan)
-        found: Any = contender(arguments)
-        # Peers round between their steps, and may add split sums in 16 bits.
-        tolerance = torch.finfo(found.dtype).eps * (0.6 if name == OURS else 8)
-        torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=max(tolerance, 2e-4))
 
 
 def measure(contenders: Mapping[str, Contender], sets: Sequence[Arguments]) -> dict[str, list[float]]:
@@ -95,7 +88,10 @@ def measure(contenders: Mapping[str, Contender], sets: Sequence[Arguments]) -> d
         end.synchronize()
         return 1000 * float(start.elapsed_time(end)) / (replays * launches)
 
-    replays = math.ceil(SAMPLE_MICROSECONDS / (min(sample(name, 1) for name in graphs) * launches))
+    first = {name: sample(name, 1) for name in graphs}
+    replays = math.ceil(SAMPLE_MICROSECONDS / (min(first.values()) * launches))
+    fastest_peer = min(time for name, time in first.items() if name != OURS)
+    graphs = {name: graph for name, graph in graphs.items() if name == OURS or first[name] < HOPELESS * fastest_peer}
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     order = random.Random(0)
     for _ in range(ROUNDS):
@@ -105,21 +101,24 @@ def measure(contenders: Mapping[str, Contender], sets: Sequence[Arguments]) -> d
 
 
 def compare(kernel: Kernel) -> Row:
-    op = kernel.op
-    assert isinstance(op, Matmul)
-    workspace = torch.empty(kernel.workspace_size, dtype=torch.uint8, device="cuda")
-    contenders: dict[str, Contender] = {OURS: lambda arguments: kernel(**arguments, workspace=workspace), **peers(op)}
-    sets = operand_sets(op)
-    check(op, contenders, sets[0])
+    op, family = kernel.op, FAMILIES[kernel.op.family]
+    workspace, sets = torch.empty(kernel.workspace_size, dtype=torch.uint8, device="cuda"), operand_sets(op)
+    contenders: dict[str, Contender] = {OURS: lambda arguments: kernel(**arguments, workspace=workspace)}
+    contenders |= family.peers(op, sets[0])
+    for name, contender in contenders.items():
+        sets[0]["out"].fill_(math.nan)
+        family.check(op, sets[0], contender(sets[0]), is_peer=name != OURS)
     return Row(kernel, measure(contenders, sets))
 
 
 def report(workload: Path) -> None:
     print(f"\n### {workload.name}\n")
-    print("| Name | batch, m, n, k | Floor, µs | Ours, µs | Peer, µs | Speed-up | Fastest peer | Winner |")
+    ops = cg.read_workload(workload)
+    sizes = FAMILIES[ops[0].family].SIZES
+    print(f"| Name | {sizes} | Floor, µs | Ours, µs | Peer, µs | Speed-up | Fastest peer | Winner |")
     print("|---|---|--:|--:|--:|--:|---|---|")
     rows = []
-    for kernel in cg.build(cg.read_workload(workload), name=workload.stem).values():
+    for kernel in cg.build(ops, name=workload.stem).values():
         rows.append(compare(kernel))
         print(rows[-1].markdown(), flush=True)
     worst, mean = min(rows, key=lambda row: row.speedup), statistics.geometric_mean(row.speedup for row in rows)
@@ -130,7 +129,8 @@ def main(workloads: Sequence[str]) -> None:
     torch.manual_seed(0)
     packages = (package for package in importlib.metadata.distributions() if package.name.startswith("nvidia-cublas"))
     cublas = next((package.version for package in packages), "of the system")
-    print(f"{torch.cuda.get_device_name()}, nvcc {find_nvcc().version}, PyTorch {torch.__version__}, cuBLAS {cublas}.")
+    peers = f"PyTorch {torch.__version__}, cuBLAS {cublas}, cuDNN {torch.backends.cudnn.version()}"
+    print(f"{torch.cuda.get_device_name()}, nvcc {find_nvcc().version}, {peers}.")
     for workload in workloads:
         report(Path(workload))
 

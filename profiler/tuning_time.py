@@ -11,10 +11,14 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from cutlass_gen import read_workload
 from cutlass_gen.storage import cache_root
 from cutlass_gen.toolchain.capacity import usable_cores
 
-BUILD_ONE = "import cutlass_gen as cg; cg.build(cg.Gemm(m=1820, n=768, k=768, epilogue='bias_gelu'))"
+LONE_OPERATIONS = {
+    "gemm": "Gemm(m=1820, n=768, k=768, epilogue='bias_gelu')",
+    "attention": "Attention(batch=8, seq_q=2048, heads=16, head_dim=128, causal=True)",
+}
 TIME_THE_CALL = "import time, cutlass_gen; start = time.monotonic(); {}; print(time.monotonic() - start)"
 
 
@@ -29,15 +33,15 @@ def run(*arguments: str, env: Mapping[str, str] | None = None) -> tuple[float, s
 def main(workload: str) -> None:
     if any(cache_root().glob("*/*")):
         sys.exit(f"{cache_root()} is not empty: set CUTLASS_GEN_CACHE to a new folder")
+    lone = LONE_OPERATIONS[read_workload(workload)[0].family]
+    build_one = f"import cutlass_gen as cg; cg.build(cg.{lone})"
     print(f"| On {usable_cores()} cores | |\n|---|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         own_cache = {"CUTLASS_GEN_CACHE": scratch}
-        seconds, _ = run("-c", BUILD_ONE, env=own_cache)
-        print(f"| One GEMM, from an empty cache to a kernel | {seconds:.1f} s |", flush=True)
-        seconds, call = run("-c", TIME_THE_CALL.format(BUILD_ONE), env=own_cache)
-        print(
-            f"| The same again in a new process: `cg.build`; the whole process | {float(call):.2f} s; {seconds:.2f} s |"
-        )
+        seconds, _ = run("-c", build_one, env=own_cache)
+        print(f"| `{lone}`, from an empty cache to a kernel | {seconds:.1f} s |", flush=True)
+        seconds, call = run("-c", TIME_THE_CALL.format(build_one), env=own_cache)
+        print(f"| The same in a new process: `cg.build`; the whole process | {float(call):.2f} s; {seconds:.2f} s |")
         seconds, _ = run("-m", "cutlass_gen", "build", workload, "-o", f"{scratch}/out")
         print(f"| `cutlass-gen build {Path(workload).name}` from an empty cache | {seconds:.0f} s |", flush=True)
 

@@ -10,6 +10,7 @@ from cutlass_gen.target import Arch
 from cutlass_gen.values import FrozenDict
 
 BACKENDS = ("classic", "collective", "direct")
+MAX_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True)

@@ -125,8 +125,8 @@ class DeviceBuffer:
     def fill(self, byte: int, stream: int) -> None:
         _call("cuMemsetD8Async", self.pointer, byte, self.size, stream)
 
-    def upload(self, data: NDArray[np.uint8], stream: int) -> None:
-        _call("cuMemcpyHtoDAsync", self.pointer, data.ctypes.data, data.size, stream)
+    def upload(self, data: NDArray[np.uint8], stream: int, start: int = 0) -> None:
+        _call("cuMemcpyHtoDAsync", self.pointer + start, data.ctypes.data, data.size, stream)
         synchronise(stream)
 
     def download(self, stream: int, start: int = 0, size: int | None = None) -> NDArray[np.uint8]:

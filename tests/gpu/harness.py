@@ -17,6 +17,10 @@ def random_arguments(op, seed=0):
         values = random.normal(size=tensor.span) * op.typical_magnitude(tensor)
         values = values.round().clip(-127, 127) if tensor.dtype.is_integer else values
         arguments[tensor.name] = staging.laid_out(tensor, values.astype(tensor.dtype.numpy).view(np.uint8))
+    arguments |= op.sample_indices(random)
+    if op.family == "attention" and op.kv_lengths and not op.varlen and op.layout == "bshd":
+        for index, length in enumerate(arguments["lengths_kv"]):
+            arguments["k"][index, length:] = arguments["v"][index, length:] = np.nan
     return arguments
 
 
@@ -24,7 +28,12 @@ def assert_close(op, found, arguments):
     """Within one rounding to the output's type, plus what the sums may have lost."""
     expected = op.reference(**arguments)
     assert found.shape == expected.shape
-    if op.fused.is_integer:
+    if op.family == "attention":
+        # Weights are rounded to the inputs' type too. NaN marks packed tokens that belong to no sequence.
+        rounding = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 1e-5}[op.dtype]
+        used = ~np.isnan(expected) if op.varlen else ...
+        np.testing.assert_allclose(found.astype(np.float64)[used], expected[used], 2 * rounding, 3 * rounding, False)
+    elif op.fused.is_integer:
         limits = np.iinfo(found.dtype)
         np.testing.assert_array_equal(found, expected.clip(limits.min, limits.max))
     elif op.output_type.is_integer:
@@ -78,7 +87,8 @@ class Library:
     def function(self, name):
         op = self.module[name].op
         function = self.handle[name]
-        types = [ctypes.c_void_p] * len(op.tensors) + [ctypes.c_float] * len(op.scalars)
+        types = [ctypes.c_void_p] * len(op.tensors) + [ctypes.c_int64] * len(op.call_sizes)
+        types += [ctypes.c_float] * len(op.scalars)
         function.argtypes = [*types, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
         return function
 
@@ -91,9 +101,12 @@ class Call:
 
     def __init__(self, op, function, workspace_size, arguments=None):
         self.op, self.function = op, function
-        self.memory = {tensor.name: Guarded(tensor.span_bytes, tensor) for tensor in op.tensors}
+        arguments = arguments or random_arguments(op)
+        self.sizes = {size: len(arguments[source]) for size, source in op.call_sizes.items()}
+        tensors = (tensor.sized(self.sizes) for tensor in op.tensors)
+        self.memory = {tensor.name: Guarded(tensor.span_bytes, tensor) for tensor in tensors}
         self.out, self.workspace = self.memory["out"], Guarded(workspace_size)
-        self.set_arguments(arguments or random_arguments(op))
+        self.set_arguments(arguments)
 
     def set_arguments(self, arguments):
         self.arguments = arguments
@@ -103,7 +116,7 @@ class Call:
     def launch(self, stream=0, **replaced):
         """Returns the status. Any C argument can be replaced by name."""
         values = {name: memory.pointer for name, memory in self.memory.items()}
-        values |= {name: self.arguments[name] for name in self.op.scalars}
+        values |= self.sizes | {name: self.arguments[name] for name in self.op.scalars}
         values |= {"workspace": self.workspace.pointer, "workspace_bytes": self.workspace.size}
         return self.function(*(values | replaced).values(), stream)
 

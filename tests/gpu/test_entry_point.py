@@ -27,6 +27,7 @@ CONFIGS = on_every_form(
         SQUARE,
         cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep"),
         cg.Gemm(m=128, n=128, k=128, lda=256, ldd=256, name="halves"),
+        cg.Attention(batch=2, seq_q=3, seq_kv=3000, heads=4, head_dim=256, kv_lengths=True, name="decode"),
     ]
 )
 SQUARES = [op.name for op in CONFIGS if op.name.startswith("square")]
@@ -141,12 +142,15 @@ def test_a_library_for_another_architecture_is_refused(tmp_path):
 def test_every_form_is_clean_under_memcheck(tmp_path):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer on PATH")
-    ragged = cg.Gemm(m=2001, n=1336, k=136, epilogue="acc + bias + residual")
+    gemm = cg.Gemm(m=2001, n=1336, k=136, epilogue="acc + bias + residual")
+    attention = cg.Attention(batch=3, seq_q=601, seq_kv=520, heads=16, head_dim=72, causal="top_left", varlen=True)
+    traits = ("form", "pingpong", "cluster_m", "cluster_n", "counter", "persistent", "store_buffers")
     forms = {}
-    for config in cg.candidates(ragged):
-        traits = ("form", "pingpong", "cluster_m", "cluster_n")
-        forms.setdefault((*map(config.get, traits), config.get("splits", 1) > 1, config.tile_m == 192), config)
-    configs = {dataclasses.replace(ragged, name=f"form{index}"): config for index, config in enumerate(forms.values())}
+    for op in (gemm, attention):
+        for config in cg.candidates(op):
+            key = (*map(config.get, traits), config.get("splits", 1) > 1, getattr(config, "warpgroups", 0))
+            forms.setdefault((op, key), config)
+    configs = {dataclasses.replace(op, name=f"form{i}"): config for i, ((op, _), config) in enumerate(forms.items())}
     build_each(configs | on_every_form(all_examples()), "sanitised").save(tmp_path)
     # Calls on NumPy arrays allocate each tensor separately and exactly, so any stray access is seen.
     script = """if True:

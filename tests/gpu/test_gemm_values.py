@@ -8,7 +8,7 @@ import pytest
 
 import cutlass_gen as cg
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import all_examples, build_each, on_every_form
+from tests.support import build_each, on_every_form
 
 
 def common_layers():
@@ -44,7 +44,6 @@ RANDOM = on_every_form(
     [
         *common_layers(),
         *awkward_cases(),
-        *all_examples(),
         cg.Gemm(m=64, n=64, k=64, out_dtype="float32", epilogue=EVERY_FUNCTION, name="every_function"),
     ]
 )

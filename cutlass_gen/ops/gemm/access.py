@@ -5,7 +5,6 @@ import math
 from cutlass_gen.ops.gemm.description import Matmul
 from cutlass_gen.tensor import Tensor
 
-MAX_BLOCKS = 2**31 - 1
 MAX_ACCESS_BYTES = 16
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from cutlass_gen.ops.config import CompileCost, Config, Plan
-from cutlass_gen.ops.gemm.access import MAX_BLOCKS, operand_alignments, vector_width
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.description import Matmul
 from cutlass_gen.target import Arch
 from cutlass_gen.tensor import BFLOAT16

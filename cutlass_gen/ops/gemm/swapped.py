@@ -8,11 +8,13 @@ from functools import cache
 from typing import ClassVar, Self
 
 from cutlass_gen.arena import Arena, Buffer, lay_out
-from cutlass_gen.ops.config import CompileCost, Config, Plan
-from cutlass_gen.ops.gemm import hopper
-from cutlass_gen.ops.gemm.access import MAX_BLOCKS, operand_alignments, vector_width
+from cutlass_gen.ops import hopper
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.description import Matmul
-from cutlass_gen.ops.gemm.hopper import LINE_BYTES, STEP_K
+from cutlass_gen.ops.gemm.direct import STEP_K
+from cutlass_gen.ops.hopper import LINE_BYTES
 from cutlass_gen.target import Arch
 from cutlass_gen.values import ceil_div
 
@@ -56,7 +58,7 @@ class Swapped(Config):
 
     @classmethod
     def refusal(cls, op: Matmul, arch: Arch) -> str | None:
-        return hopper.tma_refusal(op, arch, op.matrices[:2])
+        return direct.tma_refusal(op, arch, op.matrices[:2])
 
     @classmethod
     def space(cls, op: Matmul, arch: Arch) -> Iterator[Self]:
@@ -72,7 +74,7 @@ class Swapped(Config):
             for splits in _SPLITS:
                 # Splitting a problem that already fills the GPU several times over only adds work.
                 if splits == 1 or shape._blocks(op) * splits <= 4 * arch.multiprocessors:
-                    for overlap, prefetch in hopper.STARTS:
+                    for overlap, prefetch in direct.STARTS:
                         yield dataclasses.replace(shape, splits=splits, overlap=overlap, prefetch=prefetch)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:
@@ -97,10 +99,10 @@ class Swapped(Config):
             places = 16 * fit // self.splits * self.splits * 15 // 2
         waves = ceil_div(blocks * fit, places)
         loaded = (self.tile_m + self.tile_n) * LINE_BYTES * blocks / (waves * arch.multiprocessors)
-        step = 60 + hopper.step_clocks(self.tile_n, self.tile_m, loaded, (self.stages - 1) * min(waves, fit))
+        step = 60 + direct.step_clocks(self.tile_n, self.tile_m, loaded, (self.stages - 1) * min(waves, fit))
         finish = 1250 + self.tile_m * self.tile_n * (40 + 2 * op.fused.instructions / self.splits) / 128
         clocks = waves * ceil_div(op.k, STEP_K * self.splits) * step + ceil_div(blocks, places) * finish
-        return hopper.microseconds(op, arch, clocks, leaves_room=2 * blocks <= places)
+        return direct.microseconds(op, arch, clocks, leaves_room=2 * blocks <= places)
 
     def plan(self, op: Matmul, arch: Arch) -> Plan:
         width = vector_width(op.out, most=4)
@@ -119,4 +121,4 @@ class Swapped(Config):
     def label(self) -> str:
         parts = [f"direct swapped {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
         parts += [f"{self.splits} splits"] * (self.splits > 1)
-        return ", ".join([*parts, hopper.start_label(self.overlap, self.prefetch)])
+        return ", ".join([*parts, direct.start_label(self.overlap, self.prefetch)])

@@ -9,11 +9,13 @@ from functools import cache
 from typing import ClassVar
 
 from cutlass_gen.arena import Arena, Buffer, lay_out
-from cutlass_gen.ops.config import CompileCost, Config, Plan
-from cutlass_gen.ops.gemm import hopper
-from cutlass_gen.ops.gemm.access import MAX_BLOCKS, operand_alignments
+from cutlass_gen.ops import hopper
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.description import Matmul
-from cutlass_gen.ops.gemm.hopper import LINE_BYTES, MMA_ROWS, STEP_K
+from cutlass_gen.ops.gemm.direct import STEP_K
+from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 from cutlass_gen.target import Arch
 from cutlass_gen.values import ceil_div
 
@@ -72,7 +74,7 @@ class Tiled(Config):
 
     @classmethod
     def refusal(cls, op: Matmul, arch: Arch) -> str | None:
-        if reason := hopper.tma_refusal(op, arch, op.matrices):
+        if reason := direct.tma_refusal(op, arch, op.matrices):
             return reason
         # The copy engine clips a store only at whole 16 bytes, so it would write into the gap after a ragged row.
         if op.out.row_bytes % hopper.TMA_ALIGNMENT:
@@ -119,7 +121,7 @@ class Tiled(Config):
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
         bands = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
         for band in dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands):
-            for overlap, prefetch in hopper.STARTS:
+            for overlap, prefetch in direct.STARTS:
                 yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:
@@ -147,12 +149,12 @@ class Tiled(Config):
         waves = ceil_div(self._tiles(op), arch.multiprocessors)
         busy = self._tiles(op) / (waves * arch.multiprocessors)
         loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES * busy
-        step = hopper.step_clocks(self.tile_m, self.tile_n, loaded, self.stages - 1)
+        step = direct.step_clocks(self.tile_m, self.tile_n, loaded, self.stages - 1)
         products = ceil_div(op.k, STEP_K) * (step + 60 * (self.cluster_m * self.cluster_n - 1))
         stores = 3 + 3 * LINE_BYTES / self.store_bytes
         finish = 550 + self.tile_m * self.tile_n * (stores + op.fused.instructions / 2) / 128
         clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
-        return hopper.microseconds(op, arch, clocks, leaves_room=2 * self._tiles(op) <= arch.multiprocessors)
+        return direct.microseconds(op, arch, clocks, leaves_room=2 * self._tiles(op) <= arch.multiprocessors)
 
     def plan(self, op: Matmul, arch: Arch) -> Plan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
@@ -173,4 +175,4 @@ class Tiled(Config):
         parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
         parts += ["ping-pong"] * self.pingpong
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
-        return ", ".join([*parts, f"band {self.band}", hopper.start_label(self.overlap, self.prefetch)])
+        return ", ".join([*parts, f"band {self.band}", direct.start_label(self.overlap, self.prefetch)])

@@ -13,6 +13,7 @@ Contender = Callable[[Arguments], object]
 
 _TORCH_NAMES = {"subtract": "sub", "multiply": "mul", "divide": "div", "negate": "neg", "gelu_tanh": "gelu"}
 _TORCH_NAMES |= {"min": "clamp_max", "max": "clamp_min"}
+SIZES = "batch, m, n, k"
 _WITH_BIAS = parse("acc + bias")
 
 
@@ -38,12 +39,23 @@ def _evaluate(op: Matmul, node: Node, arguments: Arguments, done: Node, product:
     return getattr(torch.ops.aten, name + "_" * in_place)(*values, **options)
 
 
-def float64_result(op: Matmul, arguments: Arguments) -> Any:
+def _float64_result(op: Matmul, arguments: Arguments) -> Any:
     exact = {name: value.double() if torch.is_tensor(value) else value for name, value in arguments.items()}
     return _evaluate(op, op.fused.expression, exact, "acc", torch.matmul(*_factors(op, exact)))
 
 
-def peers(op: Matmul) -> dict[str, Contender]:
+def check(op: Matmul, arguments: Arguments, found: Any, is_peer: bool) -> None:
+    # Peers round between their steps, and may add split sums in 16 bits.
+    tolerance = torch.finfo(found.dtype).eps * (8 if is_peer else 0.6)
+    expected = _float64_result(op, arguments)
+    torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=max(tolerance, 2e-4))
+
+
+def sizes(op: Matmul) -> str:
+    return ", ".join(map(str, op.sizes.values()))
+
+
+def peers(op: Matmul, sample: Arguments) -> dict[str, Contender]:
     """Each returns its result. cuBLASLt's fused GELU is the tanh form, so it does not stand in for the exact one."""
     expression = op.fused.expression
 

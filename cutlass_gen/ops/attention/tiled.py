@@ -1,0 +1,264 @@
+"""The `direct` form: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
+
+import dataclasses
+import itertools
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import ClassVar
+
+from cutlass_gen.arena import Arena, Buffer, lay_out
+from cutlass_gen.ops import hopper
+from cutlass_gen.ops.attention.description import Attention
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
+from cutlass_gen.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.target import Arch
+from cutlass_gen.values import ceil_div, round_up
+
+_PANEL = LINE_BYTES // 2  # Elements in one swizzled line.
+_MAX_WIDTH = 256
+_TILE_KEYS = range(16, 257, 16)
+_NOTICES, _NOTICE_BYTES = 8, 48  # The ring in which the loader announces tiles.
+_SHORT_BIAS_ROWS = 16
+# By the number of warpgroups: the registers of a loading and of a multiplying thread, and how many of the latter may
+# hold scores, weights and sums.
+_REGISTERS = {1: (None, 208), 2: ((24, 240), 200), 3: ((32, 160), 128)}
+
+
+def _panels(width: int) -> int:
+    return ceil_div(width, _PANEL)
+
+
+def _copies_bias(op: Attention) -> bool:
+    """Otherwise each thread reads its own elements, since the copy engine needs aligned rows."""
+    return "k" in (op.bias or "") and 2 * op.sizes["seq_kv"] % hopper.TMA_ALIGNMENT == 0
+
+
+@cache
+def _shared_memory(sizes: tuple[tuple[str, int], ...], barriers: int) -> Arena:
+    tiles = [Buffer(name, size, hopper.SWIZZLE_ALIGNMENT) for name, size in sizes]
+    small = [Buffer("notices", _NOTICES * _NOTICE_BYTES, 16), Buffer("barriers", barriers * hopper.BARRIER_BYTES, 8)]
+    return lay_out(tiles + small)
+
+
+@lru_cache(maxsize=1024)
+def _steps(op: Attention, tile_queries: int, tile_keys: int) -> tuple[float, int]:
+    """The mean and the most of a tile, from a sample of tiles."""
+    rows = ceil_div(op.seq_q, tile_queries)
+    firsts = (row * tile_queries for row in {(rows - 1) * i // 31 for i in range(32)})
+    spans = (op.visible_keys(first, min(op.seq_q, first + tile_queries) - 1) for first in firsts)
+    steps = [max(1, ceil_div(keys.stop, tile_keys) - keys.start // tile_keys) for keys in spans]
+    return max(1, statistics.fmean(steps) * (0.6 if op.is_ragged and op.batch > 1 else 1)), max(steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiled(Config):
+    backend: ClassVar[str] = "direct"
+    form: ClassVar[str] = "tiled"
+    compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=6)
+    run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "persistent", "counter", "overlap")
+
+    warpgroups: int
+    tile_keys: int
+    stages: int
+    query_stages: int
+    store_buffers: int  # For each warp. With none, results go out from registers.
+    turns: bool  # Warpgroups issue their products in a fixed order, so that one's softmax hides behind another's.
+    pack: int = 1  # Query heads of one group that share a tile, and so its K and V.
+    splits: int = 1  # Parts of the keys, combined through the workspace by a second launch.
+    section: int = 1  # Heads whose tiles are sorted together, longest first. Their K and V should fit in L2.
+    persistent: bool = True
+    counter: bool = False  # Persistent blocks take tiles from a counter in the workspace, not in a fixed order.
+    overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
+
+    @property
+    def tile_queries(self) -> int:
+        return self.warpgroups * (MMA_ROWS // self.pack)
+
+    def _bias_rows(self, op: Attention) -> int:
+        if not _copies_bias(op):
+            return 0
+        return self.warpgroups * MMA_ROWS if "q" in str(op.bias) else _SHORT_BIAS_ROWS
+
+    def _shared_memory(self, op: Attention) -> Arena:
+        slots = self.warpgroups * self.query_stages
+        lines = {
+            "queries": slots * MMA_ROWS * _panels(op.head_dim),
+            "keys": self.stages * self.tile_keys * _panels(op.head_dim),
+            "values": self.stages * self.tile_keys * _panels(op.sizes["head_dim_v"]),
+            "bias": self.stages * self._bias_rows(op) * _panels(self.tile_keys),
+            "staging": self.warpgroups * MMA_ROWS * self.store_buffers,
+        }
+        sizes = tuple((name, count * LINE_BYTES) for name, count in lines.items())
+        return _shared_memory(sizes, barriers=2 * (slots + 2 * self.stages))
+
+    def _rows(self, op: Attention) -> int:
+        return ceil_div(op.seq_q, self.tile_queries)
+
+    def _tiles(self, op: Attention) -> int:
+        return op.batch * op.heads // self.pack * self._rows(op) * self.splits
+
+    def _partial_bytes(self, op: Attention) -> int:
+        """Each split keeps, for each row, its float32 sums, its highest score and its total weight."""
+        return (self.splits > 1) * self.splits * op.batch * op.seq_q * op.heads * 4 * (op.sizes["head_dim_v"] + 2)
+
+    @classmethod
+    def refusal(cls, op: Attention, arch: Arch) -> str | None:
+        if reason := hopper.refusal(arch, op.element_type):
+            return reason
+        if any(place.width % 8 or place.width > _MAX_WIDTH for place in op.places.values()):
+            return f"needs head_dim and head_dim_v to be multiples of 8 up to {_MAX_WIDTH}"
+        if 0 in op.sizes.values():  # A tensor map has no empty axis.
+            return "needs batch, seq_q and seq_kv to be at least 1"
+        for role, place in op.places.items():
+            if reason := hopper.stride_refusal(role, (2 * offset for offset in place.offsets)):
+                return reason
+        if op.bias_tensor and op.bias_tensor.span_bytes >= hopper.TMA_STRIDE_LIMIT:
+            return "needs a bias of under 2^40 bytes"
+        return None
+
+    @classmethod
+    def space(cls, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+        for warpgroups, tile_keys in itertools.product(_REGISTERS, _TILE_KEYS):
+            shape = cls(warpgroups, tile_keys, stages=2, query_stages=1, store_buffers=0, turns=False)
+            if shape.flaw(op, arch) is None and shape._suits(op):
+                for config in shape._pipelines(op, arch):
+                    for turns in (True, False) if warpgroups > 1 else (False,):
+                        yield from dataclasses.replace(config, turns=turns)._schedules(op, arch)
+
+    def _suits(self, op: Attention) -> bool:
+        keys = op.sizes["seq_kv"]
+        # A warpgroup without rows, or a tile that is longer than the keys, only multiplies zeros.
+        if (self.warpgroups - 1) * MMA_ROWS >= op.seq_q * op.group or self.tile_keys >= keys + 16:
+            return False
+        # The bias is copied in whole panels.
+        if self._bias_rows(op) > _SHORT_BIAS_ROWS and self.tile_keys % _PANEL and self.tile_keys < keys:
+            return False
+        return self.tile_keys >= min(keys, 64)
+
+    def _pipelines(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+        """The ways to spend shared memory that no other beats in every respect."""
+        most_stages = 4 if self.warpgroups > 1 else 6
+        options = itertools.product(range(most_stages, 1, -1), (2, 1), (2, 1, 0))
+        kept: list[tuple[int, int, int]] = []
+        for option in options:
+            config = dataclasses.replace(self, stages=option[0], query_stages=option[1], store_buffers=option[2])
+            beaten = any(all(theirs >= ours for theirs, ours in zip(other, option, strict=True)) for other in kept)
+            if not beaten and config._shared_memory(op).size <= arch.shared_memory:
+                kept.append(option)
+                yield config
+
+    def _schedules(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+        packs = (dataclasses.replace(self, pack=pack) for pack in range(min(op.group, MMA_ROWS), 0, -1))
+        widest = next((config for config in packs if config.flaw(op, arch) is None), self)
+        for packed in dict.fromkeys((widest, self)) if op.seq_q > MMA_ROWS else (widest,):
+            for splits in packed._split_counts(op, arch):
+                yield from dataclasses.replace(packed, splits=splits)._orders(op, arch)
+
+    def _split_counts(self, op: Attention, arch: Arch) -> list[int]:
+        """Those that fill whole waves. Only a few waves' worth, which also bounds the workspace."""
+        most = _steps(op, self.tile_queries, self.tile_keys)[1] // 2
+        waves = (1, 2, 4, 8) if op.is_ragged else (1, 2, 3)
+        return sorted({1} | {max(1, min(most, count * arch.multiprocessors // self._tiles(op))) for count in waves})
+
+    def _orders(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+        dealings = [{}, {"persistent": False}]
+        sections = [1]
+        if self._tiles(op) <= arch.multiprocessors:
+            dealings = [{}]
+        elif op.causal or op.is_ragged:
+            dealings.insert(0, {"counter": True})
+        if op.causal and self._rows(op) > 1 and len(dealings) > 1:
+            bytes_each = 2 * op.sizes["seq_kv"] * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
+            heads = op.batch * op.heads // self.pack
+            fitting = (max(1, round(megabytes * 2**20 / bytes_each)) for megabytes in (12, 4, 28))
+            sections = [*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1]
+        configs = [
+            dataclasses.replace(self, section=section, **dealing)
+            for dealing, section in itertools.product(dealings, dict.fromkeys(sections))
+        ]
+        return iter([*configs, dataclasses.replace(configs[0], overlap=False)])
+
+    def flaw(self, op: Attention, arch: Arch) -> str | None:
+        if self.warpgroups not in _REGISTERS or self.tile_keys not in _TILE_KEYS:
+            return "needs 1 to 3 warpgroups, and a tile_keys that is a multiple of 16 up to 256"
+        if 3 * self.tile_keys // 4 + round_up(op.sizes["head_dim_v"], 16) // 2 > _REGISTERS[self.warpgroups][1]:
+            return "has more scores and sums than fit in registers"
+        if self.query_stages not in (1, 2) or self.store_buffers > 2 or (self.turns and self.warpgroups == 1):
+            return "needs 1 or 2 query_stages, at most 2 store_buffers, and several warpgroups to take turns"
+        # One tile's keys are in use while the previous one's values are.
+        if self.stages < 2 or self._shared_memory(op).size > arch.shared_memory:
+            return "needs at least two stages, within shared memory"
+        if not 1 <= self.pack <= MMA_ROWS or op.group % self.pack:
+            return f"needs a pack of up to {MMA_ROWS} that divides the {op.group} query heads of a group"
+        if "h" in (op.bias or "") and 0 < self._bias_rows(op) < self.pack:
+            return f"needs a pack of up to {_SHORT_BIAS_ROWS} for this bias"
+        if self.splits < 1 or self.section < 1 or (self.counter and not self.persistent):
+            return "needs splits and a section of at least 1, and persistent blocks for a counter"
+        if self._tiles(op) > MAX_BLOCKS // 2 or self._partial_bytes(op) > MAX_BLOCKS:
+            return "has too many tiles to count in 32 bits"
+        return None
+
+    def _step_clocks(self, op: Attention) -> float:
+        depth, width = round_up(op.head_dim, 16), round_up(op.sizes["head_dim_v"], 16)
+        scores = depth / 16 * hopper.instruction_clocks(self.tile_keys)
+        products = scores + self.tile_keys * width / 32
+        bias = 0 if op.bias is None else 1.5 if _copies_bias(op) else 6
+        softmax = self.tile_keys * (4 + bias) + 60
+        # One warpgroup's own chain from scores to weights, which the others have to cover.
+        chain = scores + 1.3 * softmax + 250
+        busiest = self.warpgroups * (max(products, softmax) + 0.25 * min(products, softmax))
+        return max(busiest, chain) * (1.01 if self.warpgroups > 1 and not self.turns else 1) + 100 / (self.stages - 1)
+
+    def estimate(self, op: Attention, arch: Arch) -> float:
+        mean, most = (max(1, steps / self.splits) for steps in _steps(op, self.tile_queries, self.tile_keys))
+        step = self._step_clocks(op)
+        stores = self.warpgroups * op.sizes["head_dim_v"] * (4, 1.5, 1)[self.store_buffers if self.splits == 1 else 0]
+        between = 200 + stores + 500 * (self.query_stages == 1)
+        waves = self._tiles(op) / arch.multiprocessors
+        if mean == most:
+            waves = ceil_div(self._tiles(op), arch.multiprocessors)
+        clocks = max(waves * (mean * step + between), most * step + between) + step
+        # Reads are as fast as memory only if enough of them are under way.
+        in_flight = (
+            min(self._tiles(op), arch.multiprocessors) * self.stages * self.tile_keys * 2 * op.places["k"].width * 2
+        )
+        memory = (op.bytes_moved + 2 * self._partial_bytes(op)) / min(arch.memory_bytes_per_us, in_flight / 2)
+        times = (clocks / arch.clocks_per_us, memory)
+        return 3 + 2 * (self.splits > 1) + max(times) + 0.25 * min(times)
+
+    def plan(self, op: Attention, arch: Arch) -> Plan:
+        registers = _REGISTERS[self.warpgroups][0]
+        copied = (*op.main_inputs, "out", *["bias"] * _copies_bias(op))
+        return Plan(
+            constants={
+                "threads": 128 * self.warpgroups + (128 if registers else 32),
+                "registers": registers,
+                "depth": round_up(op.head_dim, 16),
+                "width": round_up(op.sizes["head_dim_v"], 16),
+                "bias_rows": self._bias_rows(op),
+                # Otherwise the scale goes into the exponent's multiply-add, which needs it positive and moderate.
+                "scales_first": op.bias is not None or not 1e-20 < op.softmax_scale <= 8,
+                "notices": (_NOTICES, _NOTICE_BYTES),
+                "shared_memory": self._shared_memory(op),
+            },
+            alignments={t.name: hopper.TMA_ALIGNMENT if t.name in copied else t.dtype.bytes for t in op.tensors},
+            workspace_size=WORKSPACE_ALIGNMENT * self.counter + self._partial_bytes(op),
+        )
+
+    @property
+    def label(self) -> str:
+        parts = {
+            f"direct {MMA_ROWS * self.warpgroups}x{self.tile_keys}": True,
+            f"stages {self.query_stages}/{self.stages}/{self.store_buffers}": True,
+            "turns": self.turns,
+            f"{self.pack} heads a tile": self.pack > 1,
+            f"{self.splits} splits": self.splits > 1,
+            f"section {self.section}": self.section > 1,
+            "counter": self.counter,
+            "a block a tile": not self.persistent,
+            "no overlap": not self.overlap,
+        }
+        return ", ".join(part for part, applies in parts.items() if applies)

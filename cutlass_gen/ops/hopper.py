@@ -1,0 +1,38 @@
+"""Limits and rates that every `direct` kernel shares."""
+
+from collections.abc import Iterable
+
+from cutlass_gen.ops.config import CompileCost
+from cutlass_gen.target import HOPPER, Arch
+from cutlass_gen.tensor import DType
+
+COMPILE_COST = CompileCost(memory=700 * 2**20, together=16)
+
+LINE_BYTES = 128
+SWIZZLE_ALIGNMENT = 1024
+TMA_ALIGNMENT = 16
+TMA_STRIDE_LIMIT = 2**40
+MMA_ROWS = 64
+BARRIER_BYTES = 8
+
+
+def refusal(arch: Arch, inputs: DType) -> str | None:
+    if arch != HOPPER:
+        return "needs sm_90a"
+    return None if inputs.bytes == 2 else f"takes float16 and bfloat16, not dtype {inputs.name}"
+
+
+def stride_refusal(name: str, byte_strides: Iterable[int]) -> str | None:
+    if any(stride % TMA_ALIGNMENT or stride >= TMA_STRIDE_LIMIT for stride in byte_strides):
+        return f"needs the strides of {name} to be multiples of {TMA_ALIGNMENT} bytes, under 2^40"
+    return None
+
+
+def blocks_that_fit(shared_memory: int) -> int:
+    """On one multiprocessor. The driver keeps 1 KB for each block."""
+    return (HOPPER.shared_memory + 1024) // (shared_memory + 1024)
+
+
+def instruction_clocks(columns: int) -> float:
+    """Each instruction rereads both operands from shared memory, which limits narrow ones."""
+    return max(columns / 2, 16 + columns / 4)

@@ -1,0 +1,91 @@
+"""Seeded sweeps for races: many candidates over ragged shapes, checked on the device and compared bit for bit."""
+
+import ctypes
+import dataclasses
+import random
+from contextlib import contextmanager
+
+import numpy as np
+
+import cutlass_gen as cg
+from cutlass_gen import emitter
+from cutlass_gen.profiler.bench import Bench, Binary, Launch
+from cutlass_gen.runtime import driver
+from cutlass_gen.target import HOPPER
+from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.discovery import find_toolchain
+
+
+def distinct_binaries(ops, counts, chance):
+    found = {config.compiled_fields: config for op in ops for config in cg.candidates(op, "sm_90a")}
+    by_form = {form: [config for config in found.values() if config.form == form] for form in counts}
+    return [config for form, count in counts.items() for config in chance.sample(by_form[form], count)]
+
+
+@dataclasses.dataclass
+class Sweep:
+    """The binaries of one kind of operation, which differs from `compiled_for` only in its sizes."""
+
+    compiled_for: object
+    checker: Binary
+    binaries: dict
+
+    def run(self, ops, reschedule):
+        problems, checked, stream = [], 0, driver.new_stream()
+        for seed, op in enumerate(ops):
+            bench = Bench(op, self.checker, stream, seed=seed)
+            for compiled, binary in self.binaries.items():
+                config = reschedule(op, compiled)
+                if config.refusal(op, HOPPER) or config.flaw(op, HOPPER):
+                    continue
+                plan = config.plan(op, HOPPER)
+                if plan.constants == config.plan(self.compiled_for, HOPPER).constants:
+                    checked += 1
+                    launch = Launch(binary, tuple(config.schedule.values()), plan.workspace_size)
+                    if problem := bench.check(launch, runs=3):
+                        problems.append(f"{op.summary} {op.strides} {config}: {problem}")
+        assert not problems, f"{len(problems)} of {checked}:\n" + "\n".join(problems[:8])
+        assert checked >= 8 * len(self.binaries)
+
+
+@contextmanager
+def compiling_sweeps(kinds):
+    """`kinds` maps a name to operations whose candidates are drawn from, and how many to draw of each form."""
+    toolchain = find_toolchain()
+    ctypes.CDLL(toolchain.nvcc.shared_runtime, ctypes.RTLD_GLOBAL)
+    checkers, probes, units = {}, {}, []
+    for kind, (seeds, counts) in kinds.items():
+        configs = distinct_binaries(seeds, counts, random.Random(kind))
+        probes[kind] = {config: emitter.candidate_probe(emitter.Entry(seeds[-1], config, HOPPER)) for config in configs}
+        checkers[kind] = emitter.checker_probe(seeds[-1])
+        units += [Unit(probe.code, config.compile_cost.together) for config, probe in probes[kind].items()]
+        units.append(Unit(checkers[kind].code))
+    with Compiler(toolchain, HOPPER, 2**30) as compiler:
+        libraries = dict(zip((unit.code for unit in units), compiler.probes(units), strict=True))
+
+        def binary(probe):
+            return Binary(str(libraries[probe.code].result()), probe.scope)
+
+        yield lambda kind: Sweep(
+            kinds[kind][0][-1], binary(checkers[kind]), {config: binary(p) for config, p in probes[kind].items()}
+        )
+
+
+def assert_chain_needs_no_waits(call, roles, rotate):
+    """Rotates the buffers of `roles` through 28 launches, so that each reads what the one before it wrote."""
+    stream, ring = driver.new_stream(), [call.memory[role].pointer for role in roles]
+
+    def chain(between):
+        for step in range(28):
+            shift = step % len(ring)
+            assert call.launch(stream, **rotate(*ring[shift:], *ring[:shift])) == 0
+            between()
+
+    chain(lambda: driver.synchronise(stream))
+    expected = call.out.read(stream)
+    assert np.isfinite(expected).all()
+    graph = driver.Graph(stream, lambda: chain(lambda: None))
+    for _ in range(3):
+        call.set_arguments(call.arguments)
+        graph.replay()
+        assert call.out.read(stream).tobytes() == expected.tobytes(), call.op.name

@@ -1,0 +1,80 @@
+import dataclasses
+import random
+
+import pytest
+
+import cutlass_gen as cg
+from tests.gpu.harness import Library
+from tests.gpu.sweep import assert_chain_needs_no_waits, compiling_sweeps, distinct_binaries
+from tests.support import build_each
+
+SHAPES_PER_KIND = 40
+BOTH = {"tiled": 8, "classic": 1}
+KINDS = {
+    "plain": ({"head_dim": 64, "dtype": "bfloat16"}, {"tiled": 18, "classic": 1}),
+    "causal": ({"head_dim": 128, "causal": "top_left", "layout": "bhsd"}, {"tiled": 18}),
+    "window": ({"head_dim": 80, "head_dim_v": 136, "causal": "bottom_right", "window": 1, "bias": "bhqk"}, BOTH),
+    "packed": ({"head_dim": 40, "causal": "bottom_right", "varlen": True, "bias": "bhk"}, BOTH),
+    "cache": ({"head_dim": 256, "causal": "bottom_right", "kv_lengths": True, "scale": -0.05}, {"tiled": 6}),
+    "stacked": ({"head_dim": 96, "layout": "stacked", "varlen": True, "kv_lengths": True}, {"tiled": 6}),
+    "shared_bias": ({"head_dim": 32, "bias": "qk", "dtype": "bfloat16"}, {"tiled": 6}),
+    "float32": ({"head_dim": 72, "dtype": "float32", "causal": "top_left", "window": 1}, {"classic": 2}),
+}
+
+
+def seeds(fields):
+    return [cg.Attention(batch=2, seq_q=1024, heads=4, **fields)]
+
+
+def ragged(fields, chance):
+    """Many tiles to a block with very few keys is as likely as the reverse."""
+    batch, kv_heads, group = chance.choice((1, 2, 5, 60)), chance.choice((1, 3)), chance.choice((1, 1, 3, 4, 32))
+    most = 300 if batch * group > 20 else 1500
+    seq_q, seq_kv = (chance.randint(1, chance.choice((3, 70, most, most))) for _ in range(2))
+    seq_kv = seq_q if fields.get("layout") == "stacked" else -(-seq_kv // 8) * 8 if "bias" in fields else seq_kv
+    sizes = {"batch": batch, "seq_q": seq_q, "seq_kv": seq_kv, "heads": kv_heads * group, "kv_heads": kv_heads}
+    window = {"window": chance.randint(1, chance.choice((5, most)))} if "window" in fields else {}
+    return cg.Attention(**sizes, **fields | window)
+
+
+def reschedule(op, config, chance):
+    if config.form == "classic":
+        return config
+    persistent, counter = chance.choice(((True, True), (True, False), (False, False)))
+    return dataclasses.replace(
+        config,
+        pack=chance.choice([pack for pack in range(1, op.group + 1) if op.group % pack == 0]),
+        splits=chance.choice((1, 1, 1, 2, 11)),
+        section=chance.choice((1, 2, 7, 1000)),
+        persistent=persistent,
+        counter=counter,
+        overlap=chance.choice((False, True)),
+    )
+
+
+@pytest.fixture(scope="module")
+def sweep_of():
+    with compiling_sweeps({kind: (seeds(fields), counts) for kind, (fields, counts) in KINDS.items()}) as sweeps:
+        yield sweeps
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_candidates_on_ragged_shapes(sweep_of, kind):
+    chance = random.Random(kind)
+    ops = [ragged(KINDS[kind][0], chance) for _ in range(SHAPES_PER_KIND)]
+    sweep_of(kind).run(ops, lambda op, config: reschedule(op, config, chance))
+
+
+def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):
+    chance, op = random.Random(0), cg.Attention(batch=5, seq_q=600, heads=8, head_dim=64, causal=True)
+    schedules = ({}, {"counter": True}, {"splits": 3}, {"splits": 2, "counter": True}, {"persistent": False})
+    configs = {}
+    for config in distinct_binaries([op], {"tiled": 2}, chance):
+        for schedule in schedules:
+            plain = {"splits": 1, "persistent": True, "counter": False, "overlap": True}
+            configs[dataclasses.replace(op, name=f"chain{len(configs)}")] = config | plain | schedule
+    library = Library(build_each(configs, "attention_chains"), tmp_path)
+    for name in library.module:
+        assert_chain_needs_no_waits(
+            library.call(name), ("q", "out", "k"), lambda previous, out, older: {"q": previous, "k": older, "out": out}
+        )
