@@ -210,13 +210,14 @@ class Tiled(Config):
         # One warpgroup's own chain from scores to weights, which the others have to cover.
         chain = scores + 1.3 * softmax + 250
         busiest = self.warpgroups * (max(products, softmax) + 0.25 * min(products, softmax))
-        return max(busiest, chain) * (1.01 if self.warpgroups > 1 and not self.turns else 1) + 100 / (self.stages - 1)
+        bubbles = 0.35 * chain / self.warpgroups + 30 / (self.stages - 1)
+        return (max(busiest, chain) + bubbles) * (1.01 if self.warpgroups > 1 and not self.turns else 1)
 
     def estimate(self, op: Attention, arch: Arch) -> float:
         mean, most = (max(1, steps / self.splits) for steps in _steps(op, self.tile_queries, self.tile_keys))
         step = self._step_clocks(op)
-        stores = self.warpgroups * op.sizes["head_dim_v"] * (4, 1.5, 1)[self.store_buffers if self.splits == 1 else 0]
-        between = 200 + stores + 500 * (self.query_stages == 1)
+        stores = self.warpgroups * op.sizes["head_dim_v"] * (6, 1.5, 1)[self.store_buffers if self.splits == 1 else 0]
+        between = 500 + stores + 400 * (self.query_stages == 1)
         waves = self._tiles(op) / arch.multiprocessors
         if mean == most:
             waves = ceil_div(self._tiles(op), arch.multiprocessors)
