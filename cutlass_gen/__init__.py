@@ -1,15 +1,20 @@
 """Generates, tunes and packages CUTLASS kernels. Only the names in `__all__` are public."""
 
+import importlib
+from typing import Any
+
 from cutlass_gen.api import build, candidates, emit, profile
 from cutlass_gen.errors import Error
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
 from cutlass_gen.runtime.module import load
+from cutlass_gen.sizes import Dim
 from cutlass_gen.workload import read_workload
 
 __version__ = "0.1.0"
 __all__ = [
     "Attention",
+    "Dim",
     "Error",
     "Gemm",
     "GemmBatched",
@@ -20,3 +25,10 @@ __all__ = [
     "profile",
     "read_workload",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`torch` is public too, and imports PyTorch only when it is used."""
+    if name == "torch":
+        return importlib.import_module(f"{__name__}.torch")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,9 +9,10 @@ from cutlass_gen import emitter
 from cutlass_gen.emitter import Entry
 from cutlass_gen.errors import DeviceError, InputError
 from cutlass_gen.names import module_name, module_name_from
-from cutlass_gen.ops.candidates import ranked
-from cutlass_gen.ops.config import BACKENDS, Config
+from cutlass_gen.ops.config import BACKENDS
+from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.output import library_file
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.search import Search
@@ -28,14 +29,14 @@ from cutlass_gen.values import flag, one_of, whole_number
 
 What = Operation | Sequence[Operation]
 ArchName = str | int | None
-GivenConfig = Mapping[str, Any] | None
+GivenConfig = Mapping[str, Any] | Sequence[Any] | None
 
 
-def candidates(op: Operation, arch: ArchName = None, backend: str | None = None) -> list[Config]:
+def candidates(op: Operation, arch: ArchName = None, backend: str | None = None) -> list[AnyConfig]:
     """Every legal configuration, best guess first."""
     if not isinstance(op, Operation):
         raise InputError(f"op: expected one operation such as cg.Gemm(...), got {op!r}")
-    return list(ranked(op, target_arch(arch), backend))
+    return list(every_candidate(op, target_arch(arch), backend))
 
 
 def emit(
@@ -162,15 +163,12 @@ def _check_jobs(jobs: int | None) -> None:
 
 def _compile_module(name: str, entries: Sequence[Entry], jobs: int | None) -> Module:
     source, arch = Source(name, entries), entries[0].arch
-    costs = {f"{entry.op.name}.cu": entry.config.compile_cost for entry in entries}
-    units = [
-        Unit(text, costs[file].together if file in costs else 1)
-        for file, text in source.files.items()
-        if file.endswith(".cu")
-    ]
-    with Compiler(find_toolchain(), arch, max(cost.memory for cost in costs.values()), jobs) as compiler:
-        library = compiler.library(library_file(name), units)
-    texts = source.files | {"CMakeLists.txt": emitter.module_cmake(name)}
+    sources = source._sources
+    with Compiler(find_toolchain(), arch, max(file.cost.memory for file in sources.values()), jobs) as compiler:
+        library = compiler.library(
+            library_file(name), [Unit(file.code, file.cost.together) for file in sources.values()]
+        )
+    texts = source.files | {"CMakeLists.txt": emitter.module_cmake(name, sources, arch, source.flags)}
     files = {file: text.encode() for file, text in texts.items()} | {library_file(name): library}
-    exports = tuple(Export(e.op, e.config, e.tuned, e.plan.workspace_size, dict(e.plan.alignments)) for e in entries)
+    exports = tuple(Export(e.op, e.config, e.tuned, e.workspace_size, e.alignments) for e in entries)
     return Module(Manifest(name, arch, exports, tuple(files), digest(library)), files)

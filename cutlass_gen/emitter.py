@@ -1,15 +1,17 @@
 """Renders descriptions and configurations as source files."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
 import jinja2
 
 from cutlass_gen.errors import InputError
-from cutlass_gen.ops.config import Config, Plan
+from cutlass_gen.ops.config import CompileCost, Config, Plan
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.ops.ranged import AnyConfig, Case, cases
+from cutlass_gen.sizes import Size, Symbolic, expression
 from cutlass_gen.status import CUDA_ERROR_BASE, MAX_CALL_SIZE, STATUSES, WORKSPACE_ALIGNMENT
 from cutlass_gen.storage import SIGNATURE, digest, folder_digest
 from cutlass_gen.target import Arch
@@ -18,7 +20,7 @@ _PACKAGE = Path(__file__).parent
 # Inside the package in a wheel, beside it in a checkout.
 TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
 
-# Stands for a source's namespace while its text is hashed. Users' names cannot hold two underscores in a row.
+# Stands for a source's namespace while its text is compared. Users' names cannot hold two underscores in a row.
 _UNNAMED_SCOPE = "unnamed__scope"
 
 
@@ -27,13 +29,21 @@ class Entry:
     """One C function of a module."""
 
     op: Operation
-    config: Config
+    config: AnyConfig
     arch: Arch
     tuned: bool = False  # Whether the configuration is a measured winner.
 
     @cached_property
-    def plan(self) -> Plan:
-        return self.config.plan(self.op, self.arch)
+    def cases(self) -> list[Case]:
+        return cases(self.op, self.config, self.arch)
+
+    @property
+    def workspace_size(self) -> int:
+        return max(case.workspace_size for case in self.cases)
+
+    @property
+    def alignments(self) -> dict[str, int]:
+        return {t.name: max(case.plan.alignments[t.name] for case in self.cases) for t in self.op.tensors}
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,12 @@ class Probe:
 
     code: str
     scope: str
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    code: str
+    cost: CompileCost
 
 
 @cache
@@ -54,7 +70,8 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.filters["labelled"] = _labelled
+    environment.filters.update(labelled=_labelled, expression=expression)
+    environment.tests["symbolic"] = lambda size: isinstance(size, Symbolic)
     environment.globals.update(
         signature=SIGNATURE,
         max_call_size=MAX_CALL_SIZE,
@@ -65,21 +82,24 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _labelled(numbers: Mapping[str, float], parameters: Collection[str] = ()) -> str:
+def _labelled(numbers: Mapping[str, Size], parameters: Collection[str] = (), cast: str = "{}") -> str:
     """C++ initialisers. Those named in `parameters` come from the function's arguments."""
-    return ", ".join(
-        f"int({name})" if name in parameters else f"/*{name}*/ {number}{'f' if isinstance(number, float) else ''}"
-        for name, number in numbers.items()
-    )
+
+    def initialiser(name: str, number: Size) -> str:
+        if name in parameters or isinstance(number, Symbolic):
+            return cast.format(name if name in parameters else expression(number))
+        return f"{number}f" if isinstance(number, float) else str(number)
+
+    return ", ".join(f"/*{name}*/ {initialiser(name, number)}" for name, number in numbers.items())
 
 
 def _render(template: str, **variables: object) -> str:
     return _environment().get_template(template).render(variables)
 
 
-def _render_kernel(entry: Entry, **variables: object) -> str:
-    template = f"{entry.op.family}/{entry.config.form}.cu.j2"
-    return _render(template, op=entry.op, config=entry.config, arch=entry.arch, **entry.plan.constants, **variables)
+def _render_kernel(op: Operation, config: Config, plan: Plan, arch: Arch, scope: str = _UNNAMED_SCOPE) -> str:
+    template = f"{op.family}/{config.form}.cu.j2"
+    return _render(template, op=op, config=config, arch=arch, scope=scope, **plan.constants)
 
 
 @cache
@@ -88,10 +108,12 @@ def templates_digest(family: str) -> str:
     return digest(*(folder_digest(TEMPLATES / folder) for folder in ("common", "hopper", family)))
 
 
-def candidate_probe(entry: Entry) -> Probe:
+def candidate_probe(op: Operation, config: Config, arch: Arch) -> Probe:
     """The kernel as it ships, behind an entry point that takes any sizes."""
-    scope = f"candidate_{digest(_render_kernel(entry, scope=_UNNAMED_SCOPE, entries=()))}"
-    return Probe(_render_kernel(entry, scope=scope, entries=()), scope)
+    plan = config.plan(op, arch)
+    scope = f"candidate_{digest(_render_kernel(op, config, plan, arch))}"
+    entry_point = _render("common/probe.cu.j2", op=op, config=config, scope=scope)
+    return Probe(_render_kernel(op, config, plan, arch, scope) + entry_point, scope)
 
 
 def checker_probe(op: Operation) -> Probe:
@@ -101,29 +123,58 @@ def checker_probe(op: Operation) -> Probe:
 
 
 def module_workspace_size(entries: Sequence[Entry]) -> int:
-    return max(entry.plan.workspace_size for entry in entries)
+    return max(entry.workspace_size for entry in entries)
 
 
-def module_sources(module: str, entries: Sequence[Entry]) -> dict[str, str]:
-    """A file for each distinct kernel, named after its first user. Any of the files may be concatenated."""
-    users: dict[str, list[Entry]] = {}
-    for entry in entries:
-        users.setdefault(_render_kernel(entry, scope=_UNNAMED_SCOPE, entries=()), []).append(entry)
-    sources = {
-        f"{first.op.name}.cu": _render_kernel(
-            first, scope=f"{first.op.name}_kernel", entries=[first, *rest], module=module
+@dataclass
+class _File:
+    kernels: dict[str, Case] = field(default_factory=dict)  # By the name of their namespace.
+    functions: list[tuple[Entry, list[str]]] = field(default_factory=list)  # Each with the kernel of each case.
+
+    def render(self, module: str, name: str, arch: Arch) -> SourceFile:
+        definitions = [_render_kernel(c.op, c.config, c.plan, arch, scope) for scope, c in self.kernels.items()]
+        used = {scope: c for entry, scopes in self.functions for scope, c in zip(scopes, entry.cases, strict=True)}
+        borrowed = {scope: case for scope, case in used.items() if scope not in self.kernels}
+        code = _render(
+            "common/file.cu.j2",
+            module=module,
+            name=name,
+            kernels=definitions,
+            borrowed=borrowed,
+            functions=self.functions,
         )
-        for first, *rest in users.values()
-    }
+        costs = [case.config.compile_cost for case in self.kernels.values()]
+        together = max(1, min(cost.together for cost in costs) // len(costs))
+        return SourceFile(code, CompileCost(max(cost.memory for cost in costs), together))
+
+
+def module_sources(module: str, entries: Sequence[Entry]) -> dict[str, SourceFile]:
+    """Each distinct kernel is in the file of its first user. Any of the files may be concatenated."""
+    files: dict[str, _File] = {}
+    homes: dict[str, tuple[str, str]] = {}  # From a kernel's text to its file and its namespace.
+    for entry in entries:
+        name, own = entry.op.name, _File()
+        texts = [_render_kernel(case.op, case.config, case.plan, entry.arch) for case in entry.cases]
+        for text, case in zip(texts, entry.cases, strict=True):
+            if text not in homes:
+                scope = f"{name}_kernel{len(own.kernels) + 1}"
+                homes[text], own.kernels[scope] = (name, scope), case
+        file = files.setdefault(name, own) if own.kernels else files[homes[texts[0]][0]]
+        file.functions.append((entry, [homes[text][1] for text in texts]))
+    sources = {f"{name}.cu": file.render(module, name, entries[0].arch) for name, file in files.items()}
     shared = _render("common/module.cu.j2", module=module, workspace_size=module_workspace_size(entries))
-    own = f"{module}.cu"
-    return sources | {own: f"{sources[own]}\n{shared}" if own in sources else shared}
+    main = sources.get(f"{module}.cu")
+    return sources | {
+        f"{module}.cu": SourceFile(f"{main.code}\n{shared}", main.cost)
+        if main
+        else SourceFile(shared, CompileCost(0, 1))
+    }
 
 
 def check_symbols(module: str, ops: Sequence[Operation]) -> None:
     owners = dict.fromkeys((f"{module}_module_workspace_size", f"{module}_status_string"), f"the module {module}")
     for name in (op.name for op in ops):
-        for symbol in (name, f"{name}_workspace_size", f"{name}_kernel"):
+        for symbol in (name, f"{name}_workspace_size"):
             if symbol in owners:
                 raise InputError(f"name: {name} and {owners[symbol]} would both define {symbol}")
             owners[symbol] = name
@@ -133,5 +184,5 @@ def module_header(module: str, entries: Sequence[Entry]) -> str:
     return _render("common/header.h.j2", module=module, entries=entries, arch=entries[0].arch)
 
 
-def module_cmake(module: str) -> str:
-    return _render("common/CMakeLists.txt.j2", module=module)
+def module_cmake(module: str, sources: Collection[str], arch: Arch, flags: Sequence[str]) -> str:
+    return _render("common/CMakeLists.txt.j2", module=module, sources=sources, arch=arch, flags=flags)

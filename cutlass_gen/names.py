@@ -32,7 +32,7 @@ _RESERVED_SPELLING = re.compile(
 
 # Declared at file scope by CUDA's headers, so taken for functions but free for parameters.
 _CUDA_GLOBALS = re.compile(
-    r"main|std|cuda|cute|cutlass|nv|half2?|dim3|saturate|threadIdx|blockIdx|blockDim|gridDim"
+    r"main|std|cuda|cute|cutlass(_gen)?|nv|half2?|dim3|saturate|threadIdx|blockIdx|blockDim|gridDim"
     r"|warpSize|FILE|tm|uint|ushort|ulong|(u?(char|short|int|long|longlong)|float|double)[1-4]|atomic[A-Z].*"
     r"|((sin|cos|sincos)pi|cyl_bessel_i[01]|erfc?inv|erfcx|fdivide|r?norm([34]d)?|normcdf(inv)?|r(cbrt|hypot|sqrt))f?"
     r"|u?(ll)?(min|max)|clock64|nvcuda|nv_(half|bfloat16)2?|\w+4_(16|32)a|u_(char|short|int|long)|fd_(set|mask)"

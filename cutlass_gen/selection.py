@@ -7,12 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from cutlass_gen.emitter import Entry
 from cutlass_gen.errors import DeviceError, Error, InputError, StaleWinnerWarning, not_one_of
-from cutlass_gen.ops.candidates import legal_config, ranked, usable_forms
-from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.candidates import usable_forms
+from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.operation import DefaultName, Operation
+from cutlass_gen.ops.ranged import AnyConfig
+from cutlass_gen.ops.reading import legal_config
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.progress import log
 from cutlass_gen.profiler.search import Search
+from cutlass_gen.profiler.survey import is_measurable
 from cutlass_gen.runtime import driver
 from cutlass_gen.target import ARCHS, HOPPER, Arch, Gpu, parse_arch
 
@@ -50,7 +53,7 @@ def target_arch(arch: object) -> Arch:
     return arch_of(gpu) if gpu else HOPPER
 
 
-def _given_configs(ops: Sequence[Operation], arch: Arch, backend: str | None, config: object) -> dict[str, Config]:
+def _given_configs(ops: Sequence[Operation], arch: Arch, backend: str | None, config: object) -> dict[str, AnyConfig]:
     by_name = {op.name: op for op in ops}
     if config is None:
         return {}
@@ -59,7 +62,7 @@ def _given_configs(ops: Sequence[Operation], arch: Arch, backend: str | None, co
     if unknown := [name for name in config if name not in by_name]:
         raise not_one_of("config", unknown[0], by_name)
     given = {name: legal_config(by_name[name], arch, fields) for name, fields in config.items()}
-    if other := [found.backend for found in given.values() if backend not in (None, found.backend)]:
+    if other := [found.backend for found in given.values() if backend and found.backend not in (None, backend)]:
         raise InputError(f"backend: is {backend!r}, but the config is for {other[0]!r}")
     return given
 
@@ -106,6 +109,7 @@ def select(
 
     can_measure = tune and present and present.model == model
     unmeasured = [op for op in open_ops if can_measure and ((record := found[op.name]) is None or record.stale)]
+    unmeasured = [op for op in unmeasured if not op.dims or is_measurable(op)]
     if present and unmeasured:
         for result in Search(present, arch, backend=backend, jobs=jobs).run(unmeasured).values():
             entries[result.op.name] = Entry(result.op, result.config, arch, tuned=True)
@@ -118,13 +122,15 @@ def select(
                 message = f"{op.name}: its winner was measured with other templates or another nvcc; profile it again"
                 warnings.warn(message, StaleWinnerWarning, stacklevel=3)
             entries[op.name] = Entry(op, record.result.config, arch, tuned=True)
+        elif require_tuned and op.dims and not is_measurable(op):
+            raise Error(f"require_tuned: {op.name} cannot be measured until each size has a range, not ?")
         elif require_tuned:
             raise Error(
                 f"require_tuned: no winner is cached for {op.name} on {model or arch.name}; "
                 "run `cutlass-gen profile` on that GPU, or `cutlass-gen cache import` its winners"
             )
         else:
-            entries[op.name] = Entry(op, next(iter(ranked(op, arch, backend))), arch)
+            entries[op.name] = Entry(op, best_guess(op, arch, backend), arch)
     if guessed := sum(not entries[op.name].tuned for op in open_ops):
         reason = "Nothing is cached" if present else f"No {arch.name} GPU is present and nothing is cached"
         log.info("%s for %d of %d operation(s): using the cost model's defaults, not tuned", reason, guessed, len(ops))

@@ -25,11 +25,11 @@ class Source:
     @property
     def code(self) -> str:
         """All sources as one translation unit."""
-        return "\n".join(self._sources.values())
+        return "\n".join(file.code for file in self._sources.values())
 
     @property
     def files(self) -> dict[str, str]:
-        return self._sources | {f"{self.name}.h": self.header}
+        return {name: file.code for name, file in self._sources.items()} | {f"{self.name}.h": self.header}
 
     @property
     def include_dirs(self) -> list[str]:
@@ -42,7 +42,7 @@ class Source:
             raise InputError("arguments: a module has several functions; emit one operation to get its arguments")
         op = self._entries[0].op
         tensors = (tensor.name for tensor in op.tensors)
-        return [*tensors, *op.call_sizes, *op.scalars, "workspace", "workspace_bytes", "stream"]
+        return [*tensors, *op.size_parameters, *op.scalars, "workspace", "workspace_bytes", "stream"]
 
     def write(self, folder: str | os.PathLike[str]) -> list[Path]:
         return write_module(folder, self.name, {name: text.encode() for name, text in self.files.items()})

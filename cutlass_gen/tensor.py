@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from cutlass_gen.errors import InputError
+from cutlass_gen.sizes import Symbolic
 from cutlass_gen.values import one_of
 
 
@@ -41,7 +42,7 @@ def dtype_named(field: str, name: object, allowed: tuple[DType, ...] = tuple(DTY
 
 @dataclass(frozen=True)
 class Tensor:
-    """One pointer parameter of a kernel. Strides count elements."""
+    """One pointer parameter of a kernel. Strides count elements. With ranges, sizes may be symbolic."""
 
     name: str
     dtype: DType
@@ -50,7 +51,8 @@ class Tensor:
     counted_by: str | None = None  # A size given at each call, for which the first extent here only stands in.
 
     def __post_init__(self) -> None:
-        if self.span_bytes >= 2**62:
+        is_fixed = not any(isinstance(size, Symbolic) for size in (*self.shape, *self.strides))
+        if is_fixed and self.span_bytes >= 2**62:
             raise InputError(f"{self.name}: shape {self.shape} with strides {self.strides} exceeds 64-bit addresses")
 
     @classmethod
@@ -84,16 +86,6 @@ class Tensor:
     @property
     def byte_strides(self) -> tuple[int, ...]:
         return tuple(stride * self.dtype.bytes for stride in self.strides)
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[-1:]) * self.dtype.bytes
-
-    @property
-    def pitch_bytes(self) -> int:
-        """Every row starts at a multiple of this; 0 for a single row."""
-        outer = zip(self.shape[:-1], self.byte_strides[:-1], strict=True)
-        return math.gcd(*(stride for extent, stride in outer if extent > 1 or self.counted_by))
 
     def has_layout_of(self, other: "Tensor") -> bool:
         """Whether each element lies at the same bytes as the same element of `other`."""

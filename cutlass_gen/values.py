@@ -1,4 +1,4 @@
-"""Checks for single values, and an immutable dictionary to keep them in."""
+"""Checks for single values, and immutable containers to keep them in."""
 
 import numbers
 from collections.abc import Collection, Iterator
@@ -10,6 +10,10 @@ from cutlass_gen.errors import InputError, not_one_of
 Value = TypeVar("Value")
 
 
+def _refuse_change(self: object, *args: object, **kwargs: object) -> NoReturn:
+    raise TypeError(f"{type(self).__name__} cannot be changed")
+
+
 class FrozenDict(dict[str, Value]):
     """Hashable, yet a real dict, so that `json.dumps` takes it."""
 
@@ -19,10 +23,20 @@ class FrozenDict(dict[str, Value]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (dict(self),)
 
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(f"{type(self).__name__} cannot be changed")
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_change
 
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+class FrozenList(list[Value]):
+    """Hashable, yet equal to what comes back from JSON."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (list(self),)
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
 
 
 def whole_number(field: str, value: object, lowest: int, highest: int) -> int:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from cutlass_gen import ops
 from cutlass_gen.errors import InputError, not_one_of
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.sizes import Size
 from cutlass_gen.values import check_format, reading
 
 FORMAT = 1
@@ -83,7 +84,7 @@ def _typed(field: str, value: object, types: tuple[object, ...]) -> object:
     """Text that does not fit its field is left as it is, for the description to refuse."""
     if not isinstance(value, str):
         return value
-    if int in types and re.fullmatch(r"[+-]?[0-9]{1,30}", value):
+    if (int in types or Size in types) and re.fullmatch(r"[+-]?[0-9]{1,30}", value):
         return int(value)
     if float in types and re.fullmatch(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", value):
         return float(value)

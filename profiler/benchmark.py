@@ -1,7 +1,9 @@
 """Compares tuned kernels with their peers and prints Markdown: python -m profiler.benchmark WORKLOAD..."""
 
 import importlib.metadata
+import itertools
 import math
+import operator
 import random
 import statistics
 import sys
@@ -13,7 +15,10 @@ from typing import Any
 import torch
 
 import cutlass_gen as cg
+from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.intervals import FINE, intervals
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.ops.ranged import RangedConfig, Sizes
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
 from profiler import attention_peers, gemm_peers
@@ -22,6 +27,7 @@ from profiler.gemm_peers import Arguments, Contender
 OURS = "cutlass-gen"
 FAMILIES: dict[str, Any] = {"gemm": gemm_peers, "attention": attention_peers}
 ROUNDS = 15
+SIZES_IN_A_RANGE = 12
 SAMPLE_MICROSECONDS = 20_000
 LAUNCHES_IN_A_GRAPH = 32
 HOPELESS = 1.5  # A peer that is this much slower than another is not timed again.
@@ -31,7 +37,9 @@ PEAKS = {"NVIDIA H100 80GB HBM3": (3.35e6, 989e6), "NVIDIA H200": (4.8e6, 989e6)
 
 @dataclass(frozen=True)
 class Row:
-    kernel: Kernel
+    name: str
+    op: Operation  # Of fixed sizes.
+    config: Config
     samples: Mapping[str, Sequence[float]]
 
     def median(self, contender: str) -> float:
@@ -50,11 +58,11 @@ class Row:
         return f"{median:.1f} ±{(upper - lower) / 2:.1f}"
 
     def markdown(self) -> str:
-        op, peaks = self.kernel.op, PEAKS.get(torch.cuda.get_device_name())
+        op, peaks = self.op, PEAKS.get(torch.cuda.get_device_name())
         floor = f"{max(op.bytes_moved / peaks[0], op.flops / peaks[1]):.1f}" if peaks else ""
         sizes = FAMILIES[op.family].sizes(op)
         times = (self.time_with_spread(OURS), self.time_with_spread(self.peer))
-        cells = (op.name, sizes, floor, *times, f"**{self.speedup:.2f}**", self.peer, self.kernel.config.label)
+        cells = (self.name, sizes, floor, *times, f"**{self.speedup:.2f}**", self.peer, self.config.label)
         return f"| {' | '.join(cells)} |"
 
 
@@ -100,15 +108,32 @@ def measure(contenders: Mapping[str, Contender], sets: Sequence[Arguments]) -> d
     return samples
 
 
-def compare(kernel: Kernel) -> Row:
-    op, family = kernel.op, FAMILIES[kernel.op.family]
+def unmeasured_sizes(op: Operation) -> list[Sizes]:
+    """Spread evenly over the logarithm of each range, and never where the profiler measures."""
+    if not op.dims:
+        return [()]
+    measured, chance = {op.typical_sizes(upper) for upper in intervals(op, FINE)}, random.Random(op.name)
+    limits = [(max(1, dim.low), high) for dim, high in zip(op.dims, op.typical_sizes(op.largest_sizes), strict=True)]
+    found: list[Sizes] = []
+    for part in range(SIZES_IN_A_RANGE):
+        shares = ((part + chance.random()) / SIZES_IN_A_RANGE for _ in range(100))
+        draws = (tuple(round(low * (high / low) ** share) for low, high in limits) for share in shares)
+        found += itertools.islice((sizes for sizes in draws if sizes not in measured and sizes not in found), 1)
+    return found
+
+
+def compare(kernel: Kernel, sizes: Sizes) -> Row:
+    op, family = kernel.op.at(sizes), FAMILIES[kernel.op.family]
     workspace, sets = torch.empty(kernel.workspace_size, dtype=torch.uint8, device="cuda"), operand_sets(op)
     contenders: dict[str, Contender] = {OURS: lambda arguments: kernel(**arguments, workspace=workspace)}
     contenders |= family.peers(op, sets[0])
     for name, contender in contenders.items():
         sets[0]["out"].fill_(math.nan)
         family.check(op, sets[0], contender(sets[0]), is_peer=name != OURS)
-    return Row(kernel, measure(contenders, sets))
+    config = kernel.config
+    if isinstance(config, RangedConfig):
+        config = next(own for upper, own in config if all(map(operator.le, sizes, upper)))
+    return Row(kernel.name, op, config, measure(contenders, sets))
 
 
 def report(workload: Path) -> None:
@@ -119,10 +144,11 @@ def report(workload: Path) -> None:
     print("|---|---|--:|--:|--:|--:|---|---|")
     rows = []
     for kernel in cg.build(ops, name=workload.stem).values():
-        rows.append(compare(kernel))
-        print(rows[-1].markdown(), flush=True)
+        for unmeasured in unmeasured_sizes(kernel.op):
+            rows.append(compare(kernel, unmeasured))
+            print(rows[-1].markdown(), flush=True)
     worst, mean = min(rows, key=lambda row: row.speedup), statistics.geometric_mean(row.speedup for row in rows)
-    print(f"\nGeometric mean **{mean:.3f}**; worst row {worst.speedup:.3f} (`{worst.kernel.name}`).")
+    print(f"\nGeometric mean **{mean:.3f}**; worst row {worst.speedup:.3f} (`{worst.name}`).")
 
 
 def main(workloads: Sequence[str]) -> None:

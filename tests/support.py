@@ -2,13 +2,16 @@
 
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import cutlass_gen as cg
 from cutlass_gen.ops import FAMILIES
-from cutlass_gen.toolchain.discovery import find_nvcc
+from cutlass_gen.toolchain.discovery import cutlass_include, find_nvcc
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"
@@ -71,6 +74,25 @@ def compile_c_example(folder):
     command += [nvcc.root / "include", *libraries, "-lffn", "-lcudart_static", "-lstdc++", "-ldl", "-lrt", "-pthread"]
     subprocess.run([*command, "-Wl,-rpath,$ORIGIN", "-o", program], check=True)
     return program
+
+
+def build_deployment_example(folder, from_source):
+    """Builds examples/deploy with CMake, from a module that has been moved since it was built."""
+    if not shutil.which("cmake"):
+        pytest.skip("needs cmake")
+    cg.build(cg.read_workload(ROOT / "examples/deploy/model.toml"), "sm_90a", tune=False, name="model").save(
+        folder / "out"
+    )
+    module, nvcc = (folder / "out").rename(folder / "moved model"), find_nvcc()
+    settings = {"MODEL_DIR": module, "CUDA_HOME": nvcc.root, "CMAKE_C_FLAGS": "-Wall -Werror"}
+    if from_source:
+        (module / "libmodel.so").unlink()
+        settings |= {"model_FROM_SOURCE": "ON", "CUTLASS_DIR": cutlass_include().parent}
+        settings |= {"CMAKE_CUDA_COMPILER": nvcc.path, "CMAKE_CUDA_FLAGS": f"-L{nvcc.library_folders[0]}"}
+    options = (f"-D{name}={value}" for name, value in settings.items())
+    subprocess.run(["cmake", "-S", ROOT / "examples/deploy", "-B", folder / "build", *options], check=True)
+    subprocess.run(["cmake", "--build", folder / "build", "--parallel", "4"], check=True)
+    return folder / "build/deploy"
 
 
 C_EXAMPLE_OPERATION = ("gemm", "name=ffn", "m=128", "n=256", "k=64", "out_dtype=float32", "epilogue=bias_relu")

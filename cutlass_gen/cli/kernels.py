@@ -12,8 +12,8 @@ from cutlass_gen.cli.tables import print_results, print_table
 from cutlass_gen.errors import InputError, not_one_of
 from cutlass_gen.names import module_name_from
 from cutlass_gen.ops import DESCRIPTIONS
-from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config import BACKENDS
+from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.progress import log
@@ -106,7 +106,7 @@ def profile(workload: Sequence[str], as_json: bool, **options: Any) -> None:
     results = api.profile(_read(workload)[0], **options)
     if as_json:
         fields = {
-            name: vars(r) | {"op": r.op.to_dict(), "tflops": r.tflops, "trials": [vars(trial) for trial in r.trials]}
+            name: vars(r) | {"op": r.op.to_dict(), "tflops": r.tflops, "trials": [t.to_dict() for t in r.trials]}
             for name, r in results.items()
         }
         click.echo(json.dumps(fields, indent=1))
@@ -125,7 +125,7 @@ def candidates(
 ) -> None:
     """List the legal configurations, best guess first."""
     ops, target = _read(workload)[0], target_arch(arch)
-    listed = {op.name: list(ranked(op, target, backend).items())[:limit] for op in ops}
+    listed = {op.name: list(every_candidate(op, target, backend).items())[:limit] for op in ops}
     if as_json:
         click.echo(json.dumps({name: [config for config, _ in items] for name, items in listed.items()}))
         return

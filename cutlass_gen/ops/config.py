@@ -65,6 +65,10 @@ class Config(FrozenDict[Any]):
     def space(cls, op: Any, arch: Arch) -> Iterator[Self]:
         """Configurations worth considering. Among equal estimates, the earlier is preferred."""
 
+    def variants(self, op: Any, arch: Arch) -> Iterator[Self]:
+        """For one from `space`: itself, then the schedules that the cost model cannot tell from it."""
+        yield self
+
     @abstractmethod
     def flaw(self, op: Any, arch: Arch) -> str | None:
         """Why this configuration would fail or be wrong. It must catch any field values: users supply them too."""

@@ -2,20 +2,28 @@
 
 import dataclasses
 from abc import ABCMeta, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cutlass_gen.errors import InputError, not_one_of
 from cutlass_gen.names import function_name
+from cutlass_gen.sizes import Dim, Size, Symbolic, evaluate, read_size
 from cutlass_gen.tensor import Tensor
+
+TYPICAL_LIMIT = 2**14  # Stands in for a size that has no bound.
 
 
 class DefaultName(str):
     """A name that the user did not choose, which a workload may therefore number."""
+
+
+def _as_text(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: str(value) if isinstance(value, Symbolic) else value for name, value in fields.items()}
 
 
 class _CheckedFields(ABCMeta):
@@ -37,6 +45,8 @@ class _CheckedFields(ABCMeta):
 class Operation(metaclass=_CheckedFields):
     kind: ClassVar[str]  # The `op` field of a workload.
     family: ClassVar[str]  # Its folder under templates/.
+    ranged_fields: ClassVar[tuple[str, ...]]  # Those that may be a Dim, in the order of the C parameters.
+    largest_size: ClassVar[int]  # Of a Dim.
 
     name: str = DefaultName()
 
@@ -47,6 +57,74 @@ class Operation(metaclass=_CheckedFields):
     def _set(self, field: str, value: object) -> None:
         object.__setattr__(self, field, value)
 
+    def _read_sizes(self, largest_fixed: int) -> None:
+        for field in self.ranged_fields:
+            size = read_size(field, getattr(self, field), largest_fixed)
+            self._set(field, read_size(field, size, self.largest_size) if isinstance(size, Dim) else size)
+
+    def _check_dims(self) -> None:
+        """Their names become parameters, beside the tensors and scalars."""
+        taken = {"workspace", "workspace_bytes", "stream", *self.call_sizes, *self.scalars}
+        taken |= {tensor.name for tensor in self.tensors}
+        for dim in self.dims:
+            field = next(field for field in self.ranged_fields if getattr(self, field) == dim)
+            if any(other.name == dim.name and other != dim for other in self.dims):
+                raise InputError(f"{field}: {dim.name} is one size, but is given different ranges")
+            if dim.name in taken:
+                raise InputError(f"{field}: {dim.name!r} is already a parameter of the function; choose another name")
+
+    @cached_property
+    def dims(self) -> tuple[Dim, ...]:
+        """The sizes given at each call, once each. Everything that counts or estimates needs an operation without."""
+        sizes = (getattr(self, field) for field in self.ranged_fields)
+        return tuple(dict.fromkeys(size for size in sizes if isinstance(size, Dim)))
+
+    @property
+    def size_parameters(self) -> list[str]:
+        return [*(dim.name for dim in self.dims), *self.call_sizes]
+
+    @property
+    def largest_sizes(self) -> tuple[int, ...]:
+        return tuple(dim.high or self.largest_size for dim in self.dims)
+
+    def _at_largest(self, size: Size) -> int:
+        return int(evaluate(size, {dim.name: high for dim, high in zip(self.dims, self.largest_sizes, strict=True)}))
+
+    def _with_dims(self, replacements: Mapping[Dim, Size]) -> Self:
+        sizes = {field: getattr(self, field) for field in self.ranged_fields}
+        return dataclasses.replace(self, **{field: replacements.get(size, size) for field, size in sizes.items()})
+
+    @cached_property
+    def _fixed(self) -> dict[tuple[int, ...], Self]:
+        return {(): self}
+
+    def at(self, sizes: Sequence[int]) -> Self:
+        """The operation with these sizes for its `dims`."""
+        if (found := self._fixed.get(key := tuple(sizes))) is None:
+            if len(self._fixed) > 1024:  # A server may meet every size of a wide range.
+                self._fixed.clear()
+            found = self._fixed[key] = self._with_dims(dict(zip(self.dims, key, strict=True)))
+        return found
+
+    def typical_sizes(self, upper: Sequence[int]) -> tuple[int, ...]:
+        """What stands for the sizes up to `upper`: nearly the largest, and aligned if they can be."""
+        typical = []
+        for dim, size in zip(self.dims, upper, strict=True):
+            near = max(dim.low, TYPICAL_LIMIT) if dim.high is None and size == self.largest_size else size
+            typical.append(near - near % 8 if near - near % 8 >= max(dim.low, 8) else near)
+        return tuple(typical)
+
+    @property
+    def typical(self) -> Self:
+        return self.at(self.typical_sizes(self.largest_sizes))
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """`identity` as JSON, in which the names of ranges do not count either."""
+        fields = {getattr(self, field): field for field in reversed(self.ranged_fields)}
+        renamed = {dim: dataclasses.replace(dim, name=fields[dim]) for dim in self.dims}
+        return _as_text((self._with_dims(renamed) if renamed else self).identity)
+
     def _given_fields(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {name: value for name, value in values.items() if value is not None}
@@ -56,7 +134,7 @@ class Operation(metaclass=_CheckedFields):
 
     def to_dict(self) -> dict[str, Any]:
         """As an entry of a JSON workload."""
-        return {"op": self.kind} | self._given_fields()
+        return {"op": self.kind} | _as_text(self._given_fields())
 
     @property
     def out(self) -> Tensor:

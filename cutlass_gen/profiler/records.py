@@ -13,9 +13,11 @@ from filelock import FileLock
 
 from cutlass_gen import emitter, ops
 from cutlass_gen.errors import InputError, ToolchainError
-from cutlass_gen.ops.candidates import backends, read_config
+from cutlass_gen.ops.candidates import backends
 from cutlass_gen.ops.config import BACKENDS
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.ops.ranged import cases
+from cutlass_gen.ops.reading import read_config, read_plain_config, read_sizes
 from cutlass_gen.profiler.results import EFFORTS, Result, Trial
 from cutlass_gen.storage import cache_root, digest, publish, writing_to
 from cutlass_gen.target import Arch, parse_arch
@@ -48,13 +50,18 @@ class Record:
 
     @property
     def legal(self) -> bool:
-        op, config = self.result.op, self.result.config
-        return not (config.refusal(op, self.arch) or config.flaw(op, self.arch))
+        try:
+            return bool(cases(self.result.op, self.result.config, self.arch))
+        except InputError:
+            return False
 
     @property
     def width(self) -> int:
         """An interrupted search ranks with "first": it promises a correct kernel and no more."""
         return EFFORTS.index(self.result.effort) if self.result.complete else 0
+
+    def covers(self, backend: str | None) -> bool:
+        return backend in (None, self.backend, self.result.config.backend)
 
     def answers(self, effort: str) -> bool:
         return self.width >= EFFORTS.index(effort) and not self.stale
@@ -82,7 +89,7 @@ class Record:
             "compiler": self.compiler,
             "config": result.config,
             "microseconds": result.microseconds,
-            "trials": [vars(trial) for trial in result.trials],
+            "trials": [trial.to_dict() for trial in result.trials],
         }
 
     @classmethod
@@ -91,9 +98,10 @@ class Record:
         op = ops.from_dict(fields["op"])
         trials = tuple(
             Trial(
-                read_config(op, trial["config"]),
+                read_plain_config(op, trial["config"]),
                 None if trial["microseconds"] is None else _duration(trial["microseconds"]),
                 None if trial["error"] is None else str(trial["error"]),
+                read_sizes("sizes", op, trial.get("sizes", ())),
             )
             for trial in fields["trials"]
         )
@@ -127,7 +135,7 @@ def folder() -> Path:
 def _path(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Path:
     if backends(op, arch) == [backend]:
         backend = None
-    return folder() / arch.name / digest(gpu) / f"{digest(json.dumps([op.identity, backend], sort_keys=True))}.json"
+    return folder() / arch.name / digest(gpu) / f"{digest(json.dumps([op.key, backend], sort_keys=True))}.json"
 
 
 def _read(path: Path) -> Record | None:
@@ -148,7 +156,7 @@ def _is_from_a_later_release(path: Path) -> bool:
 def find(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Record | None:
     """The best informed record. A search of all back ends also answers for the one that won it."""
     found = (_read(path) for path in {_path(op, arch, gpu, scope) for scope in (backend, None)})
-    usable = [record for record in found if record and record.legal and backend in (None, record.result.config.backend)]
+    usable = [record for record in found if record and record.legal and record.covers(backend)]
     best = max(usable, key=lambda record: (not record.stale, record.width, record.backend is None), default=None)
     return best and dataclasses.replace(best, result=dataclasses.replace(best.result, op=op))
 

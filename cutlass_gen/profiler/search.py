@@ -4,22 +4,21 @@ import dataclasses
 import json
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from cutlass_gen import emitter
-from cutlass_gen.emitter import Entry, Probe
 from cutlass_gen.errors import CompileError, DeviceError, ProfileError
-from cutlass_gen.ops.candidates import ranked
+from cutlass_gen.ops.intervals import Choices, best_guess
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.ops.ranged import Sizes
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.bench import Binary
 from cutlass_gen.profiler.progress import Advance, log, progress_bar
-from cutlass_gen.profiler.results import Result
-from cutlass_gen.profiler.shortlist import Contender, shortlist
+from cutlass_gen.profiler.results import Result, Trial
+from cutlass_gen.profiler.shortlist import HOPELESS, Contender
 from cutlass_gen.profiler.supervisor import Supervisor
+from cutlass_gen.profiler.survey import Contest, is_measurable, survey
 from cutlass_gen.profiler.tournament import Compiling, Tournament
 from cutlass_gen.target import Arch, Gpu
 from cutlass_gen.toolchain.compiler import Compiler, Unit
@@ -27,6 +26,9 @@ from cutlass_gen.toolchain.discovery import find_toolchain
 
 # Two searches on one GPU would spoil each other's times.
 _ONE_AT_A_TIME = threading.Lock()
+_NEW_KERNEL_MUST_WIN_BY = 1.03  # Less is noise.
+
+Survey = Mapping[Sizes, Contest | None]
 
 
 @dataclass(frozen=True)
@@ -41,98 +43,115 @@ class Search:
     def run(self, ops: Sequence[Operation]) -> dict[str, Result]:
         """Results by name. An operation that fails is reported after the others have been measured and cached."""
         deadline = None if self.budget is None else time.monotonic() + self.budget
-        keys = [json.dumps(op.identity, sort_keys=True) for op in ops]
+        keys = [json.dumps(op.key, sort_keys=True) for op in ops]
         results: dict[str, Result] = {}
-        tasks: dict[str, _Task] = {}
+        surveys: dict[str, tuple[Operation, Survey]] = {}
         with _ONE_AT_A_TIME:
             for op, key in zip(ops, keys, strict=True):
                 record = records.find(op, self.arch, self.gpu.model, self.backend)
                 if record and record.answers(self.effort):
                     results[key] = record.result
-                elif op.out.size == 0:  # Nothing is launched, so there is nothing to time.
-                    config = next(iter(ranked(op, self.arch, self.backend)))
-                    results[key] = self._remember(Result(op, self.gpu.model, config, 0.0, (), self.effort, True))
-                elif key not in tasks:
-                    estimates = ranked(op, self.arch, self.backend)
-                    contenders = shortlist(estimates, self.effort, record.result.config if record else None)
-                    tasks[key] = _Task(op, contenders, min(estimates.values()), emitter.checker_probe(op))
-            if tasks:
-                results.update(zip(tasks, self._measure(list(tasks.values()), deadline), strict=True))
+                elif not is_measurable(op):
+                    guess = Result(
+                        op, self.gpu.model, best_guess(op, self.arch, self.backend), 0, (), self.effort, True
+                    )
+                    results[key] = guess if op.dims else self._remember(guess)
+                elif key not in surveys:
+                    old_winner = record.result.config if record else None
+                    surveys[key] = op, survey(op, self.arch, self.backend, self.effort, old_winner)
+            if surveys:
+                results.update(zip(surveys, self._measure(list(surveys.values()), deadline), strict=True))
         return {str(op.name): dataclasses.replace(results[key], op=op) for op, key in zip(ops, keys, strict=True)}
 
     def _remember(self, result: Result) -> Result:
         records.store(records.Record.fresh(result, self.arch, self.backend))
         return result
 
-    def _measure(self, tasks: list["_Task"], deadline: float | None) -> list[Result]:
+    def _measure(self, surveys: list[tuple[Operation, Survey]], deadline: float | None) -> list[Result]:
         toolchain = find_toolchain()
-        memory = max(contender.best_guess.compile_cost.memory for task in tasks for contender in task.contenders)
-        total = len(tasks) if self.effort == "first" else sum(len(task.contenders) for task in tasks)
-        log.info("Profiling %d operation(s) on %s", len(tasks), self.gpu.model)
+        contests = [contest for _, own in surveys for contest in own.values() if contest]
+        memory = max(each.best_guess.compile_cost.memory for contest in contests for each in contest.contenders)
+        total = sum(1 if self.effort == "first" else len(contest.contenders) for contest in contests)
+        log.info("Profiling %d operation(s) on %s", len(surveys), self.gpu.model)
         results, failures = [], []
         with (
             Supervisor(self.gpu.ordinal, toolchain.nvcc.shared_runtime) as worker,
             Compiler(toolchain, self.arch, memory, self.jobs) as compiler,
             progress_bar(total) as advance,
         ):
-            checkers = compiler.probes([Unit(task.checker.code) for task in tasks])
-            if deadline is not None or self.effort == "first":
-                # Every operation's best guess goes first, so that each has a kernel however soon the search ends.
-                self._compile(compiler, [(task.op, task.contenders[0]) for task in tasks])
-            everyone = [] if self.effort == "first" else [(task.op, c) for task in tasks for c in task.contenders]
-            compiling = iter(self._compile(compiler, everyone))
-            for index, (task, checker) in enumerate(zip(tasks, checkers, strict=True)):
-                entrants = [next(compiling) for _ in task.contenders] if everyone else []
+            venue = _Venue(self, compiler, worker, advance)
+            venue.start_compiling(contests, best_guesses_first=deadline is not None)
+            for index, (op, own) in enumerate(surveys):
                 now = time.monotonic()
-                share = None if deadline is None else now + (deadline - now) / (len(tasks) - index)
+                share = None if deadline is None else now + (deadline - now) / (len(surveys) - index)
                 try:
-                    result = self._hold_tournament(task, checker, entrants, compiler, worker, share, advance)
+                    result = venue.measure(op, own, share)
                 except ProfileError as error:
                     failures.append(str(error))
                 except (CompileError, DeviceError) as error:
-                    failures.append(f"{task.op.name}: {error}")
+                    failures.append(f"{op.name}: {error}")
                 else:
                     results.append(self._remember(result))
-                    log.info("[%d/%d] %s: %.1f us", index + 1, len(tasks), task.op.name, result.microseconds)
+                    log.info("[%d/%d] %s: %.1f us", index + 1, len(surveys), op.name, result.microseconds)
         if failures:
             raise ProfileError("\n".join(failures))
         return results
 
-    def _compile(self, compiler: Compiler, wanted: Sequence[tuple[Operation, Contender]]) -> list[Compiling]:
-        guesses = [Entry(op, contender.best_guess, self.arch) for op, contender in wanted]
-        probes = [emitter.candidate_probe(entry) for entry in guesses]
-        units = [
-            Unit(probe.code, entry.config.compile_cost.together) for probe, entry in zip(probes, guesses, strict=True)
-        ]
-        started = zip(wanted, probes, compiler.probes(units), strict=True)
-        return [Compiling(contender, probe.scope, library) for (_, contender), probe, library in started]
-
-    def _hold_tournament(
-        self,
-        task: "_Task",
-        checker: Future[Path],
-        entrants: list[Compiling],
-        compiler: Compiler,
-        worker: Supervisor,
-        deadline: float | None,
-        advance: Advance,
-    ) -> Result:
-        worker.turn_to(task.op, Binary(str(checker.result()), task.checker.scope), task.expected_microseconds)
-        tournament = Tournament(task.op, self.arch, self.effort, worker, deadline)
-        if entrants:
-            tournament.screen(entrants, advance)
-        else:
-            for contender in task.contenders:
-                tournament.screen(self._compile(compiler, [(task.op, contender)]), advance)
-                if tournament.has_winner:
-                    break
-        advance(f"{task.op.name}: comparing the fastest", 0)
-        return tournament.decide(self.gpu.model)
-
 
 @dataclass(frozen=True)
-class _Task:
-    op: Operation
-    contenders: list[Contender]
-    expected_microseconds: float
-    checker: Probe
+class _Venue:
+    """The compilers and the worker that a search's tournaments share."""
+
+    search: Search
+    compiler: Compiler
+    worker: Supervisor
+    advance: Advance
+
+    def _compile(self, wanted: Sequence[tuple[Operation, Contender]]) -> list[Compiling]:
+        probes = [emitter.candidate_probe(op, contender.best_guess, self.search.arch) for op, contender in wanted]
+        costs = (contender.best_guess.compile_cost for _, contender in wanted)
+        units = [Unit(probe.code, cost.together) for probe, cost in zip(probes, costs, strict=True)]
+        started = zip(wanted, probes, self.compiler.probes(units), strict=True)
+        return [Compiling(contender, probe.scope, library) for (_, contender), probe, library in started]
+
+    def start_compiling(self, contests: Sequence[Contest], best_guesses_first: bool) -> None:
+        self.compiler.probes([Unit(contest.checker.code) for contest in contests])
+        if best_guesses_first or self.search.effort == "first":  # Then each has a kernel however soon the search ends.
+            self._compile([(contest.op, contest.contenders[0]) for contest in contests])
+        if self.search.effort != "first":
+            self._compile([(contest.op, contender) for contest in contests for contender in contest.contenders])
+
+    def _screen(self, contest: Contest, contenders: Sequence[Contender], deadline: float | None) -> Tournament:
+        (checker,) = self.compiler.probes([Unit(contest.checker.code)])
+        op, effort = contest.op, self.search.effort
+        self.worker.turn_to(op, Binary(str(checker.result()), contest.checker.scope), contest.expected_microseconds)
+        tournament = Tournament(op, self.search.arch, effort, self.worker, deadline)
+        for batch in ([contender] for contender in contenders) if effort == "first" else [contenders]:
+            if not tournament.has_winner:
+                tournament.screen(self._compile([(op, contender) for contender in batch]), self.advance)
+        self.advance(f"{op.name}: comparing the fastest", 0)
+        return tournament
+
+    def measure(self, op: Operation, contests: Survey, deadline: float | None) -> Result:
+        if whole := contests.get(()):
+            return self._screen(whole, whole.contenders, deadline).decide(self.search.gpu.model)
+
+        choices, trials, complete = Choices(op, self.search.arch, self.search.backend), list[Trial](), True
+        for upper, contest in contests.items():
+            is_late = bool(trials) and deadline is not None and time.monotonic() > deadline
+            if contest is None or is_late:
+                choices.guess(upper)
+                complete &= contest is None
+                continue
+            limit = HOPELESS * contest.expected_microseconds
+            earlier = [c for c in choices.usable_in(upper) if c.estimate(contest.op, self.search.arch) <= limit]
+            tournament = self._screen(contest, [*contest.contenders, *map(Contender.alone, earlier)], deadline)
+            times = tournament.finalists(earlier)
+            winner, sizes = choices.choose(upper, times, _NEW_KERNEL_MUST_WIN_BY), op.typical_sizes(upper)
+            microseconds = tournament.time_afresh(winner)
+            runners_up = (Trial(config, time) for config, time in times.items() if config != winner)
+            own = (Trial(winner, microseconds), *runners_up, *tournament.dropped)
+            trials += (dataclasses.replace(trial, sizes=sizes) for trial in own)
+            complete &= tournament.complete
+        gpu, effort = self.search.gpu.model, self.search.effort
+        return Result(op, gpu, choices.finish(), microseconds, tuple(trials), effort, complete)

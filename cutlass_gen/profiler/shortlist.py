@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.target import Arch
 
 _MOST_BINARIES = 44
 _FEWEST_BINARIES = 16
-_HOPELESS = 1.3  # Times the best estimate.
 _GROUPS_PER_BINARY = 4
+HOPELESS = 1.3  # Times the best estimate.
 
 
 @dataclass(frozen=True)
@@ -17,23 +19,33 @@ class Contender:
 
     groups: tuple[tuple[Config, ...], ...]
 
+    @classmethod
+    def alone(cls, config: Config) -> "Contender":
+        return cls(((config,),))
+
     @property
     def best_guess(self) -> Config:
         return self.groups[0][0]
 
 
-def shortlist(estimates: Mapping[Config, float], effort: str, favourite: Config | None = None) -> list[Contender]:
+def shortlist(
+    op: Operation,
+    arch: Arch,
+    estimates: Mapping[Config, float],
+    effort: str,
+    favourite: Config | None = None,
+    most: int | None = None,
+) -> list[Contender]:
     """`estimates` come best first. A `favourite`, such as a stale winner, goes before them all."""
-    binaries: dict[object, dict[float, list[Config]]] = {}
-    for config, estimate in estimates.items():
-        binaries.setdefault(config.compiled_fields, {}).setdefault(estimate, []).append(config)
-    limit = _HOPELESS * min(estimates.values())
-    contenders = [Contender(((favourite,),))] if favourite else []
-    for rank, by_estimate in enumerate(binaries.values()):
-        groups = [tuple(group) for group in by_estimate.values()]
+    binaries: dict[object, list[Config]] = {}
+    for config in estimates:
+        binaries.setdefault(config.compiled_fields, []).append(config)
+    limit = HOPELESS * min(estimates.values())
+    contenders = [Contender.alone(favourite)] if favourite else []
+    for rank, leaders in enumerate(binaries.values()):
         if effort != "max":
-            if rank >= _MOST_BINARIES or (rank >= _FEWEST_BINARIES and min(by_estimate) > limit):
+            if rank >= (most or _MOST_BINARIES) or (rank >= _FEWEST_BINARIES and estimates[leaders[0]] > limit):
                 break
-            groups = groups[:_GROUPS_PER_BINARY]
-        contenders.append(Contender(tuple(groups)))
+            leaders = leaders[:_GROUPS_PER_BINARY]
+        contenders.append(Contender(tuple(tuple(leader.variants(op, arch)) for leader in leaders)))
     return contenders

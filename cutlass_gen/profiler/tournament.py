@@ -31,9 +31,13 @@ _SCREENING = Heat(rounds=2, sample=300)
 _QUARTERFINAL = Heat(rounds=5, sample=1000)
 _SEMIFINAL = Heat(rounds=5, sample=1500)
 _FINAL = Heat(rounds=9, sample=12000)
-_QUARTERFINALISTS = 24
-_GROUPS_REFINED = 5
-_FINALISTS = 6
+# Each heat with the number of candidates that enter it. In the semifinal, their variants enter with them.
+_FULL_COURSE = ((_QUARTERFINAL, 24), (_SEMIFINAL, 5), (_FINAL, 6))
+_RIVALS = 3  # These go through the semifinal even where their variants do not.
+_CLEARLY_SLOWER = 1.12
+# A range holds dozens of tournaments.
+_SHORT_FINAL = Heat(rounds=7, sample=2500)
+_SHORT_COURSE = ((_QUARTERFINAL, 6), (_SEMIFINAL, 1), (_SHORT_FINAL, 3))
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Tournament:
         self._passed: dict[Config, Launch] = {}
         self._times: dict[Config, float] = {}
         self._errors: dict[Config, str] = {}
-        self._complete = True
+        self.complete = True
 
     @property
     def has_winner(self) -> bool:
@@ -63,7 +67,7 @@ class Tournament:
 
     def _out_of_time(self) -> bool:
         if self._seconds_left() == 0:
-            self._complete = False
+            self.complete = False
             return True
         return False
 
@@ -86,44 +90,68 @@ class Tournament:
             self._binaries[first.compiled_fields] = Binary(str(entrant.library.result()), entrant.scope)
         except CompileError as error:
             self._errors[first] = str(error)
-            self._complete &= not isinstance(error, CompilerKilledError)
+            self.complete &= not isinstance(error, CompilerKilledError)
             return
         for group in entrant.contender.groups:
-            self._groups[group[0]] = group
+            self._groups.setdefault(group[0], group)
             for config in group if self._effort == "max" else group[:1]:
                 if (self._effort == "first" and self._times) or self._out_of_time():
                     return
                 self._race([config], _SCREENING)
 
-    def decide(self, gpu: str) -> Result:
+    def _run(self, course: Sequence[tuple[Heat, int]], seeded: Sequence[Config] = ()) -> dict[Config, float]:
+        """The times of the last heat. `seeded` candidates enter it unless they are clearly slower."""
         ranking = dict(self._times)
-        heats = ((_QUARTERFINAL, _QUARTERFINALISTS), (_SEMIFINAL, _GROUPS_REFINED), (_FINAL, _FINALISTS))
-        for heat, count in heats:
-            if self._effort == "first" or self._out_of_time():
+        for heat, count in course:
+            if self._effort == "first" or self._out_of_time() or not ranking:
                 break
             runners = self._fastest(ranking, count)
             if heat is _SEMIFINAL:
                 runners = [config for leader in runners for config in self._groups.get(leader, [leader])]
+                runners += self._fastest(ranking, _RIVALS)
+            elif heat is course[-1][0]:
+                close = _CLEARLY_SLOWER * min(ranking.values())
+                runners += [config for config in seeded if self._times.get(config, close) < close]
             ranking = self._race(runners, heat)
-        # The time that won is flattered by luck, so the one reported is taken afresh.
-        for winner in self._fastest(ranking) + self._fastest(self._times):
-            if fresh := self._race([winner], _FINAL):
-                return Result(self._op, gpu, winner, fresh[winner], self._trials(winner), self._effort, self._complete)
+        return ranking
+
+    def _failure(self) -> ProfileError:
         reasons = "".join(f"\n  {count} x {reason}" for reason, count in Counter(self._errors.values()).most_common(5))
-        raise ProfileError(f"{self._op.name}: every candidate failed:{reasons}")
+        return ProfileError(f"{self._op.name}: every candidate failed:{reasons}")
+
+    def decide(self, gpu: str) -> Result:
+        # The time that won is flattered by luck, so the one reported is taken afresh.
+        for winner in self._fastest(self._run(_FULL_COURSE)) + self._fastest(self._times):
+            if fresh := self._race([winner], _FINAL):
+                # The winner is first even if a time from a shorter, noisier heat is lower.
+                timed = (Trial(c, self._times[c]) for c in dict.fromkeys([winner, *self._fastest(self._times)]))
+                return Result(
+                    self._op, gpu, winner, fresh[winner], (*timed, *self.dropped), self._effort, self.complete
+                )
+        raise self._failure()
+
+    def finalists(self, seeded: Sequence[Config]) -> dict[Config, float]:
+        """Times from a short course, for a caller that makes the choice itself."""
+        if times := self._run(_SHORT_COURSE, seeded) or dict(self._times):
+            return times
+        raise self._failure()
+
+    def time_afresh(self, config: Config) -> float:
+        if fresh := self._race([config], _SHORT_FINAL):
+            return fresh[config]
+        raise ProfileError(f"{self._op.name}: {config.label} passed once, then {self._errors[config]}")
+
+    @property
+    def dropped(self) -> list[Trial]:
+        return [Trial(config, error=error) for config, error in self._errors.items()]
 
     @staticmethod
     def _fastest(times: Mapping[Config, float], count: int | None = None) -> list[Config]:
         return sorted(times, key=times.__getitem__)[:count]
 
-    def _trials(self, winner: Config) -> tuple[Trial, ...]:
-        """The winner is first even if a time from a shorter, noisier heat is lower."""
-        timed = [Trial(config, self._times[config]) for config in dict.fromkeys([winner, *self._fastest(self._times)])]
-        return (*timed, *(Trial(config, error=error) for config, error in self._errors.items()))
-
     def _drop(self, config: Config, reason: str) -> None:
         self._errors[config] = reason
-        self._complete &= "OUT_OF_MEMORY" not in reason  # Whatever else filled the GPU may be gone next time.
+        self.complete &= "OUT_OF_MEMORY" not in reason  # Whatever else filled the GPU may be gone next time.
         self._passed.pop(config, None)
         self._times.pop(config, None)
 

@@ -6,20 +6,27 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cutlass_gen.errors import DeviceError, InputError, not_one_of
 from cutlass_gen.runtime import driver, staging
+from cutlass_gen.runtime.fitting import fit
 from cutlass_gen.runtime.frameworks import GENERIC, Framework, framework_of, stream_handle
 from cutlass_gen.runtime.manifest import Export
+from cutlass_gen.runtime.shortcuts import Shortcuts
 from cutlass_gen.runtime.views import View, check_type_and_shape, check_view, contiguous_bytes, protocol_view
 from cutlass_gen.status import STATUSES, WORKSPACE_ALIGNMENT
-from cutlass_gen.tensor import Tensor
 
 if TYPE_CHECKING:
     from cutlass_gen.runtime.module import Module
+
+
+class _Call(NamedTuple):
+    arrays: list[Any]
+    scalars: list[float]
+    sizes: dict[str, Any]  # Those given by name.
 
 
 class Kernel:
@@ -33,6 +40,7 @@ class Kernel:
         self.config = export.config
         self.tuned = export.tuned
         self.workspace_size = export.workspace_size
+        self._shortcuts = Shortcuts(export.op, export.workspace_size)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}: {self.op.summary}; {self.config.label}>"
@@ -44,13 +52,17 @@ class Kernel:
     def __call__(
         self, /, *inputs: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named: Any
     ) -> Any:
-        arrays, scalars = self._bind(inputs, named)
+        if stream is None and (result := self._shortcuts.call(inputs, named, out, workspace)) is not None:
+            return result
+        call = self._bind(inputs, dict(named))
         handle = None if stream is None else stream_handle(stream)
-        if isinstance(arrays[0], np.ndarray):
-            return self._call_with_copies(arrays, scalars, out, workspace, handle or 0)
-        return self._call_in_place(arrays, scalars, out, workspace, handle)
+        if isinstance(call.arrays[0], np.ndarray):
+            return self._call_with_copies(call, out, workspace, handle or 0)
+        result, sizes = self._call_in_place(call, out, workspace, handle)
+        self._shortcuts.remember(inputs, named, out, workspace, sizes, result, self._function)
+        return result
 
-    def _bind(self, inputs: Sequence[Any], named: dict[str, Any]) -> tuple[list[Any], list[float]]:
+    def _bind(self, inputs: Sequence[Any], named: dict[str, Any]) -> _Call:
         positional = self.op.main_inputs
         if len(inputs) > len(positional):
             raise InputError(f"{self.name} takes {', '.join(positional)} by position, and other operands by name")
@@ -60,6 +72,7 @@ class Kernel:
             named[name] = array
         tensors = [tensor.name for tensor in self.op.tensors[:-1]]
         expected = [*tensors, *self.op.scalars]
+        sizes = {dim.name: named.pop(dim.name) for dim in self.op.dims if dim.name in named}
         if unknown := [name for name in named if name not in expected]:
             raise not_one_of("operand", unknown[0], expected)
         if missing := [name for name in expected if named.get(name) is None]:
@@ -67,19 +80,11 @@ class Kernel:
         for name in self.op.scalars:
             if not isinstance(named[name], numbers.Real):
                 raise InputError(f"{name}: expected a number, got {type(named[name]).__name__}")
-        return [named[name] for name in tensors], [float(named[name]) for name in self.op.scalars]
+        return _Call([named[name] for name in tensors], [float(named[name]) for name in self.op.scalars], sizes)
 
-    def _fit(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], list[int]]:
-        """The tensors of this call, and its sizes, from the shapes of its inputs."""
-        if not self.op.call_sizes:
-            return self.op.tensors, []
-        shapes = {tensor.name: found.shape for tensor, found in zip(self.op.tensors, inputs, strict=False)}
-        sizes = {size: (*shapes[source], 0)[0] for size, source in self.op.call_sizes.items()}
-        return [tensor.sized(sizes) for tensor in self.op.tensors], list(sizes.values())
-
-    def _call_in_place(
-        self, arrays: list[Any], scalars: list[float], out: Any, workspace: Any, stream: int | None
-    ) -> Any:
+    def _call_in_place(self, call: _Call, out: Any, workspace: Any, stream: int | None) -> tuple[Any, list[int]]:
+        """The result, and the size arguments that it took."""
+        arrays = call.arrays
         first = arrays[0]
         framework = framework_of(first)
         if out is not None and not framework_of(out).accepts_out:
@@ -95,7 +100,7 @@ class Kernel:
             return owner.view(name, array, stream)
 
         views = [view(tensor.name, array) for tensor, array in zip(self.op.tensors, arrays, strict=False)]
-        tensors, sizes = self._fit(views)
+        tensors, sizes = fit(self.op, [found.shape for found in views], call.sizes)
         result = framework.empty(tensors[-1], first, stream) if out is None else out
         views.append(view("out", result))
         if out is not None and not views[-1].writable:
@@ -107,17 +112,18 @@ class Kernel:
         given = None if workspace is None else view("workspace", workspace)
         with driver.on_device(device):
             pointers = (found.pointer for found in views)
-            self._launch([*pointers, *sizes, *scalars], given, device, framework, first, stream)
-        return result
+            self._launch([*pointers, *sizes, *call.scalars], given, device, framework, first, stream)
+        return result, sizes
 
-    def _call_with_copies(self, arrays: list[Any], scalars: list[float], out: Any, workspace: Any, stream: int) -> Any:
+    def _call_with_copies(self, call: _Call, out: Any, workspace: Any, stream: int) -> Any:
+        arrays = call.arrays
         everything = arrays if out is None else [*arrays, out]
         for tensor, array in zip(self.op.tensors, everything, strict=False):
             if not isinstance(array, np.ndarray | np.generic):
                 raise InputError(
                     f"{tensor.name}: expected a NumPy array like the first input, got {type(array).__name__}"
                 )
-        tensors, sizes = self._fit(arrays)
+        tensors, sizes = fit(self.op, [array.shape for array in arrays], call.sizes)
         for tensor, array in zip(tensors, everything, strict=False):
             check_type_and_shape(tensor, array.dtype.name, array.shape)
         if out is not None and not out.flags.writeable:
@@ -131,9 +137,13 @@ class Kernel:
                 staging.upload(tensor, np.asarray(array), stream)
                 for tensor, array in zip(tensors, arrays, strict=False)
             ]
-            buffers.append(driver.DeviceBuffer(tensors[-1].span_bytes))
+            if self.op.out.counted_by:  # Packed tokens that belong to no sequence stay as they are.
+                initial = np.zeros(tensors[-1].shape, tensors[-1].dtype.numpy) if out is None else out
+                buffers.append(staging.upload(tensors[-1], initial, stream))
+            else:
+                buffers.append(driver.DeviceBuffer(tensors[-1].span_bytes))
             pointers = (buffer.pointer for buffer in buffers)
-            self._launch([*pointers, *sizes, *scalars], given, device, GENERIC, None, stream)
+            self._launch([*pointers, *sizes, *call.scalars], given, device, GENERIC, None, stream)
             result = staging.download(tensors[-1], buffers[-1], stream)
         if out is None:
             return np.ascontiguousarray(result)
@@ -173,7 +183,7 @@ class Kernel:
         prototype = ctypes.CFUNCTYPE(
             ctypes.c_int,
             *[ctypes.c_void_p] * len(self.op.tensors),
-            *[ctypes.c_int64] * len(self.op.call_sizes),
+            *[ctypes.c_int64] * len(self.op.size_parameters),
             *[ctypes.c_float] * len(self.op.scalars),
             ctypes.c_void_p,
             ctypes.c_size_t,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from cutlass_gen import ops
 from cutlass_gen.errors import InputError
 from cutlass_gen.names import module_name
-from cutlass_gen.ops.candidates import read_config
-from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.ops.ranged import AnyConfig
+from cutlass_gen.ops.reading import read_config
 from cutlass_gen.storage import SIGNATURE
 from cutlass_gen.target import Arch, parse_arch
 from cutlass_gen.values import check_format, flag, reading, whole_number
@@ -22,7 +22,7 @@ class Export:
     """One function of the library. Its needs are recorded, since later versions may plan its configuration anew."""
 
     op: Operation
-    config: Config
+    config: AnyConfig
     tuned: bool
     workspace_size: int
     alignments: dict[str, int]
@@ -37,10 +37,7 @@ class Manifest:
     library_digest: str
 
     def to_json(self) -> str:
-        kernels = [
-            vars(export) | {"op": export.op.to_dict(), "alignments": dict(sorted(export.alignments.items()))}
-            for export in self.exports
-        ]
+        kernels = [vars(export) | {"op": export.op.to_dict()} for export in self.exports]
         head = {"origin": SIGNATURE, "format": FORMAT, "name": self.name, "arch": self.arch.name}
         return json.dumps(
             head | {"files": self.files, "library_digest": self.library_digest, "kernels": kernels}, indent=1

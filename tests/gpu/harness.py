@@ -87,22 +87,24 @@ class Library:
     def function(self, name):
         op = self.module[name].op
         function = self.handle[name]
-        types = [ctypes.c_void_p] * len(op.tensors) + [ctypes.c_int64] * len(op.call_sizes)
+        types = [ctypes.c_void_p] * len(op.tensors) + [ctypes.c_int64] * len(op.size_parameters)
         types += [ctypes.c_float] * len(op.scalars)
         function.argtypes = [*types, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
         return function
 
-    def call(self, name, arguments=None):
-        return Call(self.module[name].op, self.function(name), self.module[name].workspace_size, arguments)
+    def call(self, name, arguments=None, sizes=()):
+        return Call(self.module[name].op, self.function(name), self.module[name].workspace_size, arguments, sizes)
 
 
 class Call:
     """One function with its arguments on the device."""
 
-    def __init__(self, op, function, workspace_size, arguments=None):
+    def __init__(self, op, function, workspace_size, arguments, sizes):
+        self.sizes = {dim.name: size for dim, size in zip(op.dims, sizes, strict=True)}
+        op = op.at(sizes)
         self.op, self.function = op, function
         arguments = arguments or random_arguments(op)
-        self.sizes = {size: len(arguments[source]) for size, source in op.call_sizes.items()}
+        self.sizes |= {size: len(arguments[source]) for size, source in op.call_sizes.items()}
         tensors = (tensor.sized(self.sizes) for tensor in op.tensors)
         self.memory = {tensor.name: Guarded(tensor.span_bytes, tensor) for tensor in tensors}
         self.out, self.workspace = self.memory["out"], Guarded(workspace_size)

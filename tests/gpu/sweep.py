@@ -56,7 +56,7 @@ def compiling_sweeps(kinds):
     checkers, probes, units = {}, {}, []
     for kind, (seeds, counts) in kinds.items():
         configs = distinct_binaries(seeds, counts, random.Random(kind))
-        probes[kind] = {config: emitter.candidate_probe(emitter.Entry(seeds[-1], config, HOPPER)) for config in configs}
+        probes[kind] = {config: emitter.candidate_probe(seeds[-1], config, HOPPER) for config in configs}
         checkers[kind] = emitter.checker_probe(seeds[-1])
         units += [Unit(probe.code, config.compile_cost.together) for config, probe in probes[kind].items()]
         units.append(Unit(checkers[kind].code))

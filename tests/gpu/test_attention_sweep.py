@@ -28,7 +28,7 @@ def seeds(fields):
 
 def ragged(fields, chance):
     """Many tiles to a block with very few keys is as likely as the reverse."""
-    batch, kv_heads, group = chance.choice((1, 2, 5, 60)), chance.choice((1, 3)), chance.choice((1, 1, 3, 4, 32))
+    batch, kv_heads, group = chance.choice((1, 2, 5, 60)), chance.choice((1, 3)), chance.choice((1, 1, 3, 4, 32, 71))
     most = 300 if batch * group > 20 else 1500
     seq_q, seq_kv = (chance.randint(1, chance.choice((3, 70, most, most))) for _ in range(2))
     seq_kv = seq_q if fields.get("layout") == "stacked" else -(-seq_kv // 8) * 8 if "bias" in fields else seq_kv
@@ -43,7 +43,7 @@ def reschedule(op, config, chance):
     persistent, counter = chance.choice(((True, True), (True, False), (False, False)))
     return dataclasses.replace(
         config,
-        pack=chance.choice([pack for pack in range(1, op.group + 1) if op.group % pack == 0]),
+        pack=min(op.group, chance.choice((1, 2, 3, 4, 16, 64))),
         splits=chance.choice((1, 1, 1, 2, 11)),
         section=chance.choice((1, 2, 7, 1000)),
         persistent=persistent,

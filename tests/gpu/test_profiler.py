@@ -23,8 +23,11 @@ SABOTAGE = {
     "nvcc failed": "this does not compile;",
 }
 SABOTEURS = """
+#ifndef SABOTEURS
+#define SABOTEURS
 static __global__ void fault(int* nowhere) { *nowhere = 1; }
 static __global__ void spin() { for (int i = 0; i < 30000; ++i) __nanosleep(1000000); }
+#endif
 """
 
 
@@ -38,14 +41,14 @@ def sabotage(monkeypatch, replacements):
     """The first binaries of the search get these bodies in place of their launch."""
     honest, assigned, waiting = emitter.candidate_probe, {}, list(replacements)
 
-    def probe(entry):
-        original = honest(entry)
+    def probe(*arguments):
+        original = honest(*arguments)
         if original.scope not in assigned:
             assigned[original.scope] = waiting.pop(0) if waiting else None
         if (body := assigned[original.scope]) is None:
             return original
         assert LAUNCH in original.code
-        code = original.code.replace(LAUNCH, body).replace(f"}}  // namespace {original.scope}", SABOTEURS + "}")
+        code = original.code.replace(LAUNCH, body).replace("// The profiler's way", SABOTEURS + "//")
         return dataclasses.replace(original, code=code)
 
     monkeypatch.setattr(emitter, "candidate_probe", probe)

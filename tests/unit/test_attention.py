@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
-from cutlass_gen.ops.candidates import legal_config
+from cutlass_gen.ops.reading import legal_config
 from cutlass_gen.target import parse_arch
 from cutlass_gen.workload import parse_inline
 
@@ -110,6 +110,12 @@ def test_every_attention_has_candidates_and_direct_takes_what_it_should(seq_q, s
     assert any(c.backend == "direct" for c in configs) == (arch == 90 and eighths <= 32 and seq_q * seq_kv > 0)
     config = data.draw(st.sampled_from(configs))
     assert legal_config(op, parse_arch(arch), json.loads(json.dumps(config))) == config
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "pack"), [(32, 32, 1), (71, 1, 36)])
+def test_decoding_is_direct_with_any_group(heads, kv_heads, pack):
+    op = cg.Attention(batch=32, seq_q=1, seq_kv=2048, heads=heads, kv_heads=kv_heads, head_dim=128, kv_lengths=True)
+    assert cg.candidates(op, 90)[0].get("pack") == pack
 
 
 def test_decoding_splits_the_keys_and_shares_them_within_a_group():

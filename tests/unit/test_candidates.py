@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
-from cutlass_gen.ops.candidates import legal_config, ranked
+from cutlass_gen.ops.candidates import ranked
+from cutlass_gen.ops.reading import legal_config
 from cutlass_gen.profiler.shortlist import shortlist
 from cutlass_gen.target import HOPPER, parse_arch
 
@@ -80,8 +81,13 @@ def test_a_bad_configuration_is_refused_before_any_source(change, cause):
 def test_a_wider_effort_covers_more():
     estimates = ranked(LAYER, HOPPER)
     default, widest = (
-        [config for contender in shortlist(estimates, effort) for group in contender.groups for config in group]
+        [
+            config
+            for contender in shortlist(LAYER, HOPPER, estimates, effort)
+            for group in contender.groups
+            for config in group
+        ]
         for effort in ("default", "max")
     )
     assert default[0] == next(iter(estimates))
-    assert set(default) < set(widest) == set(estimates)
+    assert set(default) < set(widest) == set(cg.candidates(LAYER, 90))

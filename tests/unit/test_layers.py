@@ -11,6 +11,7 @@ PACKAGE = ROOT / "cutlass_gen"
 LAYERS = (
     {"errors", "status"},
     {"values", "names", "storage"},
+    {"sizes"},
     {"tensor", "target", "arena", "output"},
     {"epilogue"},
     {"ops"},
@@ -18,7 +19,7 @@ LAYERS = (
     {"profiler", "source"},
     {"selection"},
     {"api"},
-    {"__init__"},
+    {"__init__", "torch"},
     {"cli"},
     {"__main__"},
 )

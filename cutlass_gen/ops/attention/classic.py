@@ -38,7 +38,7 @@ class Classic(Config):
         return max(op.head_dim, op.sizes["head_dim_v"]) > self.tile_keys
 
     def _blocks(self, op: Attention) -> int:
-        return op.batch * op.heads * ceil_div(op.seq_q, self.tile_queries)
+        return op.all_query_heads * ceil_div(op.seq_q, self.tile_queries)
 
     @classmethod
     def refusal(cls, op: Attention, arch: Arch) -> str | None:
@@ -68,13 +68,15 @@ class Classic(Config):
         rate = arch.half_macs_per_clock / (16 if _access_width(op, arch) == 1 else op.element_type.bytes**2 / 1.5)
         step = (self.tile_queries + 16) * self.tile_keys * (depth / rate + 0.1) + 300
         clocks = ceil_div(self._blocks(op), arch.multiprocessors) * (steps * step + 1500)
-        return 4 + max(clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
+        # Its loads are short and wait for one another, so they reach only part of the memory's rate.
+        times = (clocks / arch.clocks_per_us, op.bytes_moved / (0.6 * arch.memory_bytes_per_us))
+        return 6 + max(times) + 0.25 * min(times)
 
     def plan(self, op: Attention, arch: Arch) -> Plan:
         width, size = _access_width(op, arch), op.element_type.bytes
         # A float32 output holds its own running sums.
         needs_accumulator = self._is_wide(op) and op.element_type != FLOAT32
-        outputs = op.batch * op.seq_q * op.heads * op.sizes["head_dim_v"]
+        outputs = op.all_query_heads * op.seq_q * op.sizes["head_dim_v"]
         return Plan(
             constants={
                 "arch_tag": "Sm50" if width == 1 else "Sm75" if arch.capability < 80 else "Sm80",

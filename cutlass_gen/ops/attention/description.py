@@ -1,6 +1,5 @@
 """Describes attention: out = softmax(scale * q k^T + bias) v, over the keys that each query may see."""
 
-import dataclasses
 import numbers
 import re
 import sys
@@ -14,13 +13,14 @@ from numpy.typing import NDArray
 from cutlass_gen.errors import InputError
 from cutlass_gen.ops.attention.reference import attend
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.status import MAX_CALL_SIZE
+from cutlass_gen.sizes import Size, describe, read_size
 from cutlass_gen.tensor import BFLOAT16, DTYPES, FLOAT16, FLOAT32, INT32, DType, Tensor, dtype_named
 from cutlass_gen.values import flag, one_of, whole_number
 
 MAX_SIZE = 2**29  # Kernels add lengths and a window in 32 bits.
 MAX_WIDTH = 512
 _MAX_STRIDE = 2**40
+_TYPICAL_TOKENS = 2**16
 # Past this, softmax already picks the largest score, and products would overflow float32.
 _LARGEST_SCALE = 1e25
 
@@ -47,10 +47,12 @@ class Attention(Operation):
 
     kind: ClassVar[str] = "attention"
     family: ClassVar[str] = "attention"
+    ranged_fields: ClassVar[tuple[str, ...]] = ("batch", "seq_q", "seq_kv")
+    largest_size: ClassVar[int] = MAX_SIZE
 
-    batch: int
-    seq_q: int
-    seq_kv: int | None = None
+    batch: Size
+    seq_q: Size
+    seq_kv: Size = None
     heads: int
     head_dim: int
     kv_heads: int | None = None
@@ -74,26 +76,24 @@ class Attention(Operation):
         self._check_layout()
         self._check_mask()
         self._check_scores()
-        _ = self.tensors  # Refuses what 64 bits cannot address.
+        self._check_dims()  # Also refuses tensors that 64 bits cannot address.
 
     def _check_sizes(self) -> None:
+        self._set("seq_q", read_size("seq_q", self.seq_q, MAX_SIZE))  # So that seq_kv's default is the same size.
         for field, default in (("seq_kv", self.seq_q), ("kv_heads", self.heads), ("head_dim_v", self.head_dim)):
             if getattr(self, field) is None:
                 self._set(field, default)
-        for fields, lowest, highest in (
-            (("batch", "seq_q", "seq_kv"), 0, MAX_SIZE),
-            (("heads", "kv_heads"), 1, MAX_SIZE),
-            (("head_dim", "head_dim_v"), 1, MAX_WIDTH),
-        ):
-            for field in fields:
-                self._set(field, whole_number(field, getattr(self, field), lowest, highest))
+        self._read_sizes(MAX_SIZE)
+        for field in ("heads", "kv_heads", "head_dim", "head_dim_v"):
+            self._set(field, whole_number(field, getattr(self, field), 1, MAX_WIDTH if "dim" in field else MAX_SIZE))
+        flag("varlen", self.varlen)
         if self.heads % self.sizes["kv_heads"]:
             raise InputError(f"kv_heads: {self.kv_heads} does not divide the {self.heads} heads")
 
     def _check_layout(self) -> None:
         one_of("layout", self.layout, ("bshd", "bhsd", "stacked"))
         flag("kv_lengths", self.kv_lengths)
-        if flag("varlen", self.varlen) and self.layout == "bhsd":
+        if self.varlen and self.layout == "bhsd":
             raise InputError("layout: with varlen, tensors are [tokens, heads, dim]; use 'bshd' or 'stacked'")
         if self.is_stacked and self.seq_kv != self.seq_q:
             raise InputError(f"seq_kv: a stacked tensor has one length, and seq_q is {self.seq_q}")
@@ -142,6 +142,10 @@ class Attention(Operation):
         return self.varlen or self.kv_lengths
 
     @property
+    def all_query_heads(self) -> int:
+        return self.sizes["batch"] * self.heads
+
+    @property
     def group(self) -> int:
         """Query heads for each key head."""
         return self.heads // self.sizes["kv_heads"]
@@ -178,12 +182,16 @@ class Attention(Operation):
             places[role] = Heads(width, 0 if self.varlen else batch, head, token, start)
         return places
 
+    def _most_tokens(self, length: Size) -> int:
+        """What packed tensors are tuned with. Bounds are often far above any real total, and a call may have more."""
+        return min(self._at_largest(self.batch * length), self._at_largest(length) + _TYPICAL_TOKENS)
+
     def _tensor(self, name: str) -> Tensor:
         role = "q" if name == "qkv" else name
         place, (tokens, heads, width) = self.places[role], self._extents(role)
         inner = [(self._token_length(role), 1)] if name == "qkv" else [(heads, place.head_stride), (width, 1)]
         if self.varlen:
-            axes = [(min(self.batch * tokens, MAX_CALL_SIZE), place.token_stride), *inner]
+            axes = [(self._most_tokens(tokens), place.token_stride), *inner]
         else:
             axes = [(self.batch, place.batch_stride), *inner]
             axes.insert(2 if self.layout == "bhsd" else 1, (tokens, place.token_stride))
@@ -195,7 +203,7 @@ class Attention(Operation):
     def bias_tensor(self) -> Tensor | None:
         if self.bias is None:
             return None
-        extents = zip("bhqk", (self.batch, self.heads, self.seq_q, self.sizes["seq_kv"]), strict=True)
+        extents = zip("bhqk", (self.batch, self.heads, self.seq_q, self.seq_kv), strict=True)
         return Tensor.packed("bias", self.element_type, tuple(n if axis in self.bias else 1 for axis, n in extents))
 
     @cached_property
@@ -220,7 +228,7 @@ class Attention(Operation):
         fields = ("batch", "seq_q", "seq_kv", "heads", "kv_heads", "head_dim", "head_dim_v")
         sizes = {field: getattr(self, field) for field in (*fields, *["window"] * (self.window is not None))}
         if self.varlen:
-            sizes |= {f"total_{side}": min(self.batch * sizes[f"seq_{side}"], MAX_CALL_SIZE) for side in ("q", "kv")}
+            sizes |= {f"total_{side}": self._most_tokens(sizes[f"seq_{side}"]) for side in ("q", "kv")}
         return sizes
 
     @cached_property
@@ -228,12 +236,12 @@ class Attention(Operation):
         strides = {
             f"{role}_{field}": value
             for role, place in self.places.items()
-            for field, value in dataclasses.asdict(place).items()
+            for field, value in vars(place).items()
             if field != "width" and (field != "start" or (self.is_stacked and role != "out"))
         }
         if bias := self.bias_tensor:
             axes = zip(("batch", "head", "query", "key"), bias.shape, bias.strides, strict=True)
-            strides |= {f"bias_{axis}_stride": stride if extent > 1 else 0 for axis, extent, stride in axes}
+            strides |= {f"bias_{axis}_stride": 0 if extent == 1 else stride for axis, extent, stride in axes}
         return strides
 
     @property
@@ -259,7 +267,7 @@ class Attention(Operation):
 
         shift = keys - self.seq_q if self.causal == "bottom_right" else 0
         pairs = pairs_up_to(shift if self.causal else keys) - (pairs_up_to(shift - self.window) if self.window else 0)
-        return 2 * self.batch * self.heads * pairs * (self.head_dim + self.sizes["head_dim_v"])
+        return 2 * self.all_query_heads * pairs * (self.head_dim + self.sizes["head_dim_v"])
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -269,7 +277,7 @@ class Attention(Operation):
 
     @property
     def summary(self) -> str:
-        sizes = [f"{name}={size}" for name, size in self.sizes.items() if name not in self.call_sizes]
+        sizes = [describe(name, size) for name, size in self.sizes.items() if name not in self.call_sizes]
         traits = (
             self.scale is not None and f"scale={self.scale}",
             self.causal and f"causal {self.causal}",
@@ -280,14 +288,18 @@ class Attention(Operation):
         return ", ".join([*sizes, self.dtype, self.layout, *(trait for trait in traits if trait)])
 
     def sample_indices(self, random: np.random.Generator) -> dict[str, NDArray[np.int32]]:
-        """Lengths are spread evenly, and one sequence has the full length."""
-        shares = random.permutation(np.append(random.random(max(0, self.batch - 1)), 1))[: self.batch]
-        queries, keys = (np.rint(shares * self.sizes[size]) for size in ("seq_q", "seq_kv"))
-        samples = {"lengths_kv": keys} if self.kv_lengths else {}
-        if self.varlen:
-            slots = np.full(self.batch, self.sizes["seq_kv"]) if self.kv_lengths and not self.is_stacked else keys
-            samples |= {"offsets_q": np.append(0, queries.cumsum()), "offsets_kv": np.append(0, slots.cumsum())}
-        return {name: values.clip(0, MAX_CALL_SIZE).astype(np.int32) for name, values in samples.items()}
+        """One sequence has the full length. The others are spread evenly up to it, or as far as the tokens go."""
+        shares, place = random.random(self.batch), random.integers(max(1, self.batch))
+
+        def lengths(side: str) -> NDArray[Any]:
+            longest = self.sizes[f"seq_{side}"]
+            spare = (self.sizes[f"total_{side}"] - longest) // max(1, self.batch - 1) if self.varlen else longest
+            return np.where(np.arange(self.batch) == place, longest, np.ceil(shares * min(longest, spare)))
+
+        samples = {f"offsets_{side}": np.append(0, lengths(side).cumsum()) for side in ("q", "kv") if self.varlen}
+        if self.kv_lengths:
+            samples["lengths_kv"] = np.ceil(lengths("kv") * 0.9) if self.varlen else lengths("kv")
+        return {name: values.astype(np.int32) for name, values in samples.items()}
 
     def reference(self, **arguments: Any) -> NDArray[Any]:
         return attend(self, arguments)

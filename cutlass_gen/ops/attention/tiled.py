@@ -82,6 +82,10 @@ class Tiled(Config):
             return 0
         return self.warpgroups * MMA_ROWS if "q" in str(op.bias) else _SHORT_BIAS_ROWS
 
+    def _widest_pack(self, op: Attention) -> int:
+        rows_for_heads = self._bias_rows(op) if "h" in (op.bias or "") else 0
+        return min(op.group, MMA_ROWS, rows_for_heads or MMA_ROWS)
+
     def _shared_memory(self, op: Attention) -> Arena:
         slots = self.warpgroups * self.query_stages
         lines = {
@@ -97,12 +101,16 @@ class Tiled(Config):
     def _rows(self, op: Attention) -> int:
         return ceil_div(op.seq_q, self.tile_queries)
 
+    def _packs(self, op: Attention) -> int:
+        return op.all_query_heads // op.group * ceil_div(op.group, self.pack)
+
     def _tiles(self, op: Attention) -> int:
-        return op.batch * op.heads // self.pack * self._rows(op) * self.splits
+        return self._packs(op) * self._rows(op) * self.splits
 
     def _partial_bytes(self, op: Attention) -> int:
         """Each split keeps, for each row, its float32 sums, its highest score and its total weight."""
-        return (self.splits > 1) * self.splits * op.batch * op.seq_q * op.heads * 4 * (op.sizes["head_dim_v"] + 2)
+        rows = op.all_query_heads * op.sizes["seq_q"]
+        return (self.splits > 1) * self.splits * rows * 4 * (op.sizes["head_dim_v"] + 2)
 
     @classmethod
     def refusal(cls, op: Attention, arch: Arch) -> str | None:
@@ -115,8 +123,8 @@ class Tiled(Config):
         for role, place in op.places.items():
             if reason := hopper.stride_refusal(role, (2 * offset for offset in place.offsets)):
                 return reason
-        if op.bias_tensor and op.bias_tensor.span_bytes >= hopper.TMA_STRIDE_LIMIT:
-            return "needs a bias of under 2^40 bytes"
+        if op.bias_tensor and max(op.bias_tensor.byte_strides) >= hopper.TMA_STRIDE_LIMIT:
+            return "needs the strides of bias to be under 2^40 bytes"
         return None
 
     @classmethod
@@ -151,11 +159,10 @@ class Tiled(Config):
                 yield config
 
     def _schedules(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
-        packs = (dataclasses.replace(self, pack=pack) for pack in range(min(op.group, MMA_ROWS), 0, -1))
-        widest = next((config for config in packs if config.flaw(op, arch) is None), self)
+        widest = dataclasses.replace(self, pack=ceil_div(op.group, ceil_div(op.group, self._widest_pack(op))))
         for packed in dict.fromkeys((widest, self)) if op.seq_q > MMA_ROWS else (widest,):
             for splits in packed._split_counts(op, arch):
-                yield from dataclasses.replace(packed, splits=splits)._orders(op, arch)
+                yield next(dataclasses.replace(packed, splits=splits).variants(op, arch))
 
     def _split_counts(self, op: Attention, arch: Arch) -> list[int]:
         """Those that fill whole waves. Only a few waves' worth, which also bounds the workspace."""
@@ -163,23 +170,21 @@ class Tiled(Config):
         waves = (1, 2, 4, 8) if op.is_ragged else (1, 2, 3)
         return sorted({1} | {max(1, min(most, count * arch.multiprocessors // self._tiles(op))) for count in waves})
 
-    def _orders(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
-        dealings = [{}, {"persistent": False}]
-        sections = [1]
+    def variants(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+        fixed, counted, unbound = (True, False), (True, True), (False, False)
+        dealings, sections = [fixed, unbound], [1]
         if self._tiles(op) <= arch.multiprocessors:
-            dealings = [{}]
+            dealings = [fixed]
         elif op.causal or op.is_ragged:
-            dealings.insert(0, {"counter": True})
+            dealings.insert(0, counted)
         if op.causal and self._rows(op) > 1 and len(dealings) > 1:
             bytes_each = 2 * op.sizes["seq_kv"] * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
-            heads = op.batch * op.heads // self.pack
+            heads = self._packs(op)
             fitting = (max(1, round(megabytes * 2**20 / bytes_each)) for megabytes in (12, 4, 28))
             sections = [*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1]
-        configs = [
-            dataclasses.replace(self, section=section, **dealing)
-            for dealing, section in itertools.product(dealings, dict.fromkeys(sections))
-        ]
-        return iter([*configs, dataclasses.replace(configs[0], overlap=False)])
+        orders = [(*dealing, section, True) for dealing in dealings for section in dict.fromkeys(sections)]
+        for persistent, counter, section, overlap in (*orders, (*dealings[0], sections[0], False)):
+            yield dataclasses.replace(self, persistent=persistent, counter=counter, section=section, overlap=overlap)
 
     def flaw(self, op: Attention, arch: Arch) -> str | None:
         if self.warpgroups not in _REGISTERS or self.tile_keys not in _TILE_KEYS:
@@ -191,10 +196,8 @@ class Tiled(Config):
         # One tile's keys are in use while the previous one's values are.
         if self.stages < 2 or self._shared_memory(op).size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
-        if not 1 <= self.pack <= MMA_ROWS or op.group % self.pack:
-            return f"needs a pack of up to {MMA_ROWS} that divides the {op.group} query heads of a group"
-        if "h" in (op.bias or "") and 0 < self._bias_rows(op) < self.pack:
-            return f"needs a pack of up to {_SHORT_BIAS_ROWS} for this bias"
+        if not 1 <= self.pack <= self._widest_pack(op):
+            return f"needs a pack from 1 to {self._widest_pack(op)}"
         if self.splits < 1 or self.section < 1 or (self.counter and not self.persistent):
             return "needs splits and a section of at least 1, and persistent blocks for a counter"
         if self._tiles(op) > MAX_BLOCKS // 2 or self._partial_bytes(op) > MAX_BLOCKS:

@@ -83,7 +83,7 @@ class Classic(Config):
         return self.stages * (self.tile_m + self.tile_n) * self.tile_k * op.input_type.bytes
 
     def _blocks(self, op: Matmul) -> int:
-        return op.batches * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
+        return op.sizes["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
 
     def _workspace_size(self, op: Matmul) -> int:
         return 0 if self.splits == 1 else self.splits * op.out.size * op.sum_type.bytes

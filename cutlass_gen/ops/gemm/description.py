@@ -1,6 +1,7 @@
 """Describes a GEMM: out[m, n] = epilogue(sum over k of a[m, k] * b[k, n])."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,12 @@ from cutlass_gen.epilogue.binding import Epilogue, Operand, bind
 from cutlass_gen.epilogue.expression import evaluate
 from cutlass_gen.errors import InputError
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.sizes import Dim, Size, describe
 from cutlass_gen.tensor import BFLOAT16, DTYPES, FLOAT16, FLOAT32, INT8, INT32, DType, Tensor, dtype_named
 from cutlass_gen.values import FrozenDict, flag, one_of, whole_number
 
 MAX_SIZE = 2**31 - 1
+MAX_TMA_SIZE = MAX_SIZE - 1024  # A tile's far edge must still be a 32-bit coordinate.
 MAX_STRIDE = 2**62
 _FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
 
@@ -26,11 +29,12 @@ class Matmul(Operation):
     """What Gemm and GemmBatched share. Kernels see a Gemm as a batch of one."""
 
     family: ClassVar[str] = "gemm"
+    largest_size: ClassVar[int] = MAX_TMA_SIZE
     axes: ClassVar[str]
 
-    m: int
-    n: int
-    k: int
+    m: Size
+    n: Size
+    k: Size
     dtype: str = "float16"
     out_dtype: str | None = None
     math: str | None = None
@@ -45,8 +49,7 @@ class Matmul(Operation):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_types()
-        for field in ("m", "n", "k"):
-            self._set(field, whole_number(field, getattr(self, field), 0, MAX_SIZE))
+        self._read_sizes(MAX_SIZE)
         for field in ("transpose_a", "transpose_b"):
             flag(field, getattr(self, field))
         for field, (_, row) in zip(("lda", "ldb", "ldd"), self._matrix_shapes, strict=True):
@@ -55,7 +58,7 @@ class Matmul(Operation):
             if not isinstance(self.operands, Mapping) or not all(isinstance(v, str) for v in self.operands.values()):
                 raise InputError(f"operands: expected names and axes such as {{'scale': 'm'}}, got {self.operands!r}")
             self._set("operands", FrozenDict(self.operands) or None)
-        _ = self.tensors  # Binds the epilogue, so that its errors are raised here.
+        self._check_dims()  # Also binds the epilogue, so that its errors are raised here.
 
     def _check_types(self) -> None:
         inputs = dtype_named("dtype", self.dtype, (*_FLOATS, INT8))
@@ -67,9 +70,11 @@ class Matmul(Operation):
         if self.math is not None and inputs != FLOAT32:
             raise InputError(f"math: {self.math!r} applies to float32 inputs, not {self.dtype}")
 
-    def _check_stride(self, field: str, lowest: int) -> None:
+    def _check_stride(self, field: str, lowest: Size) -> None:
         if (stride := getattr(self, field)) is not None:
-            self._set(field, whole_number(field, stride, lowest, MAX_STRIDE))
+            if isinstance(lowest, Dim) and lowest.high is None:
+                raise InputError(f"{field}: a fixed stride needs a bound on {lowest.name}; give it a range, not ?")
+            self._set(field, whole_number(field, stride, self._at_largest(lowest), MAX_STRIDE))
 
     @property
     def input_type(self) -> DType:
@@ -88,7 +93,7 @@ class Matmul(Operation):
         return bind(self.epilogue, self.operands or {}, axes=self.axes, inputs=self.input_type, output=self.output_type)
 
     @property
-    def batches(self) -> int:
+    def batches(self) -> Size:
         return 1
 
     @property
@@ -139,13 +144,13 @@ class Matmul(Operation):
         matrices = dict(zip("abd", self.matrices, strict=True))
         rows = {f"ld{letter}": matrix.strides[-2] for letter, matrix in matrices.items()}
         return rows | {
-            f"batch_stride_{letter}": matrix.strides[0] if len(matrix.shape) == 3 and self.batches > 1 else 0
+            f"batch_stride_{letter}": matrix.strides[0] if len(matrix.shape) == 3 and self.batches != 1 else 0
             for letter, matrix in matrices.items()
         }
 
     @property
     def flops(self) -> int:
-        return 2 * self.batches * self.m * self.n * self.k
+        return 2 * math.prod(self.sizes.values())
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -155,7 +160,7 @@ class Matmul(Operation):
 
     @property
     def summary(self) -> str:
-        sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items() if hasattr(self, name))
+        sizes = ", ".join(describe(name, size) for name, size in self.sizes.items() if hasattr(self, name))
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype} to {self.out_dtype}"
         return f"{sizes}, {types}{f' ({self.math})' if self.math else ''}, out = {self.fused.text}"
 
@@ -186,6 +191,7 @@ class Gemm(Matmul):
 
     kind: ClassVar[str] = "gemm"
     axes: ClassVar[str] = "mn"
+    ranged_fields: ClassVar[tuple[str, ...]] = ("m", "n", "k")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,15 +200,16 @@ class GemmBatched(Matmul):
 
     kind: ClassVar[str] = "gemm_batched"
     axes: ClassVar[str] = "bmn"
+    ranged_fields: ClassVar[tuple[str, ...]] = ("batch", "m", "n", "k")
 
-    batch: int
+    batch: Size
     batch_stride_a: int | None = None
     batch_stride_b: int | None = None
     batch_stride_d: int | None = None
     broadcast: str | None = None
 
     def __post_init__(self) -> None:
-        self._set("batch", whole_number("batch", self.batch, 0, MAX_SIZE))
+        self._read_sizes(MAX_SIZE)
         for field in ("batch_stride_a", "batch_stride_b", "batch_stride_d"):
             self._check_stride(field, lowest=0)
         if self.broadcast is not None:
@@ -214,16 +221,16 @@ class GemmBatched(Matmul):
 
     def _check_outputs_are_distinct(self) -> None:
         """Matrices may follow one another or, like attention heads, interleave their rows."""
-        if self.batch < 2 or self.out.size == 0:
+        batch, m, n, step, row, _ = map(self._at_largest, (*self.out.shape, *self.out.strides))
+        if batch < 2 or m * n == 0:
             return
-        step, row, _ = self.out.strides
-        follow = step >= (self.m - 1) * row + self.n
-        interleave = step >= self.n and row >= (self.batch - 1) * step + self.n
+        follow = step >= (m - 1) * row + n
+        interleave = step >= n and row >= (batch - 1) * step + n
         if not (follow or interleave):
             raise InputError(f"batch_stride_d: with {step}, and a row stride of {row}, the outputs overlap")
 
     @property
-    def batches(self) -> int:
+    def batches(self) -> Size:
         return self.batch
 
     def _with_batch_axis(self, matrix: Tensor) -> Tensor:

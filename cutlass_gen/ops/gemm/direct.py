@@ -1,7 +1,7 @@
 """What the two `direct` forms share."""
 
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.gemm.description import MAX_SIZE, Matmul
+from cutlass_gen.ops.gemm.description import MAX_TMA_SIZE, Matmul
 from cutlass_gen.target import Arch
 from cutlass_gen.tensor import Tensor
 
@@ -18,9 +18,9 @@ def start_label(overlap: bool, prefetch: int) -> str:
 def tma_refusal(op: Matmul, arch: Arch, matrices: tuple[Tensor, ...]) -> str | None:
     if reason := hopper.refusal(arch, op.input_type):
         return reason
-    # A tensor map has no empty axis, and a tile's far edge must still be a 32-bit coordinate.
-    if not all(0 < size <= MAX_SIZE - 1024 for size in op.sizes.values()):
-        return f"needs every size to be from 1 to {MAX_SIZE - 1024}"
+    # A tensor map has no empty axis.
+    if not all(0 < size <= MAX_TMA_SIZE for size in op.sizes.values()):
+        return f"needs every size to be from 1 to {MAX_TMA_SIZE}"
     return next(
         filter(None, (hopper.stride_refusal(matrix.name, matrix.byte_strides[:-1]) for matrix in matrices)), None
     )

@@ -54,7 +54,7 @@ class Swapped(Config):
         return _shared_memory(self.tile_m, self.tile_n, self.stages)
 
     def _blocks(self, op: Matmul) -> int:
-        return op.batches * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
+        return op.sizes["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
 
     @classmethod
     def refusal(cls, op: Matmul, arch: Arch) -> str | None:
@@ -74,8 +74,10 @@ class Swapped(Config):
             for splits in _SPLITS:
                 # Splitting a problem that already fills the GPU several times over only adds work.
                 if splits == 1 or shape._blocks(op) * splits <= 4 * arch.multiprocessors:
-                    for overlap, prefetch in direct.STARTS:
-                        yield dataclasses.replace(shape, splits=splits, overlap=overlap, prefetch=prefetch)
+                    yield next(dataclasses.replace(shape, splits=splits).variants(op, arch))
+
+    def variants(self, op: Matmul, arch: Arch) -> Iterator[Self]:
+        return (dataclasses.replace(self, overlap=overlap, prefetch=prefetch) for overlap, prefetch in direct.STARTS)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:
         # The narrowest swizzle that a transposed operand can use holds 16 elements.

@@ -70,14 +70,14 @@ class Tiled(Config):
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
 
     def _tiles(self, op: Matmul) -> int:
-        return op.batches * math.prod(self._cluster_grid(op)) * self.cluster_m * self.cluster_n
+        return op.sizes["batch"] * math.prod(self._cluster_grid(op)) * self.cluster_m * self.cluster_n
 
     @classmethod
     def refusal(cls, op: Matmul, arch: Arch) -> str | None:
         if reason := direct.tma_refusal(op, arch, op.matrices):
             return reason
         # The copy engine clips a store only at whole 16 bytes, so it would write into the gap after a ragged row.
-        if op.out.row_bytes % hopper.TMA_ALIGNMENT:
+        if op.n * op.output_type.bytes % hopper.TMA_ALIGNMENT:
             return f"needs the rows of out to be a multiple of {hopper.TMA_ALIGNMENT} bytes long"
         return None
 
@@ -90,7 +90,7 @@ class Tiled(Config):
             shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store)
             if shape.flaw(op, arch) is None and shape._suits(op, arch):
                 for config in shape._pipelines(op, arch):
-                    yield from config._schedules(op, arch)
+                    yield next(config.variants(op, arch))
 
     def _suits(self, op: Matmul, arch: Arch) -> bool:
         # A tile or cluster that is half outside the matrix multiplies zeros.
@@ -114,7 +114,7 @@ class Tiled(Config):
         if self.store_bytes == LINE_BYTES and len(wide) <= 2 and len(narrow := depths(LINE_BYTES // 2)) > len(wide):
             yield narrow[0]
 
-    def _schedules(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
+    def variants(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
         rows, _ = self._cluster_grid(op)
         # One wave of tiles reads the fewest bytes when it covers a square of the output.
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))

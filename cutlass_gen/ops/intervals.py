@@ -1,0 +1,141 @@
+"""Cuts ranges into intervals, and gives each a configuration while keeping the kernels few."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from cutlass_gen.errors import InputError
+from cutlass_gen.ops.candidates import backends, ranked, usable_forms, with_variants
+from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.operation import TYPICAL_LIMIT, Operation
+from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd_sizes, workspace_up_to
+from cutlass_gen.sizes import Dim
+from cutlass_gen.target import Arch
+
+# Steps to a doubling, and the smallest step past 128. Times jump where a size needs another tile, so finer steps would
+# find nothing.
+FINE, COARSE = 8, 1
+_SMALLEST_STEP = 64
+_MOST_INTERVALS = {FINE: 64, COARSE: 24}
+_GUESS_TOLERANCE = 1.1  # The cost models cannot tell closer candidates apart.
+
+
+def _ladder(op: Operation, dim: Dim, density: int) -> list[int]:
+    """Upper ends of intervals."""
+    # Each member of a batch brings tiles of its own, so there even the smallest sizes differ.
+    rungs = [1 if dim == getattr(op, "batch", None) else 8]
+    while (last := rungs[-1]) < (dim.high or TYPICAL_LIMIT):
+        octave = 1 << last.bit_length() - 1
+        smallest = _SMALLEST_STEP if last >= 2 * _SMALLEST_STEP else max(min(octave, 16), octave // 2)
+        rungs.append(last + max(smallest, octave // density))
+    return [*(rung for rung in rungs[:-1] if rung >= dim.low), dim.high or op.largest_size]
+
+
+def intervals(op: Operation, density: int) -> list[Sizes]:
+    """Upper corners, in an order in which the first that covers some sizes is also the tightest."""
+    ladders = [_ladder(op, dim, density if len(op.dims) == 1 else COARSE) for dim in op.dims]
+    while math.prod(map(len, ladders)) > _MOST_INTERVALS[density]:
+        longest = max(reversed(ladders), key=len)
+        longest[:] = longest[::-2][::-1]
+    return list(itertools.product(*ladders))
+
+
+def estimates_within(op: Operation, upper: Sizes, arch: Arch, backend: str | None) -> dict[Config, float]:
+    """Candidates for one interval, best first. Where `backend` cannot take it, the others may."""
+    fixed = op.at(op.typical_sizes(upper))
+    estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None)
+    bounded = {c: estimate for c, estimate in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}
+    if not bounded:
+        raise _needs_range(op)
+    return bounded
+
+
+def _needs_range(op: Operation) -> InputError:
+    names = ", ".join(dim.name for dim in op.dims)
+    return InputError(f"{names}: the workspace of {op.name} grows with its sizes; give a range such as 1..8192, not ?")
+
+
+@dataclass
+class Choices:
+    """The configurations chosen so far, interval by interval."""
+
+    op: Operation
+    arch: Arch
+    backend: str | None
+    pairs: list[tuple[Sizes, Config]] = field(default_factory=list)
+
+    def usable_in(self, upper: Sizes) -> Iterator[Config]:
+        """Earlier choices that could serve this interval too."""
+        fixed = self.op.at(self.op.typical_sizes(upper))
+        for config in dict.fromkeys(config for _, config in reversed(self.pairs)):
+            is_legal = not (config.refusal(fixed, self.arch) or config.flaw(fixed, self.arch))
+            if is_legal and workspace_up_to(self.op, upper, config, self.arch) is not None:
+                yield config
+
+    def choose(self, upper: Sizes, times: Mapping[Config, float], tolerance: float) -> Config:
+        """The fastest, except that a new kernel must win by `tolerance`, and a new interval by half as much."""
+        kernels = {config.compiled_fields for _, config in self.pairs}
+        previous = self.pairs[-1][1] if self.pairs else None
+
+        def cost(config: Config) -> float:
+            novelty = 0 if config == previous else 0.5 if config.compiled_fields in kernels else 1
+            return times[config] * math.pow(tolerance, novelty)
+
+        self.pairs.append((upper, min(times, key=cost)))
+        return self.pairs[-1][1]
+
+    def guess(self, upper: Sizes) -> None:
+        fixed = self.op.at(self.op.typical_sizes(upper))
+        earlier = {config: config.estimate(fixed, self.arch) for config in self.usable_in(upper)}
+        self.choose(upper, estimates_within(self.op, upper, self.arch, self.backend) | earlier, _GUESS_TOLERANCE)
+
+    def finish(self) -> RangedConfig:
+        """Joins neighbours that agree, and adds a kernel for the sizes that none of the chosen takes."""
+        pairs = [
+            (upper, config)
+            for (upper, config), following in zip(self.pairs, [*self.pairs[1:], None], strict=True)
+            if following is None or (following[0][:-1], following[1]) != (upper[:-1], config)
+        ]
+        if not self.takes_everything(*pairs[-1]):
+            pairs.append((self.op.largest_sizes, self.fallback()))
+        return RangedConfig.of(pairs)
+
+    def fallback(self) -> Config:
+        largest = self.op.largest_sizes
+        odd = ranked(self.op.at(odd_sizes(self.op, largest)), self.arch)
+        for config in sorted(odd, key=lambda config: self.backend not in (None, config.backend)):
+            if self.takes_everything(largest, config):
+                return config
+        raise _needs_range(self.op)
+
+    def takes_everything(self, upper: Sizes, config: Config) -> bool:
+        return any(case.takes_everything(self.op) for case in cases_of(self.op, upper, config, self.arch))
+
+
+def best_guess(op: Operation, arch: Arch, backend: str | None) -> AnyConfig:
+    """What the cost models choose, for any operation."""
+    if not op.dims:
+        return next(iter(ranked(op, arch, backend)))
+    choices = Choices(op, arch, backend)
+    for upper in intervals(op, COARSE):
+        choices.guess(upper)
+    return choices.finish()
+
+
+def over_whole_range(op: Operation, config: Config, arch: Arch) -> RangedConfig:
+    return Choices(op, arch, config.backend, [(op.largest_sizes, config)]).finish()
+
+
+def every_candidate(op: Operation, arch: Arch, backend: str | None) -> dict[AnyConfig, float]:
+    """With their estimates. For ranges: the best guess, then each that suits the largest sizes, used throughout."""
+    if not op.dims:
+        return dict(with_variants(op, arch, ranked(op, arch, backend)).items())
+    usable_forms(op, arch, backend)
+    estimates = estimates_within(op, op.largest_sizes, arch, backend)
+    fallback = Choices(op, arch, backend).fallback()
+    found = {best_guess(op, arch, backend): min(estimates.values())}
+    for config, estimate in estimates.items():
+        needs_help = not Choices(op, arch, backend).takes_everything(op.largest_sizes, config)
+        found.setdefault(RangedConfig.of((op.largest_sizes, c) for c in [config, *[fallback] * needs_help]), estimate)
+    return found

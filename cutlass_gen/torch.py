@@ -1,0 +1,141 @@
+"""Kernels as PyTorch operators, for inference under torch.compile and CUDA graphs."""
+
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from cutlass_gen.api import build
+from cutlass_gen.epilogue.expression import parse, walk
+from cutlass_gen.errors import Error, InputError
+from cutlass_gen.ops.gemm.description import Gemm
+from cutlass_gen.runtime.fitting import fit, sizes_from_shapes
+from cutlass_gen.runtime.kernel import Kernel
+from cutlass_gen.sizes import Dim, evaluate, read_size
+from cutlass_gen.storage import digest
+
+try:
+    import torch
+except ImportError as missing:
+    raise Error('cg.torch needs PyTorch: pip install ".[torch]"') from missing
+
+__all__ = ["Linear", "register"]
+
+_NAMESPACE = "cutlass_gen"
+_REGISTERED: dict[str, Any] = {}
+_LOCK = threading.Lock()
+
+
+def _run(kernel: Kernel, arguments: dict[str, Any]) -> Any:
+    """Like PyTorch's own operators, this copies inputs whose layout it cannot use."""
+    op = kernel.op
+
+    def call(arguments: dict[str, Any]) -> Any:
+        named = dict(arguments)
+        return kernel(*(named.pop(name) for name in op.main_inputs), **named)
+
+    try:
+        return call(arguments)
+    except InputError:
+        inputs = [arguments[tensor.name] for tensor in op.tensors[:-1]]
+        for tensor, given in zip(fit(op, [given.shape for given in inputs], {})[0], inputs, strict=False):
+            if given.shape == tensor.shape and (given.stride() != tensor.strides or given.data_ptr() % 16):
+                arguments[tensor.name] = given.new_empty_strided(tensor.shape, tensor.strides).copy_(given)
+    return call(arguments)
+
+
+def _define(name: str, kernel: Kernel) -> Any:
+    op = kernel.op
+    types = {tensor.name: "Tensor" for tensor in op.tensors[:-1]} | dict.fromkeys(op.scalars, "float")
+
+    def run(*arguments: Any) -> Any:
+        return _run(kernel, dict(zip(types, arguments, strict=True)))
+
+    def describe_result(*arguments: Any) -> Any:
+        sizes = sizes_from_shapes(op, [argument.shape for argument in arguments[: len(op.tensors) - 1]])
+        shape = [evaluate(extent, sizes) for extent in op.out.shape]
+        if op.out.counted_by:
+            shape[0] = sizes[op.out.counted_by]
+        strides = [evaluate(stride, sizes) for stride in op.out.strides]
+        return arguments[0].new_empty_strided(shape, strides, dtype=getattr(torch, op.out.dtype.name))
+
+    schema = f"({', '.join(f'{kind} {parameter}' for parameter, kind in types.items())}) -> Tensor"
+    operator = torch.library.custom_op(f"{_NAMESPACE}::{name}", run, mutates_args=(), schema=schema)
+    operator.register_fake(describe_result)
+    return operator
+
+
+def register(kernel: Kernel) -> Any:
+    """An operator under `torch.ops.cutlass_gen` that takes the kernel's tensors and scalars. It has no gradient."""
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"kernel: expected one built kernel, such as module[name], got {kernel!r}")
+    # PyTorch caches compiled graphs by operator name, so one name must always mean one computation.
+    name = (
+        f"{kernel.name}_{digest(json.dumps([kernel.op.key, kernel.config, kernel._module.arch], sort_keys=True))[:12]}"
+    )
+    with _LOCK:
+        if name not in _REGISTERED:
+            _REGISTERED[name] = _define(name, kernel)
+    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+
+
+class Linear(torch.nn.Module):  # type: ignore[misc]
+    """Stands in for `nn.Linear` and the elementwise work after it. Make one with `from_linear`."""
+
+    def __init__(self, kernel: Kernel, weight: Any, bias: Any) -> None:
+        super().__init__()
+        assert isinstance(kernel.op, Gemm)
+        self.out_features, self.in_features = weight.shape
+        self.epilogue = kernel.op.fused.text
+        self.weight = torch.nn.Parameter(weight.detach().contiguous(), requires_grad=False)
+        self.bias = None if bias is None else torch.nn.Parameter(bias.detach().contiguous(), requires_grad=False)
+        self._axes = {operand.name: operand.axes for operand in kernel.op.fused.operands}
+        self._operator = register(kernel)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: Any,
+        epilogue: str | None = None,
+        tokens: Dim | int | str = "?",
+        *,
+        operands: Mapping[str, str] | None = None,
+        tune: bool = True,
+    ) -> "Linear":
+        """Shares the layer's weights. `tokens` bounds the product of the leading axes: a range, or the most."""
+        if not isinstance(linear, torch.nn.Linear):
+            raise InputError(f"linear: expected a torch.nn.Linear, got {type(linear).__name__}")
+        has_bias = linear.bias is not None
+        epilogue = ("acc + bias" if has_bias else "acc") if epilogue is None else epilogue
+        if ("bias" in walk(parse(epilogue))) != has_bias:
+            problem = "leaves out the layer's bias" if has_bias else "uses a bias, and the layer has none"
+            raise InputError(f"epilogue: {problem}")
+        rows = read_size("tokens", tokens, Gemm.largest_size)
+        op = Gemm(
+            name="linear",
+            m=rows if isinstance(rows, Dim) else Dim("tokens", 0, rows),
+            n=linear.out_features,
+            k=linear.in_features,
+            dtype=str(linear.weight.dtype).removeprefix("torch."),
+            epilogue=epilogue,
+            operands=operands,
+        )
+        with torch.cuda.device_of(linear.weight):
+            return cls(build(op, tune=tune), linear.weight, linear.bias)
+
+    def forward(self, x: Any, **operands: Any) -> Any:
+        """Operands along `m` have the leading axes of `x`."""
+        if x.shape[-1] != self.in_features:
+            raise InputError(f"x: expected {self.in_features} features, got {x.shape[-1]}")
+        flat_shapes = {"m": (-1,), "mn": (-1, self.out_features)}
+        named = {
+            name: value.reshape(flat_shapes[self._axes[name]]) if self._axes.get(name) in flat_shapes else value
+            for name, value in operands.items()
+        }
+        if self.bias is not None:
+            named["bias"] = self.bias
+        result = self._operator(x.reshape(-1, self.in_features), self.weight, **named)
+        return result.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, epilogue={self.epilogue!r}"

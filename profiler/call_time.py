@@ -1,0 +1,40 @@
+"""Measures the host's time for one Python call, beside torch.mm: python -m profiler.call_time"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+import cutlass_gen as cg
+
+CALLS = 500  # Few enough that the driver's queue never fills and makes the host wait.
+ROUNDS = 21
+SIZE = 256
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) / CALLS * 1e6
+
+
+def main() -> None:
+    fixed, ranged = (cg.build(cg.Gemm(m=m, n=SIZE, k=SIZE), tune=False) for m in (SIZE, cg.Dim("tokens", 1, SIZE)))
+    a, b, out = (torch.randn(SIZE, SIZE, dtype=torch.float16, device="cuda") for _ in range(3))
+    calls = {
+        "`torch.mm(a, b, out=out)`": lambda: torch.mm(a, b, out=out),
+        "`kernel(a, b, out=out)`": lambda: fixed(a, b, out=out),
+        "The same with a range": lambda: ranged(a, b, out=out),
+    }
+    rounds = [[microseconds(call) for call in calls.values()] for _ in range(ROUNDS)]
+    medians = [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+    print("| Call | Host time, µs | Relative |\n|---|--:|--:|")
+    for name, median in zip(calls, medians, strict=True):
+        print(f"| {name} | {median:.1f} | {median / medians[0]:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

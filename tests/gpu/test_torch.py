@@ -1,0 +1,113 @@
+"""Kernels within PyTorch: repeated calls, scratch memory, custom operators and the linear layer."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cutlass_gen as cg
+
+SPLIT = cg.Gemm(m="tokens=1..64", n=64, k=8191, epilogue="alpha * acc + bias", name="split")
+PACKED = cg.Attention(batch="1..8", seq_q=32, heads=2, head_dim=64, varlen=True, name="packed")
+
+
+@pytest.fixture(scope="module")
+def module():
+    return cg.build([SPLIT, PACKED], tune=False, name="within_torch")
+
+
+@pytest.fixture
+def torch(module):
+    return pytest.importorskip("torch")
+
+
+def operands(torch, tokens):
+    a, b, bias = (torch.randn(shape, device="cuda", dtype=torch.float16) for shape in ((tokens, 8191), (64, 8191), 64))
+    return a, b / 90, bias
+
+
+def assert_close(torch, found, a, b, bias, alpha=0.5):
+    expected = alpha * a.double() @ b.double().T + bias.double()
+    torch.testing.assert_close(found.double(), expected, rtol=2e-3, atol=2e-3)
+
+
+def test_a_repeated_call_follows_its_arguments_and_still_refuses_wrong_ones(module, torch):
+    kernel = module["split"]
+    for tokens, alpha in ((5, 0.5), (5, 2), (9, 0.25), (5, 1.0)):
+        a, b, bias = operands(torch, tokens)
+        out = torch.empty(tokens, 64, device="cuda", dtype=torch.float16)
+        assert_close(torch, kernel(a, b, bias=bias, alpha=alpha), a, b, bias, alpha)
+        assert kernel(a, b, bias=bias, alpha=alpha, out=out) is out
+        assert_close(torch, out, a, b, bias, alpha)
+    shifted = torch.zeros(65, device="cuda", dtype=torch.float16)[1:]
+    for changes, message in (
+        ({"bias": shifted}, "bias: .* aligned"),
+        ({"bias": bias.cpu()}, "bias: "),
+        ({"bias": bias.bfloat16()}, "bias: expected float16"),
+        ({"alpha": "1"}, "alpha: "),
+        ({"beta": 1.0}, "operand: "),
+        ({"out": out[:4]}, "out: expected shape"),
+    ):
+        with pytest.raises(ValueError, match=f"^{message}"):
+            kernel(a, b, **{"bias": bias, "alpha": 1.0, "out": out} | changes)
+
+
+def test_threads_streams_and_a_graph_each_get_their_own_scratch(module, torch):
+    kernel, graph, captured = module["split"], torch.cuda.CUDAGraph(), operands(torch, 64)
+    assert kernel.workspace_size > 0
+    with torch.cuda.graph(graph):
+        replayed = kernel(*captured[:2], bias=captured[2], alpha=0.5)
+
+    def work(index):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            a, b, bias = operands(torch, 64)
+            results = []
+            for _ in range(200):
+                results.append(kernel(a, b, bias=bias, alpha=0.5))
+                if index == 0:
+                    graph.replay()
+            assert_close(torch, results[0], a, b, bias)
+            return all(torch.equal(result, results[0]) for result in results)
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+    torch.cuda.synchronize()
+    assert_close(torch, replayed, *captured)
+
+
+def test_operators_pass_pytorchs_own_checks(module, torch):
+    a, b, bias = operands(torch, 7)
+    operator = cg.torch.register(module["split"])
+    assert cg.torch.register(module["split"]) is operator
+    assert_close(torch, operator(a.T.contiguous().T, b, bias=bias, alpha=0.5), a, b, bias)
+    assert set(torch.library.opcheck(operator, (a, b, bias, 0.5)).values()) == {"SUCCESS"}
+    q, offsets = torch.randn(40, 2, 64, device="cuda").half(), torch.tensor([0, 9, 40], device="cuda").int()
+    checks = torch.library.opcheck(cg.torch.register(module["packed"]), (q, q, q, offsets, offsets))
+    assert set(checks.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_an_operator_under_torch_compile(module, torch, mode):
+    operator = cg.torch.register(module["split"])
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, mode=mode)
+    def model(a, b, bias):
+        return -operator(-a, b, bias=-bias, alpha=0.5)
+
+    for tokens in (3, 40, 40, 40, 40, 17):
+        arguments = operands(torch, tokens)
+        assert_close(torch, model(*arguments), *arguments)
+
+
+def test_linear_stands_in_for_a_layer_and_its_activation(torch):
+    original = torch.nn.Linear(264, 136, dtype=torch.bfloat16)
+    layer = cg.torch.Linear.from_linear(original, "gelu(acc + bias) + residual", cg.Dim("tokens", 0, 99), tune=False)
+    layer, exact = copy.deepcopy(layer).cuda(), copy.deepcopy(original).double().cuda()
+    compiled = torch.compile(layer, fullgraph=True)
+    for run, leading in ((layer, ()), (layer, (0, 3)), (layer, (2, 3, 5)), (compiled, (2, 7)), (compiled, (9, 11))):
+        x, residual = (torch.randn(*leading, width, device="cuda").bfloat16() for width in (264, 136))
+        with torch.no_grad():
+            expected = torch.nn.functional.gelu(exact(x.double())) + residual
+            torch.testing.assert_close(run(x, residual=residual).double(), expected, rtol=5e-3, atol=1e-3)

@@ -1,0 +1,85 @@
+"""The search over a range, with stand-ins for nvcc and the GPU."""
+
+import contextlib
+import dataclasses
+import json
+import types
+import zlib
+from concurrent.futures import Future
+
+import pytest
+
+import cutlass_gen as cg
+from cutlass_gen.cli.tables import print_results
+from cutlass_gen.profiler import records, search
+from cutlass_gen.target import HOPPER, Gpu
+
+GPU = Gpu(0, "Test card", 90, 0)
+OP = cg.Gemm(m="tokens=1..700", n=1024, k="depth=1..64", name="layer")
+
+
+class Machine(contextlib.nullcontext):
+    """Each binary has its own speed at each size."""
+
+    def __init__(self, *arguments):
+        super().__init__(self)
+
+    def probes(self, units):
+        future = Future()
+        future.set_result("library")
+        return [future] * len(units)
+
+    def turn_to(self, op, checker, expected_microseconds):
+        self.op = op
+
+    def check(self, launch):
+        return None
+
+    def time(self, launches, rounds, sample):
+        return [[10 + zlib.crc32(f"{each.binary.scope}{self.op.m}".encode()) % 50 / 10] * rounds for each in launches]
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch, empty_cache):
+    nvcc = types.SimpleNamespace(shared_runtime="", version="13.0.0")
+    monkeypatch.setattr(search, "Supervisor", Machine)
+    monkeypatch.setattr(search, "Compiler", Machine)
+    monkeypatch.setattr(search, "find_toolchain", lambda: types.SimpleNamespace(nvcc=nvcc))
+    monkeypatch.setattr(records, "find_nvcc", lambda: nvcc)
+
+
+def profile(op, **options):
+    return search.Search(GPU, HOPPER, **options).run([op])[op.name]
+
+
+def test_each_interval_ships_one_of_its_fastest_and_the_winners_travel(tmp_path, capsys):
+    result = profile(OP)
+    measured = {trial.sizes for trial in result.trials}
+    assert result.complete and len(measured) > 20
+    for sizes in measured:
+        own = [trial for trial in result.trials if trial.sizes == sizes]
+        shipped = next(config for upper, config in result.config if all(map(int.__le__, sizes, upper)))
+        assert own[0].config == shipped
+        assert own[0].microseconds <= 1.03 * min(trial.microseconds for trial in own)
+    assert result.config[-1][1].backend == "classic"  # For the odd depths.
+    print_results([result])
+    assert "layer: tokens, depth up to" in capsys.readouterr().out
+
+    renamed = profile(dataclasses.replace(OP, m="rows=1..700"))
+    assert renamed.cached and (renamed.config, renamed.trials) == (result.config, result.trials)
+    (tmp_path / "export.json").write_text(records.export_text(records.all_records()))
+    assert records.read_export(tmp_path / "export.json")[0].result.config == json.loads(json.dumps(result.config))
+    assert cg.emit(OP, 90, gpu=GPU.model, require_tuned=True).code == cg.emit(OP, 90, config=result.config).code
+
+
+def test_a_spent_budget_leaves_the_rest_of_the_range_to_the_cost_model():
+    result = profile(OP, budget=0)
+    assert not result.complete and len({trial.sizes for trial in result.trials}) == 1
+    assert result.config[-1][0] == [700, 64]
+
+
+def test_any_size_is_never_measured():
+    op = dataclasses.replace(OP, m="?")
+    assert (profile(op).config, profile(op).trials) == (cg.candidates(op, 90)[0], ())
+    with pytest.raises(cg.Error, match="until each size has a range"):
+        cg.emit(op, 90, require_tuned=True)
