@@ -146,7 +146,7 @@ class TestFormat1:
             return {" ".join(declaration.split()) for declaration in found}
 
         stored = declarations(FIXTURES / "built_1/model.h")
-        assert len(stored) == 16 and stored <= declarations(folder / "model.h")
+        assert len(stored) == 19 and stored <= declarations(folder / "model.h")
 
     def test_arguments_are_checked_before_any_launch(self, folder):
         library = ctypes.CDLL(str(folder / "libmodel.so"))

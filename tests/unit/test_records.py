@@ -146,7 +146,7 @@ def test_an_export_with_one_bad_record_is_refused_whole(tmp_path):
 def test_exports_of_format_1_open_whole():
     stored = json.loads((FIXTURES / "export_1.json").read_text())["records"]
     found = records.read_export(FIXTURES / "export_1.json")
-    assert {record.result.config.form for record in found} == {"tiled", "swapped", "classic"}
+    assert {record.result.op.kind for record in found} == {"gemm", "gemm_batched", "attention"}
     assert json.loads(records.export_text(found))["records"] == stored
 
 

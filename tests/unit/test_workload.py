@@ -7,6 +7,7 @@ from tests.support import FIXTURES, ROOT
 EXPECTED = [
     cg.Gemm(name="ffn", m=1820, n=768, k=768, epilogue="clamp(acc * scale, 0, 6)", operands={"scale": "m:float32"}),
     cg.GemmBatched(batch=8, m=64, n=32, k=16, dtype="bfloat16", transpose_b=False, broadcast="b"),
+    cg.Attention(batch="?", seq_q=cg.Dim("tokens", 1, 512), heads=4, head_dim=64, scale=0.5, causal="top_left"),
 ]
 
 
