@@ -31,8 +31,8 @@ def _run(kernel: Kernel, arguments: dict[str, Any]) -> Any:
     op = kernel.op
 
     def call(arguments: dict[str, Any]) -> Any:
-        named = dict(arguments)
-        return kernel(*(named.pop(name) for name in op.main_inputs), **named)
+        named = {name: value for name, value in arguments.items() if name not in op.main_inputs}
+        return kernel(*(arguments[name] for name in op.main_inputs), **named)
 
     try:
         return call(arguments)
@@ -69,6 +69,9 @@ def register(kernel: Kernel) -> Any:
     """An operator under `torch.ops.cutlass_gen` that takes the kernel's tensors and scalars. It has no gradient."""
     if not isinstance(kernel, Kernel):
         raise InputError(f"kernel: expected one built kernel, such as module[name], got {kernel!r}")
+    shown = sizes_from_shapes(kernel.op, [tensor.shape for tensor in kernel.op.typical.tensors[:-1]])
+    if hidden := [dim.name for dim in kernel.op.dims if dim.high is None and dim.name not in shown]:
+        raise InputError(f"{hidden[0]}: no input's shape shows it, so an operator needs it to have a range, not ?")
     # PyTorch caches compiled graphs by operator name, so one name must always mean one computation.
     name = (
         f"{kernel.name}_{digest(json.dumps([kernel.op.key, kernel.config, kernel._module.arch], sort_keys=True))[:12]}"
@@ -127,11 +130,13 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         """Operands along `m` have the leading axes of `x`."""
         if x.shape[-1] != self.in_features:
             raise InputError(f"x: expected {self.in_features} features, got {x.shape[-1]}")
-        flat_shapes = {"m": (-1,), "mn": (-1, self.out_features)}
-        named = {
-            name: value.reshape(flat_shapes[self._axes[name]]) if self._axes.get(name) in flat_shapes else value
-            for name, value in operands.items()
-        }
+        named = dict(operands)
+        for name, value in operands.items():
+            if (axes := self._axes.get(name, "")).startswith("m"):
+                row = (self.out_features,) if axes == "mn" else ()
+                if value.shape != (*x.shape[:-1], *row):
+                    raise InputError(f"{name}: expected shape {(*x.shape[:-1], *row)}, got {tuple(value.shape)}")
+                named[name] = value.reshape(-1, *row)
         if self.bias is not None:
             named["bias"] = self.bias
         result = self._operator(x.reshape(-1, self.in_features), self.weight, **named)

@@ -87,6 +87,13 @@ class Operation(metaclass=_CheckedFields):
     def largest_sizes(self) -> tuple[int, ...]:
         return tuple(dim.high or self.largest_size for dim in self.dims)
 
+    @cached_property
+    def smallest_sizes(self) -> tuple[int, ...]:
+        """That need a kernel: where a size of 0 empties the output, the function returns at once."""
+        typical = self.typical_sizes(self.largest_sizes)
+        zeroed = ((*typical[:index], 0, *typical[index + 1 :]) for index in range(len(typical)))
+        return tuple(dim.low or int(self.at(sizes).out.size == 0) for dim, sizes in zip(self.dims, zeroed, strict=True))
+
     def _at_largest(self, size: Size) -> int:
         return int(evaluate(size, {dim.name: high for dim, high in zip(self.dims, self.largest_sizes, strict=True)}))
 

@@ -51,7 +51,7 @@ class Case:
     multiples: Sizes = ()
 
     def takes_everything(self, op: Operation) -> bool:
-        limits = tuple(dim.low for dim in op.dims), op.largest_sizes, (1,) * len(op.dims)
+        limits = op.smallest_sizes, op.largest_sizes, (1,) * len(op.dims)
         return (self.lowest, self.highest, self.multiples) == limits
 
 
@@ -73,12 +73,12 @@ def workspace_up_to(op: Operation, upper: Sizes, config: Config, arch: Arch) -> 
     if config.plan(op.at(typical), arch).workspace_size == 0:
         return 0
     is_open = [dim.high is None and size == op.largest_size for dim, size in zip(op.dims, upper, strict=True)]
-    needs = set()
-    for growth in (1, 2):
-        corner = (growth * near if opened else size for opened, near, size in zip(is_open, typical, upper, strict=True))
-        plan = _plan_if_legal(op.at(tuple(corner)), config, arch)
-        needs.add(plan.workspace_size if plan else None)
-    return needs.pop() if len(needs) == 1 else None
+    corners = (
+        [growth * near if opened else size for opened, near, size in zip(is_open, typical, upper, strict=True)]
+        for growth in (1, 2)
+    )
+    need, grown = (config.plan(op.at(corner), arch).workspace_size for corner in corners)
+    return need if need == grown else None
 
 
 def _case(op: Operation, upper: Sizes, sizes: Sizes, config: Config, arch: Arch) -> Case | None:
@@ -105,11 +105,11 @@ def _case(op: Operation, upper: Sizes, sizes: Sizes, config: Config, arch: Arch)
         multiples = tuple(math.gcd(size, _MULTIPLES[-1]) for size in sizes)
 
     def least_size(index: int) -> int:
-        low, step = op.dims[index].low, multiples[index]
+        low, step = op.smallest_sizes[index], multiples[index]
         options = range(low + -low % step, sizes[index], step)
 
         def is_legal(size: int) -> bool:
-            return _plan_if_legal(op.at(_replaced(sizes, index, size)), config, arch) is not None
+            return takes(_replaced(sizes, index, size))
 
         if not options or is_legal(options[0]):
             return low

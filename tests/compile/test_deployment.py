@@ -25,5 +25,7 @@ def test_a_kernel_is_an_operator_whose_result_pytorch_can_predict():
     compiled = torch.compile(layer.to("meta"), fullgraph=True, dynamic=True, backend="aot_eager")
     for leading in ((2, 3), (4, 2)):
         assert compiled(torch.empty(*leading, 64, dtype=torch.float16, device="meta")).shape == (*leading, 32)
+    with pytest.raises(ValueError, match=r"^a: expected a tensor on a CUDA device"):
+        layer.to_empty(device="cpu")(torch.empty(2, 64, dtype=torch.float16))
     with pytest.raises(ValueError, match=r"^epilogue: leaves out the layer's bias"):
         cg.torch.Linear.from_linear(torch.nn.Linear(8, 8), "relu(acc)")

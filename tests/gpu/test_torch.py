@@ -111,3 +111,5 @@ def test_linear_stands_in_for_a_layer_and_its_activation(torch):
         with torch.no_grad():
             expected = torch.nn.functional.gelu(exact(x.double())) + residual
             torch.testing.assert_close(run(x, residual=residual).double(), expected, rtol=5e-3, atol=1e-3)
+    with pytest.raises(ValueError, match=r"^residual: expected shape \(9, 11, 136\)"):
+        layer(x, residual=residual.transpose(0, 1))

@@ -107,7 +107,7 @@ def test_every_attention_has_candidates_and_direct_takes_what_it_should(seq_q, s
     )
     arch = data.draw(st.sampled_from([75, 86, 90, 90]))
     configs = cg.candidates(op, arch)
-    assert any(c.backend == "direct" for c in configs) == (arch == 90 and eighths <= 32 and seq_q * seq_kv > 0)
+    assert any(c.backend == "direct" for c in configs) == (arch == 90 and eighths <= 32 and seq_q > 0)
     config = data.draw(st.sampled_from(configs))
     assert legal_config(op, parse_arch(arch), json.loads(json.dumps(config))) == config
 

@@ -85,7 +85,7 @@ def test_every_size_reaches_a_kernel_that_takes_it_within_the_stated_workspace(o
     @settings(max_examples=60)
     @given(st.tuples(*(st.integers(dim.low, dim.high or 20000) for dim in op.dims)), st.sampled_from([1, 2, 4, 8, 16]))
     def check(drawn, multiple):
-        sizes = [max(dim.low, size - size % multiple) for dim, size in zip(op.dims, drawn, strict=True)]
+        sizes = [max(low, size - size % multiple) for low, size in zip(op.smallest_sizes, drawn, strict=True)]
         limits = ((case, zip(sizes, case.lowest, case.highest, case.multiples, strict=True)) for case in found)
         case = next(case for case, each in limits if all(low <= s <= high and s % m == 0 for s, low, high, m in each))
         fixed = op.at(sizes)
@@ -105,6 +105,17 @@ def test_the_two_ends_of_a_range_get_different_kernels():
 def test_the_need_for_workspace_can_grow_as_the_shape_shrinks():
     op = cg.Gemm(m="?", n=1024, k=16384)
     assert cg.emit(op.at([16384]), "sm_80").workspace_size == 0 < cg.emit(op, "sm_80").workspace_size < 2**30
+
+
+def test_empty_sizes_cost_no_slow_kernel_and_no_workspace():
+    for op in (cg.Gemm(m="?", n=768, k=768), cg.Attention(batch="?", seq_q="?", seq_kv="?", **HEADS)):
+        assert cg.candidates(op, 90)[0].backend == "direct"
+        assert cg.emit(op, 90).workspace_size < 2**26
+
+
+def test_an_unaligned_bound_keeps_the_splits():
+    config = cg.candidates(cg.Gemm(m=64, n=64, k="1..4100"), 80)[0]
+    assert next(own for upper, own in config if upper == [4100]).splits > 1
 
 
 def test_a_workspace_without_bound_asks_for_a_range():

@@ -33,7 +33,8 @@ def _panels(width: int) -> int:
 
 def _copies_bias(op: Attention) -> bool:
     """Otherwise each thread reads its own elements, since the copy engine needs aligned rows."""
-    return "k" in (op.bias or "") and 2 * op.sizes["seq_kv"] % hopper.TMA_ALIGNMENT == 0
+    row_bytes = 2 * op.sizes["seq_kv"]
+    return "k" in (op.bias or "") and row_bytes > 0 and row_bytes % hopper.TMA_ALIGNMENT == 0
 
 
 @cache
@@ -118,8 +119,8 @@ class Tiled(Config):
             return reason
         if any(place.width % 8 or place.width > _MAX_WIDTH for place in op.places.values()):
             return f"needs head_dim and head_dim_v to be multiples of 8 up to {_MAX_WIDTH}"
-        if 0 in op.sizes.values():  # A tensor map has no empty axis.
-            return "needs batch, seq_q and seq_kv to be at least 1"
+        if op.out.size == 0:  # A tensor map has no empty axis.
+            return "needs batch and seq_q to be at least 1"
         for role, place in op.places.items():
             if reason := hopper.stride_refusal(role, (2 * offset for offset in place.offsets)):
                 return reason
@@ -137,7 +138,7 @@ class Tiled(Config):
                         yield from dataclasses.replace(config, turns=turns)._schedules(op, arch)
 
     def _suits(self, op: Attention) -> bool:
-        keys = op.sizes["seq_kv"]
+        keys = max(1, op.sizes["seq_kv"])
         # A warpgroup without rows, or a tile that is longer than the keys, only multiplies zeros.
         if (self.warpgroups - 1) * MMA_ROWS >= op.seq_q * op.group or self.tile_keys >= keys + 16:
             return False
@@ -178,7 +179,7 @@ class Tiled(Config):
         elif op.causal or op.is_ragged:
             dealings.insert(0, counted)
         if op.causal and self._rows(op) > 1 and len(dealings) > 1:
-            bytes_each = 2 * op.sizes["seq_kv"] * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
+            bytes_each = 2 * max(1, op.seq_kv) * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
             heads = self._packs(op)
             fitting = (max(1, round(megabytes * 2**20 / bytes_each)) for megabytes in (12, 4, 28))
             sections = [*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1]

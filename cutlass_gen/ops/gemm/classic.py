@@ -19,6 +19,7 @@ _SMALL: tuple[Shape, ...] = ((128, 128, 64, 64), (128, 64, 64, 32), (64, 128, 32
 _LARGE: tuple[Shape, ...] = ((128, 256, 64, 64), (256, 128, 64, 64))
 _NARROW_WARPS: tuple[Shape, ...] = ((128, 128, 32, 64), (128, 64, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32))
 _SPLITS = (1, 2, 4, 8, 16, 32)
+_MOST_SPLIT_OUTPUTS = 2**26  # Counted in 32 bits, with room for a range to end a little past the size that was tried.
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class Classic(Config):
             return "has too many narrow accesses for each thread"
         if not 1 <= self.splits <= max(1, ceil_div(op.k, self.tile_k)):
             return "needs at least one split, each with some of k"
-        if self._blocks(op) > MAX_BLOCKS or (self.splits > 1 and op.out.size > MAX_BLOCKS):
+        if self._blocks(op) > MAX_BLOCKS or (self.splits > 1 and op.out.size > _MOST_SPLIT_OUTPUTS):
             return "has too many blocks for one launch"
         return None
 
