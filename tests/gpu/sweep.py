@@ -26,16 +26,20 @@ def distinct_binaries(ops, counts, chance):
 class Sweep:
     """The binaries of one kind of operation, which differs from `compiled_for` only in its sizes."""
 
+    kind: str
+    fields: dict
     compiled_for: object
     checker: Binary
     binaries: dict
 
-    def run(self, ops, reschedule):
+    def run(self, shapes, ragged, reschedule):
+        chance = random.Random(self.kind)
+        ops = [ragged(self.fields, chance) for _ in range(shapes)]
         problems, checked, stream = [], 0, driver.new_stream()
         for seed, op in enumerate(ops):
             bench = Bench(op, self.checker, stream, seed=seed)
             for compiled, binary in self.binaries.items():
-                config = reschedule(op, compiled)
+                config = reschedule(op, compiled, chance)
                 if config.refusal(op, HOPPER) or config.flaw(op, HOPPER):
                     continue
                 plan = config.plan(op, HOPPER)
@@ -49,15 +53,16 @@ class Sweep:
 
 
 @contextmanager
-def compiling_sweeps(kinds):
-    """`kinds` maps a name to operations whose candidates are drawn from, and how many to draw of each form."""
+def compiling_sweeps(kinds, seeds):
+    """`kinds` maps a name to its fields, and how many candidates of each form to draw from `seeds(fields)`."""
     toolchain = find_toolchain()
     ctypes.CDLL(toolchain.nvcc.shared_runtime, ctypes.RTLD_GLOBAL)
     checkers, probes, units = {}, {}, []
-    for kind, (seeds, counts) in kinds.items():
-        configs = distinct_binaries(seeds, counts, random.Random(kind))
-        probes[kind] = {config: emitter.candidate_probe(seeds[-1], config, HOPPER) for config in configs}
-        checkers[kind] = emitter.checker_probe(seeds[-1])
+    for kind, (fields, counts) in kinds.items():
+        ops = seeds(fields)
+        configs = distinct_binaries(ops, counts, random.Random(kind))
+        probes[kind] = {config: emitter.candidate_probe(ops[-1], config, HOPPER) for config in configs}
+        checkers[kind] = emitter.checker_probe(ops[-1])
         units += [Unit(probe.code, config.compile_cost.together) for config, probe in probes[kind].items()]
         units.append(Unit(checkers[kind].code))
     with Compiler(toolchain, HOPPER, 2**30) as compiler:
@@ -66,9 +71,12 @@ def compiling_sweeps(kinds):
         def binary(probe):
             return Binary(str(libraries[probe.code].result()), probe.scope)
 
-        yield lambda kind: Sweep(
-            kinds[kind][0][-1], binary(checkers[kind]), {config: binary(p) for config, p in probes[kind].items()}
-        )
+        def sweep_of(kind):
+            fields, _ = kinds[kind]
+            binaries = {config: binary(probe) for config, probe in probes[kind].items()}
+            return Sweep(kind, fields, seeds(fields)[-1], binary(checkers[kind]), binaries)
+
+        yield sweep_of
 
 
 def assert_chain_needs_no_waits(call, roles, rotate):

@@ -54,15 +54,13 @@ def reschedule(op, config, chance):
 
 @pytest.fixture(scope="module")
 def sweep_of():
-    with compiling_sweeps({kind: (seeds(fields), counts) for kind, (fields, counts) in KINDS.items()}) as sweeps:
+    with compiling_sweeps(KINDS, seeds) as sweeps:
         yield sweeps
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_candidates_on_ragged_shapes(sweep_of, kind):
-    chance = random.Random(kind)
-    ops = [ragged(KINDS[kind][0], chance) for _ in range(SHAPES_PER_KIND)]
-    sweep_of(kind).run(ops, lambda op, config: reschedule(op, config, chance))
+    sweep_of(kind).run(SHAPES_PER_KIND, ragged, reschedule)
 
 
 def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):

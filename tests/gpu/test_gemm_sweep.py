@@ -39,7 +39,7 @@ def ragged(fields, chance):
     return dataclasses.replace(op, lda=padded[0], ldb=padded[1], ldd=padded[2], broadcast=shared)
 
 
-def reschedule(config, chance):
+def reschedule(op, config, chance):
     choices = {"band": (1, 2, 3, 100), "overlap": (False, True), "prefetch": (0, 3), "splits": (1, 1, 2, 3, 5, 8)}
     return dataclasses.replace(config, **{name: chance.choice(choices[name]) for name in config.run_time_fields})
 
@@ -50,15 +50,13 @@ def seeds(fields):
 
 @pytest.fixture(scope="module")
 def sweep_of():
-    with compiling_sweeps({kind: (seeds(fields), counts) for kind, (fields, counts) in KINDS.items()}) as sweeps:
+    with compiling_sweeps(KINDS, seeds) as sweeps:
         yield sweeps
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_candidates_on_ragged_shapes(sweep_of, kind):
-    chance = random.Random(kind)
-    ops = [ragged(KINDS[kind][0], chance) for _ in range(SHAPES_PER_KIND)]
-    sweep_of(kind).run(ops, lambda op, config: reschedule(config, chance))
+    sweep_of(kind).run(SHAPES_PER_KIND, ragged, reschedule)
 
 
 def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):
