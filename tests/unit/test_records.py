@@ -147,6 +147,8 @@ def test_exports_of_format_1_open_whole():
     stored = json.loads((FIXTURES / "export_1.json").read_text())["records"]
     found = records.read_export(FIXTURES / "export_1.json")
     assert {record.result.op.kind for record in found} == {"gemm", "gemm_batched", "attention"}
+    fixed_gemms = [record.result for record in found if record.result.op.family == "gemm" and not record.result.op.dims]
+    assert {result.config.form for result in fixed_gemms} == {"tiled", "swapped", "classic"}
     assert json.loads(records.export_text(found))["records"] == stored
 
 
