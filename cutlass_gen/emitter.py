@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 import jinja2
@@ -108,6 +108,7 @@ def templates_digest(family: str) -> str:
     return digest(*(folder_digest(TEMPLATES / folder) for folder in ("common", "hopper", family)))
 
 
+@lru_cache(maxsize=4096)  # A search asks when it starts compiling, and again when it times.
 def candidate_probe(op: Operation, config: Config, arch: Arch) -> Probe:
     """The kernel as it ships, behind an entry point that takes any sizes."""
     plan = config.plan(op, arch)

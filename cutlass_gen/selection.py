@@ -88,6 +88,10 @@ def winners_model(arch: Arch, requested: object) -> str | None:
     return requested or next(iter(models), None)
 
 
+def _only_guessed(op: Operation) -> bool:
+    return bool(op.dims) and not is_measurable(op)
+
+
 def select(
     ops: Sequence[Operation],
     arch: Arch,
@@ -109,7 +113,7 @@ def select(
 
     can_measure = tune and present and present.model == model
     unmeasured = [op for op in open_ops if can_measure and ((record := found[op.name]) is None or record.stale)]
-    unmeasured = [op for op in unmeasured if not op.dims or is_measurable(op)]
+    unmeasured = [op for op in unmeasured if not _only_guessed(op)]
     if present and unmeasured:
         for result in Search(present, arch, backend=backend, jobs=jobs).run(unmeasured).values():
             entries[result.op.name] = Entry(result.op, result.config, arch, tuned=True)
@@ -122,7 +126,7 @@ def select(
                 message = f"{op.name}: its winner was measured with other templates or another nvcc; profile it again"
                 warnings.warn(message, StaleWinnerWarning, stacklevel=3)
             entries[op.name] = Entry(op, record.result.config, arch, tuned=True)
-        elif require_tuned and op.dims and not is_measurable(op):
+        elif require_tuned and _only_guessed(op):
             raise Error(f"require_tuned: {op.name} cannot be measured until each size has a range, not ?")
         elif require_tuned:
             raise Error(

@@ -13,6 +13,11 @@ BACKENDS = ("classic", "collective", "direct")
 MAX_BLOCKS = 2**31 - 1
 
 
+def overlapped(one: float, other: float) -> float:
+    """The time of two activities that run side by side. The shorter is never wholly hidden."""
+    return max(one, other) + 0.25 * min(one, other)
+
+
 @dataclass(frozen=True)
 class CompileCost:
     memory: int  # Bytes that one nvcc run needs.
@@ -72,6 +77,10 @@ class Config(FrozenDict[Any]):
     @abstractmethod
     def flaw(self, op: Any, arch: Arch) -> str | None:
         """Why this configuration would fail or be wrong. It must catch any field values: users supply them too."""
+
+    def objection(self, op: Any, arch: Arch) -> str | None:
+        """Why it cannot run the operation, whether its form or its fields are the cause."""
+        return self.refusal(op, arch) or self.flaw(op, arch)
 
     @abstractmethod
     def estimate(self, op: Any, arch: Arch) -> float:

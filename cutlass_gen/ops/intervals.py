@@ -17,7 +17,9 @@ from cutlass_gen.target import Arch
 # find nothing.
 FINE, COARSE = 8, 1
 _SMALLEST_STEP = 64
-_MOST_INTERVALS = {FINE: 64, COARSE: 24}
+# Up to about four waves of tiles, one more row of them costs so much that fine steps are halved.
+_FEW_OUTPUTS = 2**24
+_MOST_INTERVALS = {FINE: 96, COARSE: 24}
 _GUESS_TOLERANCE = 1.1  # The cost models cannot tell closer candidates apart.
 
 
@@ -28,7 +30,8 @@ def _ladder(op: Operation, dim: Dim, density: int) -> list[int]:
     while (last := rungs[-1]) < (dim.high or TYPICAL_LIMIT):
         octave = 1 << last.bit_length() - 1
         smallest = _SMALLEST_STEP if last >= 2 * _SMALLEST_STEP else max(min(octave, 16), octave // 2)
-        rungs.append(last + max(smallest, octave // density))
+        is_halved = density == FINE and op.at([max(dim.low, last)]).out.size < _FEW_OUTPUTS
+        rungs.append(last + max(smallest, octave // (2 * density if is_halved else density)))
     return [*(rung for rung in rungs[:-1] if rung >= dim.low), dim.high or op.largest_size]
 
 
@@ -43,7 +46,7 @@ def intervals(op: Operation, density: int) -> list[Sizes]:
 
 def estimates_within(op: Operation, upper: Sizes, arch: Arch, backend: str | None) -> dict[Config, float]:
     """Candidates for one interval, best first. Where `backend` cannot take it, the others may."""
-    fixed = op.at(op.typical_sizes(upper))
+    fixed = op.typical_up_to(upper)
     estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None)
     bounded = {c: estimate for c, estimate in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}
     if not bounded:
@@ -67,9 +70,9 @@ class Choices:
 
     def usable_in(self, upper: Sizes) -> Iterator[Config]:
         """Earlier choices that could serve this interval too."""
-        fixed = self.op.at(self.op.typical_sizes(upper))
+        fixed = self.op.typical_up_to(upper)
         for config in dict.fromkeys(config for _, config in reversed(self.pairs)):
-            is_legal = not (config.refusal(fixed, self.arch) or config.flaw(fixed, self.arch))
+            is_legal = config.objection(fixed, self.arch) is None
             if is_legal and workspace_up_to(self.op, upper, config, self.arch) is not None:
                 yield config
 
@@ -86,7 +89,7 @@ class Choices:
         return self.pairs[-1][1]
 
     def guess(self, upper: Sizes) -> None:
-        fixed = self.op.at(self.op.typical_sizes(upper))
+        fixed = self.op.typical_up_to(upper)
         earlier = {config: config.estimate(fixed, self.arch) for config in self.usable_in(upper)}
         self.choose(upper, estimates_within(self.op, upper, self.arch, self.backend) | earlier, _GUESS_TOLERANCE)
 

@@ -121,9 +121,12 @@ class Operation(metaclass=_CheckedFields):
             typical.append(near - near % 8 if near - near % 8 >= max(dim.low, 8) else near)
         return tuple(typical)
 
+    def typical_up_to(self, upper: Sequence[int]) -> Self:
+        return self.at(self.typical_sizes(upper))
+
     @property
     def typical(self) -> Self:
-        return self.at(self.typical_sizes(self.largest_sizes))
+        return self.typical_up_to(self.largest_sizes)
 
     @property
     def key(self) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def _odd_multiple(multiple: int, near: int) -> int:
 
 
 def _plan_if_legal(op: Operation, config: Config, arch: Arch) -> Plan | None:
-    return None if config.refusal(op, arch) or config.flaw(op, arch) else config.plan(op, arch)
+    return None if config.objection(op, arch) else config.plan(op, arch)
 
 
 def workspace_up_to(op: Operation, upper: Sizes, config: Config, arch: Arch) -> int | None:
@@ -134,14 +134,14 @@ def cases_of(op: Operation, upper: Sizes, config: Config, arch: Arch) -> Iterato
 def cases(op: Operation, config: AnyConfig, arch: Arch) -> list[Case]:
     """In the order in which a call tries them. Refuses a configuration that leaves any size without a kernel."""
     if isinstance(config, Config):
-        if reason := config.refusal(op, arch) or config.flaw(op, arch):
+        if reason := config.objection(op, arch):
             raise InputError(f"config: cannot run {op.name} on {arch.name}: {config.backend} {reason}")
         plan = config.plan(op, arch)
         return [Case(op, config, plan, plan.workspace_size)]
     found: list[Case] = []
     for upper, own in config:
         if not (added := list(cases_of(op, tuple(upper), own, arch))):
-            cases(op.at(op.typical_sizes(tuple(upper))), own, arch)  # Raises if the fault is not in the workspace.
+            cases(op.typical_up_to(upper), own, arch)  # Raises if the fault is not in the workspace.
             raise InputError(f"config: {own.label} needs a workspace that has no bound; give {op.name} smaller ranges")
         found += added
     if not (found and found[-1].takes_everything(op)):

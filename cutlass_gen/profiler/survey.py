@@ -15,7 +15,7 @@ from cutlass_gen.target import Arch
 # The far corner of several ranges is often larger than any real call, or than the GPU.
 _MOST_BYTES = 2 * 2**30
 _MOST_MICROSECONDS = 10_000
-_BINARIES_AN_INTERVAL = 8  # The winners of the intervals before it compete as well.
+_BINARIES_AN_INTERVAL = 10  # The winners of the intervals before it compete as well.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def survey(
         return {(): _contest(op, estimates, shortlist(op, arch, estimates, effort, favourite))}
     contests: dict[Sizes, Contest | None] = {}
     for upper in intervals(op, COARSE if effort == "first" else FINE):
-        fixed, estimates = op.at(op.typical_sizes(upper)), estimates_within(op, upper, arch, backend)
+        fixed, estimates = op.typical_up_to(upper), estimates_within(op, upper, arch, backend)
         if contests and (fixed.bytes_moved > _MOST_BYTES or min(estimates.values()) > _MOST_MICROSECONDS):
             contests[upper] = None
             continue

@@ -36,7 +36,8 @@ _FULL_COURSE = ((_QUARTERFINAL, 24), (_SEMIFINAL, 5), (_FINAL, 6))
 _RIVALS = 3  # These go through the semifinal even where their variants do not.
 _CLEARLY_SLOWER = 1.12
 # A range holds dozens of tournaments.
-_SHORT_FINAL = Heat(rounds=7, sample=2500)
+# Only long samples show what a kernel's power draw costs it, so their final has fewer rounds instead.
+_SHORT_FINAL = Heat(rounds=4, sample=_FINAL.sample)
 _SHORT_COURSE = ((_QUARTERFINAL, 6), (_SEMIFINAL, 1), (_SHORT_FINAL, 3))
 
 
@@ -137,7 +138,7 @@ class Tournament:
         raise self._failure()
 
     def time_afresh(self, config: Config) -> float:
-        if fresh := self._race([config], _SHORT_FINAL):
+        if fresh := self._race([config], _SEMIFINAL):
             return fresh[config]
         raise ProfileError(f"{self._op.name}: {config.label} passed once, then {self._errors[config]}")
 

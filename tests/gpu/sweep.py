@@ -40,7 +40,7 @@ class Sweep:
             bench = Bench(op, self.checker, stream, seed=seed)
             for compiled, binary in self.binaries.items():
                 config = reschedule(op, compiled, chance)
-                if config.refusal(op, HOPPER) or config.flaw(op, HOPPER):
+                if config.objection(op, HOPPER):
                     continue
                 plan = config.plan(op, HOPPER)
                 if plan.constants == config.plan(self.compiled_for, HOPPER).constants:

@@ -89,7 +89,7 @@ def test_every_size_reaches_a_kernel_that_takes_it_within_the_stated_workspace(o
         limits = ((case, zip(sizes, case.lowest, case.highest, case.multiples, strict=True)) for case in found)
         case = next(case for case, each in limits if all(low <= s <= high and s % m == 0 for s, low, high, m in each))
         fixed = op.at(sizes)
-        assert not (case.config.refusal(fixed, arch) or case.config.flaw(fixed, arch))
+        assert case.config.objection(fixed, arch) is None
         plan = case.config.plan(fixed, arch)
         assert plan.workspace_size <= stated
         assert all(plan.alignments[name] >= needed for name, needed in case.plan.alignments.items())

@@ -249,23 +249,26 @@ class Attention(Operation):
         scale = max(-_LARGEST_SCALE, min(self.softmax_scale, _LARGEST_SCALE))
         return {"scale": float(np.float32(scale))}
 
+    @property
+    def _diagonal(self) -> int:
+        """How far past its own index a causal query sees."""
+        return self.sizes["seq_kv"] - self.sizes["seq_q"] if self.causal == "bottom_right" else 0
+
     def visible_keys(self, first_query: int, last_query: int) -> range:
         """The keys that any of these queries sees, in a sequence of full length."""
-        keys = self.sizes["seq_kv"]
-        shift = keys - self.seq_q if self.causal == "bottom_right" else 0
+        keys, shift = self.sizes["seq_kv"], self._diagonal
         start = max(0, first_query + shift + 1 - self.window) if self.window else 0
         return range(start, min(keys, last_query + shift + 1) if self.causal else keys)
 
     @property
     def flops(self) -> int:
-        keys = self.sizes["seq_kv"]
+        keys, shift = self.sizes["seq_kv"], self._diagonal
 
         def pairs_up_to(diagonal: int) -> int:
             """Those whose key is at most `diagonal` past their query."""
             corners = ((1, self.seq_q), (-1, 0), (-1, self.seq_q - keys), (1, -keys))
             return sum(sign * (side := max(0, diagonal + offset)) * (side + 1) // 2 for sign, offset in corners)
 
-        shift = keys - self.seq_q if self.causal == "bottom_right" else 0
         pairs = pairs_up_to(shift if self.causal else keys) - (pairs_up_to(shift - self.window) if self.window else 0)
         return 2 * self.all_query_heads * pairs * (self.head_dim + self.sizes["head_dim_v"])
 

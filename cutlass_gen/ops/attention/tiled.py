@@ -11,7 +11,7 @@ from typing import ClassVar
 from cutlass_gen.arena import Arena, Buffer, lay_out
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, overlapped
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 from cutlass_gen.status import WORKSPACE_ALIGNMENT
 from cutlass_gen.target import Arch
@@ -213,7 +213,7 @@ class Tiled(Config):
         softmax = self.tile_keys * (4 + bias) + 60
         # One warpgroup's own chain from scores to weights, which the others have to cover.
         chain = scores + 1.3 * softmax + 250
-        busiest = self.warpgroups * (max(products, softmax) + 0.25 * min(products, softmax))
+        busiest = self.warpgroups * overlapped(products, softmax)
         bubbles = 0.35 * chain / self.warpgroups + 30 / (self.stages - 1)
         return (max(busiest, chain) + bubbles) * (1.01 if self.warpgroups > 1 and not self.turns else 1)
 
@@ -231,8 +231,7 @@ class Tiled(Config):
             min(self._tiles(op), arch.multiprocessors) * self.stages * self.tile_keys * 2 * op.places["k"].width * 2
         )
         memory = (op.bytes_moved + 2 * self._partial_bytes(op)) / min(arch.memory_bytes_per_us, in_flight / 2)
-        times = (clocks / arch.clocks_per_us, memory)
-        return 3 + 2 * (self.splits > 1) + max(times) + 0.25 * min(times)
+        return 3 + 2 * (self.splits > 1) + overlapped(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Attention, arch: Arch) -> Plan:
         registers = _REGISTERS[self.warpgroups][0]

@@ -1,6 +1,7 @@
 """What the two `direct` forms share."""
 
 from cutlass_gen.ops import hopper
+from cutlass_gen.ops.config import overlapped
 from cutlass_gen.ops.gemm.description import MAX_TMA_SIZE, Matmul
 from cutlass_gen.target import Arch
 from cutlass_gen.tensor import Tensor
@@ -37,5 +38,5 @@ def step_clocks(rows: int, columns: int, loaded_bytes: float, stages_in_flight: 
 
 def microseconds(op: Matmul, arch: Arch, clocks: float, leaves_room: bool) -> float:
     """A kernel that leaves half of the GPU free lets the next one set itself up meanwhile."""
-    times = (clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
-    return (1 if leaves_room else 2) + max(times) + 0.25 * min(times)
+    start = 1 if leaves_room else 2
+    return start + overlapped(clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)

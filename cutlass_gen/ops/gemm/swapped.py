@@ -16,7 +16,7 @@ from cutlass_gen.ops.gemm.description import Matmul
 from cutlass_gen.ops.gemm.direct import STEP_K
 from cutlass_gen.ops.hopper import LINE_BYTES
 from cutlass_gen.target import Arch
-from cutlass_gen.values import ceil_div
+from cutlass_gen.values import ceil_div, round_up
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = range(1, 9)  # Larger clusters are not portable.
@@ -33,6 +33,13 @@ def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
             Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
         ]
     )
+
+
+@cache
+def _deepest(tile_m: int, tile_n: int, resident: int) -> int | None:
+    """The most stages with which this many blocks share a multiprocessor."""
+    sizes = {stages: _shared_memory(tile_m, tile_n, stages).size for stages in range(3, _MAX_STAGES + 1)}
+    return max((stages for stages, size in sizes.items() if hopper.blocks_that_fit(size) >= resident), default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,13 +71,13 @@ class Swapped(Config):
     def space(cls, op: Matmul, arch: Arch) -> Iterator[Self]:
         heights = [height for height in _HEIGHTS if height % 16 == 0 or not op.transpose_a]
         covering = next((height for height in heights if height >= op.m), heights[-1])
-        # Shorter tiles read `b` again, which pays only while they still fill the instruction.
-        heights = [covering, *(height for height in (64, 96, 128, 192) if height < covering)]
+        # Shorter tiles read `b` again, which pays only while they still fill the instruction. They share m evenly.
+        shorter = {round_up(ceil_div(op.m, ceil_div(op.m, height)), 16) for height in range(64, covering, 16)}
+        heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
         for tile_m, tile_n, resident in itertools.product(heights, (64, 128), (1, 2, 3)):
-            depths = (cls(tile_m, tile_n, stages) for stages in range(_MAX_STAGES, 2, -1))
-            shape = next((c for c in depths if hopper.blocks_that_fit(c.shared_memory.size) >= resident), None)
-            if shape is None:
+            if (stages := _deepest(tile_m, tile_n, resident)) is None:
                 continue
+            shape = cls(tile_m, tile_n, stages)
             for splits in _SPLITS:
                 # Splitting a problem that already fills the GPU several times over only adds work.
                 if splits == 1 or shape._blocks(op) * splits <= 4 * arch.multiprocessors:

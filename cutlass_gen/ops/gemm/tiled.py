@@ -89,7 +89,7 @@ class Tiled(Config):
             widest_store = math.gcd(LINE_BYTES, tile_n * op.output_type.bytes)
             shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store)
             if shape.flaw(op, arch) is None and shape._suits(op, arch):
-                for config in shape._pipelines(op, arch):
+                for config in _pipelines(shape, arch):
                     yield next(config.variants(op, arch))
 
     def _suits(self, op: Matmul, arch: Arch) -> bool:
@@ -101,18 +101,6 @@ class Tiled(Config):
             return False
         # With one tile a block, the second warpgroup of a ping-pong would idle.
         return not self.pingpong or self._tiles(op) > arch.multiprocessors
-
-    def _pipelines(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
-        """The deepest pipeline and, where that is short, a deeper one bought with narrower stores."""
-
-        def depths(store_bytes: int) -> list[Tiled]:
-            configs = (dataclasses.replace(self, stages=s, store_bytes=store_bytes) for s in range(_MAX_STAGES, 2, -1))
-            return [config for config in configs if config.shared_memory.size <= arch.shared_memory]
-
-        wide = depths(self.store_bytes)
-        yield from wide[:1]
-        if self.store_bytes == LINE_BYTES and len(wide) <= 2 and len(narrow := depths(LINE_BYTES // 2)) > len(wide):
-            yield narrow[0]
 
     def variants(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
         rows, _ = self._cluster_grid(op)
@@ -176,3 +164,17 @@ class Tiled(Config):
         parts += ["ping-pong"] * self.pingpong
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
         return ", ".join([*parts, f"band {self.band}", direct.start_label(self.overlap, self.prefetch)])
+
+
+@cache
+def _pipelines(shape: Tiled, arch: Arch) -> list[Tiled]:
+    """The deepest pipeline and, where that is short, a deeper one bought with narrower stores."""
+
+    def depths(store_bytes: int) -> list[Tiled]:
+        configs = (dataclasses.replace(shape, stages=s, store_bytes=store_bytes) for s in range(_MAX_STAGES, 2, -1))
+        return [config for config in configs if config.shared_memory.size <= arch.shared_memory]
+
+    wide = depths(shape.store_bytes)
+    if shape.store_bytes == LINE_BYTES and len(wide) <= 2 and len(narrow := depths(LINE_BYTES // 2)) > len(wide):
+        return [*wide[:1], narrow[0]]
+    return wide[:1]
