@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from cutlass_gen import graph
 from cutlass_gen.api import build, candidates, emit, profile
 from cutlass_gen.errors import Error
 from cutlass_gen.ops.attention.description import Attention
@@ -21,6 +22,7 @@ __all__ = [
     "build",
     "candidates",
     "emit",
+    "graph",
     "load",
     "profile",
     "read_workload",

@@ -3,31 +3,27 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, overload
 
-from cutlass_gen import emitter
-from cutlass_gen.emitter import Entry
+from cutlass_gen.building import draft, operations_in
 from cutlass_gen.errors import DeviceError, InputError
-from cutlass_gen.names import module_name, module_name_from
+from cutlass_gen.graph import Graph
 from cutlass_gen.ops.config import BACKENDS
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
-from cutlass_gen.output import library_file
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.search import Search
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.kernel import Kernel
-from cutlass_gen.runtime.manifest import Export, Manifest
+from cutlass_gen.runtime.model import Model
 from cutlass_gen.runtime.module import Module
-from cutlass_gen.selection import arch_of, named_operations, select, target_arch
+from cutlass_gen.selection import arch_of, select, target_arch
 from cutlass_gen.source import Source
-from cutlass_gen.storage import digest
-from cutlass_gen.toolchain.compiler import Compiler, Unit
-from cutlass_gen.toolchain.discovery import find_toolchain
 from cutlass_gen.values import flag, one_of, whole_number
 
-What = Operation | Sequence[Operation]
+What = Operation | Sequence[Operation] | Graph
 ArchName = str | int | None
 GivenConfig = Mapping[str, Any] | Sequence[Any] | None
 
@@ -48,14 +44,11 @@ def emit(
     name: str | None = None,
     gpu: str | None = None,
     require_tuned: bool = False,
+    fuse: bool = True,
 ) -> Source:
     """Source for the cached winners, else the best guesses. Needs neither nvcc nor a GPU."""
-    ops = named_operations(what)
-    module = _module_name(ops, name)
-    entries = select(
-        ops, target_arch(arch), backend=backend, config=config, gpu=gpu, require_tuned=require_tuned, tune=False
-    )
-    return Source(module, entries)
+    choose = partial(select, backend=backend, config=config, gpu=gpu, require_tuned=require_tuned, tune=False)
+    return draft(what, arch, name, fuse, choose).source
 
 
 @overload
@@ -64,11 +57,13 @@ def profile(
 ) -> Result: ...
 @overload
 def profile(
-    what: Sequence[Operation],
+    what: Sequence[Operation] | Graph,
     effort: str = ...,
     backend: str | None = ...,
     jobs: int | None = ...,
     budget: float | None = ...,
+    *,
+    fuse: bool = ...,
 ) -> dict[str, Result]: ...
 def profile(
     what: What,
@@ -76,9 +71,11 @@ def profile(
     backend: str | None = None,
     jobs: int | None = None,
     budget: float | None = None,
+    *,
+    fuse: bool = True,
 ) -> Result | dict[str, Result]:
     """Compiles, checks and times candidates on the current GPU, and caches the best. `budget` is in seconds."""
-    ops = named_operations(what)
+    ops = operations_in(what, fuse)
     one_of("effort", effort, EFFORTS)
     if backend is not None:
         one_of("backend", backend, BACKENDS)
@@ -119,6 +116,20 @@ def build(
     require_tuned: bool = ...,
     jobs: int | None = ...,
 ) -> Module: ...
+@overload
+def build(
+    what: Graph,
+    arch: ArchName = ...,
+    backend: str | None = ...,
+    config: GivenConfig = ...,
+    tune: bool = ...,
+    *,
+    name: str | None = ...,
+    gpu: str | None = ...,
+    require_tuned: bool = ...,
+    jobs: int | None = ...,
+    fuse: bool = ...,
+) -> Model: ...
 def build(
     what: What,
     arch: ArchName = None,
@@ -130,45 +141,21 @@ def build(
     gpu: str | None = None,
     require_tuned: bool = False,
     jobs: int | None = None,
-) -> Kernel | Module:
-    """A callable kernel, or a module of them. Profiles first where a GPU is present and nothing is cached."""
-    ops = named_operations(what)
-    module = _module_name(ops, name)
+    fuse: bool = True,
+) -> Any:
+    """A kernel, a module of them, or a graph's model. Profiles first where a GPU is present and nothing is cached."""
     _check_jobs(jobs)
-    entries = select(
-        ops,
-        target_arch(arch),
-        backend=backend,
-        config=config,
-        gpu=gpu,
-        require_tuned=require_tuned,
-        tune=flag("tune", tune),
-        jobs=jobs,
-    )
-    built = _compile_module(module, entries, jobs)
-    return built[ops[0].name] if isinstance(what, Operation) else built
-
-
-def _module_name(ops: Sequence[Operation], name: str | None) -> str:
-    if name is None:
-        name = module_name_from(ops[0].name) if len(ops) == 1 else "kernels"
-    emitter.check_symbols(module_name(name), ops)
-    return name
+    options: dict[str, Any] = {
+        "backend": backend,
+        "config": config,
+        "gpu": gpu,
+        "require_tuned": require_tuned,
+        "jobs": jobs,
+    }
+    module = draft(what, arch, name, fuse, partial(select, **options, tune=flag("tune", tune))).compile(jobs)
+    return module[what.name] if isinstance(what, Operation | Graph) else module
 
 
 def _check_jobs(jobs: int | None) -> None:
     if jobs is not None:
         whole_number("jobs", jobs, 1, 4096)
-
-
-def _compile_module(name: str, entries: Sequence[Entry], jobs: int | None) -> Module:
-    source, arch = Source(name, entries), entries[0].arch
-    sources = source._sources
-    with Compiler(find_toolchain(), arch, max(file.cost.memory for file in sources.values()), jobs) as compiler:
-        library = compiler.library(
-            library_file(name), [Unit(file.code, file.cost.together) for file in sources.values()]
-        )
-    texts = source.files | {"CMakeLists.txt": emitter.module_cmake(name, sources, arch, source.flags)}
-    files = {file: text.encode() for file, text in texts.items()} | {library_file(name): library}
-    exports = tuple(Export(e.op, e.config, e.tuned, e.workspace_size, e.alignments) for e in entries)
-    return Module(Manifest(name, arch, exports, tuple(files), digest(library)), files)

@@ -1,6 +1,6 @@
 """Renders descriptions and configurations as source files."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
@@ -12,9 +12,9 @@ from cutlass_gen.ops.config import CompileCost, Config, Plan
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig, Case, cases
 from cutlass_gen.sizes import Size, Symbolic, expression
-from cutlass_gen.status import CUDA_ERROR_BASE, MAX_CALL_SIZE, STATUSES, WORKSPACE_ALIGNMENT
+from cutlass_gen.status import CUDA_ERROR_BASE, MAX_CALL_SIZE, STATUSES, TENSOR_ALIGNMENT, WORKSPACE_ALIGNMENT
 from cutlass_gen.storage import SIGNATURE, digest, folder_digest
-from cutlass_gen.target import Arch
+from cutlass_gen.target import CPU, Arch
 
 _PACKAGE = Path(__file__).parent
 # Inside the package in a wheel, beside it in a checkout.
@@ -73,7 +73,9 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(labelled=_labelled, expression=expression)
     environment.tests["symbolic"] = lambda size: isinstance(size, Symbolic)
     environment.globals.update(
+        on_cpu=False,
         signature=SIGNATURE,
+        tensor_alignment=TENSOR_ALIGNMENT,
         max_call_size=MAX_CALL_SIZE,
         statuses=STATUSES,
         cuda_error_base=CUDA_ERROR_BASE,
@@ -95,6 +97,14 @@ def _labelled(numbers: Mapping[str, Size], parameters: Collection[str] = (), cas
 
 def _render(template: str, **variables: object) -> str:
     return _environment().get_template(template).render(variables)
+
+
+def render_for(arch: Arch, template: str, **variables: object) -> str:
+    return _render(template, arch=arch, on_cpu=arch == CPU, **variables)
+
+
+def source_name(stem: str, arch: Arch) -> str:
+    return f"{stem}.{'cpp' if arch == CPU else 'cu'}"
 
 
 def _render_kernel(op: Operation, config: Config, plan: Plan, arch: Arch, scope: str = _UNNAMED_SCOPE) -> str:
@@ -123,16 +133,12 @@ def checker_probe(op: Operation) -> Probe:
     return Probe(_render(template, op=op, scope=scope), scope)
 
 
-def module_workspace_size(entries: Sequence[Entry]) -> int:
-    return max(entry.workspace_size for entry in entries)
-
-
 @dataclass
 class _File:
     kernels: dict[str, Case] = field(default_factory=dict)  # By the name of their namespace.
     functions: list[tuple[Entry, list[str]]] = field(default_factory=list)  # Each with the kernel of each case.
 
-    def render(self, module: str, name: str, arch: Arch) -> SourceFile:
+    def render(self, module: str, name: str, arch: Arch, exported: bool) -> SourceFile:
         definitions = [_render_kernel(c.op, c.config, c.plan, arch, scope) for scope, c in self.kernels.items()]
         used = {scope: c for entry, scopes in self.functions for scope, c in zip(scopes, entry.cases, strict=True)}
         borrowed = {scope: case for scope, case in used.items() if scope not in self.kernels}
@@ -143,13 +149,14 @@ class _File:
             kernels=definitions,
             borrowed=borrowed,
             functions=self.functions,
+            exported=exported,
         )
         costs = [case.config.compile_cost for case in self.kernels.values()]
         together = max(1, min(cost.together for cost in costs) // len(costs))
         return SourceFile(code, CompileCost(max(cost.memory for cost in costs), together))
 
 
-def module_sources(module: str, entries: Sequence[Entry]) -> dict[str, SourceFile]:
+def function_sources(module: str, entries: Sequence[Entry], exported: bool = True) -> dict[str, SourceFile]:
     """Each distinct kernel is in the file of its first user. Any of the files may be concatenated."""
     files: dict[str, _File] = {}
     homes: dict[str, tuple[str, str]] = {}  # From a kernel's text to its file and its namespace.
@@ -162,19 +169,24 @@ def module_sources(module: str, entries: Sequence[Entry]) -> dict[str, SourceFil
                 homes[text], own.kernels[scope] = (name, scope), case
         file = files.setdefault(name, own) if own.kernels else files[homes[texts[0]][0]]
         file.functions.append((entry, [homes[text][1] for text in texts]))
-    sources = {f"{name}.cu": file.render(module, name, entries[0].arch) for name, file in files.items()}
-    shared = _render("common/module.cu.j2", module=module, workspace_size=module_workspace_size(entries))
-    main = sources.get(f"{module}.cu")
-    return sources | {
-        f"{module}.cu": SourceFile(f"{main.code}\n{shared}", main.cost)
-        if main
-        else SourceFile(shared, CompileCost(0, 1))
+    return {f"{name}.cu": file.render(module, name, entries[0].arch, exported) for name, file in files.items()}
+
+
+def with_module_functions(
+    module: str, arch: Arch, sources: Mapping[str, SourceFile], workspace_size: int
+) -> dict[str, SourceFile]:
+    name = source_name(module, arch)
+    code = render_for(arch, "common/module.cu.j2", module=module, file_name=name, workspace_size=workspace_size)
+    main = sources.get(name)
+    return {
+        **sources,
+        name: SourceFile(f"{main.code}\n{code}", main.cost) if main else SourceFile(code, CompileCost(0, 1)),
     }
 
 
-def check_symbols(module: str, ops: Sequence[Operation]) -> None:
+def check_symbols(module: str, functions: Iterable[str]) -> None:
     owners = dict.fromkeys((f"{module}_module_workspace_size", f"{module}_status_string"), f"the module {module}")
-    for name in (op.name for op in ops):
+    for name in functions:
         for symbol in (name, f"{name}_workspace_size"):
             if symbol in owners:
                 raise InputError(f"name: {name} and {owners[symbol]} would both define {symbol}")
@@ -186,4 +198,4 @@ def module_header(module: str, entries: Sequence[Entry]) -> str:
 
 
 def module_cmake(module: str, sources: Collection[str], arch: Arch, flags: Sequence[str]) -> str:
-    return _render("common/CMakeLists.txt.j2", module=module, sources=sources, arch=arch, flags=flags)
+    return render_for(arch, "common/CMakeLists.txt.j2", module=module, sources=sources, flags=flags)

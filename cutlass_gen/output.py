@@ -44,7 +44,7 @@ def write_module(folder: str | os.PathLike[str], module: str, files: Mapping[str
         _check_replaceable(root, module, files)
         publish(root, files)
         # A source left from an earlier build would define the same functions a second time.
-        for source in root.glob("*.cu"):
+        for source in (*root.glob("*.cu"), *root.glob("*.cpp")):
             if source.name not in files and _is_source_of(module, source):
                 source.unlink()
     return [root / name for name in files]

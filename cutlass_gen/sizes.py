@@ -1,10 +1,12 @@
 """Sizes that are known only at run time, and the sums and products of them that make up shapes and strides."""
 
 import math
+import numbers
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from cutlass_gen.errors import InputError
@@ -23,11 +25,15 @@ class Symbolic:
         raise NotImplementedError
 
     def __add__(self, other: Size) -> Size:
+        if not is_size(other):
+            return NotImplemented
         total = Counter(self.terms)
         total.update(_terms_of(other))
         return _simplest(total)
 
     def __mul__(self, other: Size) -> Size:
+        if not is_size(other):
+            return NotImplemented
         total = Counter[tuple[Dim, ...]]()
         for left, left_factor in self.terms.items():
             for right, right_factor in _terms_of(other).items():
@@ -35,7 +41,18 @@ class Symbolic:
         return _simplest(total)
 
     def __sub__(self, other: Size) -> Size:
-        return self + -1 * other
+        return self + -other if is_size(other) else NotImplemented
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __neg__(self) -> Size:
+        return -1 * self
+
+    def __floordiv__(self, other: Size) -> Size:
+        if not is_size(other) or (quotient := exact_quotient(self, other)) is None:
+            raise InputError(f"size: {expression(self)} is not always a multiple of {other}")
+        return quotient
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -60,6 +77,10 @@ class Dim(Symbolic):
         return {(self,): 1}
 
     @property
+    def largest(self) -> int:
+        return self.high or 2**31 - 1
+
+    @property
     def bounds(self) -> str:
         return "?" if (self.low, self.high) == (0, None) else f"{self.low}..{self.high or '?'}"
 
@@ -79,8 +100,12 @@ class Polynomial(Symbolic):
         return expression(self)
 
 
+def is_size(value: object) -> bool:
+    return isinstance(value, Symbolic | numbers.Integral)
+
+
 def _terms_of(size: Size) -> _Terms:
-    return size.terms if isinstance(size, Symbolic) else {(): size}
+    return size.terms if isinstance(size, Symbolic) else {(): int(size)}
 
 
 def _simplest(terms: _Terms) -> Size:
@@ -95,13 +120,54 @@ def _simplest(terms: _Terms) -> Size:
             return Polynomial(frozenset(items))
 
 
-def expression(size: Size) -> str:
-    """In C, over the dimensions' names."""
-    products = (
-        " * ".join([*(dim.name for dim in dims), *[str(factor)] * (factor != 1 or not dims)])
-        for dims, factor in _terms_of(size).items()
-    )
-    return " + ".join(sorted(products, reverse=True))
+def dims_in(*sizes: Size) -> tuple[Dim, ...]:
+    """Once each, in order; those within one size by name."""
+    each = (sorted({dim for dims in _terms_of(size) for dim in dims}, key=str) for size in sizes)
+    return tuple(dict.fromkeys(dim for dims in each for dim in dims))
+
+
+@lru_cache(maxsize=4096)
+def bounds(size: Size) -> tuple[Any, Any]:
+    """Limits that it never passes, which may be infinite. Exact if it only grows with each dimension."""
+    from_lows = _terms_of(evaluate(size, {dim.name: dim + dim.low for dim in dims_in(size)}))
+    spans = {dim: math.inf if dim.high is None else dim.high - dim.low for dim in dims_in(size)}
+    varying = ((factor, [spans[dim] for dim in dims]) for dims, factor in from_lows.items() if dims)
+    swings = [factor * math.prod(own) for factor, own in varying if all(own)]
+    start = from_lows.get((), 0)
+    return start + sum(min(swing, 0) for swing in swings), start + sum(max(swing, 0) for swing in swings)
+
+
+def never_negative(size: Size) -> bool:
+    return bool(bounds(size)[0] >= 0)
+
+
+@lru_cache(maxsize=4096)
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless the division is exact at every value of the dimensions."""
+
+    def leading(of: Size) -> tuple[tuple[Dim, ...], int]:
+        return min(_terms_of(of).items(), key=lambda term: (-len(term[0]), [dim.name for dim in term[0]]))
+
+    quotient, (divisor_dims, divisor_factor) = 0, leading(divisor)
+    while size != 0:
+        dims, factor = leading(size)
+        if divisor == 0 or factor % divisor_factor or Counter(divisor_dims) - Counter(dims):
+            return None
+        part = math.prod((Counter(dims) - Counter(divisor_dims)).elements(), start=factor // divisor_factor)
+        quotient, size = quotient + part, size - part * divisor
+    return quotient
+
+
+def expression(size: Size, suffix: str = "") -> str:
+    """In C, over the dimensions' names, each with `suffix`."""
+
+    def product(dims: tuple[Dim, ...], factor: int) -> str:
+        return " * ".join([*(dim.name + suffix for dim in dims), *[str(factor)] * (factor != 1 or not dims)])
+
+    terms = _terms_of(size).items()
+    added = sorted((product(dims, factor) for dims, factor in terms if factor > 0), reverse=True)
+    taken = sorted((product(dims, -factor) for dims, factor in terms if factor < 0), reverse=True)
+    return " - ".join([" + ".join(added) or "0", *taken])
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
@@ -126,3 +192,13 @@ def read_size(field: str, value: object, largest: int) -> Size:
 
 def describe(field: str, size: Size) -> str:
     return f"{field}={size.bounds if isinstance(size, Dim) and size.name == field else size}"
+
+
+def size_to_json(size: Size) -> list[list[Any]]:
+    """Each term as its factor and the names of its dimensions."""
+    return sorted(([factor, *(dim.name for dim in dims)] for dims, factor in _terms_of(size).items()), key=str)
+
+
+def size_from_json(terms: Any, dims: Mapping[str, Dim]) -> Size:
+    factors = (whole_number("factor", term[0], -(2**62), 2**62) for term in terms)
+    return sum(math.prod((dims[name] for name in term[1:]), start=f) for f, term in zip(factors, terms, strict=True))

@@ -1,26 +1,35 @@
 """What `emit` returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cutlass_gen import emitter
-from cutlass_gen.emitter import Entry
+from cutlass_gen.emitter import Entry, SourceFile
 from cutlass_gen.errors import InputError
 from cutlass_gen.output import write_module
+from cutlass_gen.target import CPU, Arch
 from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include
 
 
 class Source:
-    """The CUDA sources and the C header of a module."""
+    """The sources and the C header of a module."""
 
-    def __init__(self, name: str, entries: Sequence[Entry]) -> None:
-        self._entries = entries
-        self._sources = emitter.module_sources(name, entries)
+    def __init__(
+        self,
+        name: str,
+        arch: Arch,
+        functions: Mapping[str, SourceFile],
+        header: str,
+        workspace_size: int,
+        arguments: Sequence[str] | None,
+    ) -> None:
+        self._arch, self._arguments = arch, arguments
+        self._sources = emitter.with_module_functions(name, arch, functions, workspace_size)
         self.name = name
-        self.header = emitter.module_header(name, entries)
-        self.flags = compile_flags(entries[0].arch)
-        self.workspace_size = emitter.module_workspace_size(entries)
+        self.header = header
+        self.flags = compile_flags(arch)
+        self.workspace_size = workspace_size
 
     @property
     def code(self) -> str:
@@ -33,16 +42,27 @@ class Source:
 
     @property
     def include_dirs(self) -> list[str]:
-        return [str(cutlass_include())]
+        return [] if self._arch == CPU else [str(cutlass_include())]
 
     @property
     def arguments(self) -> list[str]:
         """The names of the C parameters, in order."""
-        if len(self._entries) > 1:
+        if self._arguments is None:
             raise InputError("arguments: a module has several functions; emit one operation to get its arguments")
-        op = self._entries[0].op
-        tensors = (tensor.name for tensor in op.tensors)
-        return [*tensors, *op.size_parameters, *op.scalars, "workspace", "workspace_bytes", "stream"]
+        return list(self._arguments)
 
     def write(self, folder: str | os.PathLike[str]) -> list[Path]:
         return write_module(folder, self.name, {name: text.encode() for name, text in self.files.items()})
+
+
+def source_of(module: str, entries: Sequence[Entry]) -> Source:
+    op, tensors = entries[0].op, (tensor.name for tensor in entries[0].op.tensors)
+    arguments = [*tensors, *op.size_parameters, *op.scalars, "workspace", "workspace_bytes", "stream"]
+    return Source(
+        module,
+        entries[0].arch,
+        emitter.function_sources(module, entries),
+        emitter.module_header(module, entries),
+        max(entry.workspace_size for entry in entries),
+        arguments if len(entries) == 1 else None,
+    )

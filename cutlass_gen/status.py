@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WORKSPACE_ALIGNMENT = 256
+TENSOR_ALIGNMENT = 16  # The most that any kernel asks of a tensor.
 CUDA_ERROR_BASE = 1000
 MAX_CALL_SIZE = 2**30
 

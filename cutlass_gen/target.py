@@ -38,6 +38,8 @@ ARCHS = (
     Arch("sm_100a", 227 * 1024, 148, 1850, 7.0e6, 4096),
 )
 
+CPU = Arch("cpu", 0, 1, 3000, 0.01e6, 4)  # Only graphs can be built for it.
+
 
 def parse_arch(value: object) -> Arch:
     """Reads "sm_90a", "sm90", "9.0" or 90."""

@@ -26,6 +26,10 @@ class DType:
     def is_integer(self) -> bool:
         return self.numpy.kind == "i"
 
+    @property
+    def is_float(self) -> bool:
+        return self.numpy.kind not in "ib"
+
 
 FLOAT16 = DType("float16", 2, "__half", "cutlass::half_t", "f16", np.dtype(np.float16))
 BFLOAT16 = DType("bfloat16", 2, "__nv_bfloat16", "cutlass::bfloat16_t", "bf16", np.dtype(ml_dtypes.bfloat16))
@@ -35,9 +39,15 @@ INT32 = DType("int32", 4, "int32_t", "int32_t", "s32", np.dtype(np.int32))
 
 DTYPES = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, INT8, INT32)}
 
+# Only graphs have these.
+INT64 = DType("int64", 8, "int64_t", "int64_t", "s64", np.dtype(np.int64))
+BOOL = DType("bool", 1, "bool", "bool", "pred", np.dtype(np.bool_))
+GRAPH_DTYPES = (*DTYPES.values(), INT64, BOOL)
+
 
 def dtype_named(field: str, name: object, allowed: tuple[DType, ...] = tuple(DTYPES.values())) -> DType:
-    return DTYPES[one_of(field, name, [dtype.name for dtype in allowed])]
+    by_name = {dtype.name: dtype for dtype in allowed}
+    return by_name[one_of(field, name, by_name)]
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,11 @@ HOPELESS = 1.5  # A peer that is this much slower than another is not timed agai
 PEAKS = {"NVIDIA H100 80GB HBM3": (3.35e6, 989e6), "NVIDIA H200": (4.8e6, 989e6)}
 
 
+def with_spread(samples: Sequence[float]) -> str:
+    lower, median, upper = statistics.quantiles(samples, n=4)
+    return f"{median:.1f} ±{(upper - lower) / 2:.1f}"
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -53,15 +58,11 @@ class Row:
     def speedup(self) -> float:
         return self.median(self.peer) / self.median(OURS)
 
-    def time_with_spread(self, contender: str) -> str:
-        lower, median, upper = statistics.quantiles(self.samples[contender], n=4)
-        return f"{median:.1f} ±{(upper - lower) / 2:.1f}"
-
     def markdown(self) -> str:
         op, peaks = self.op, PEAKS.get(torch.cuda.get_device_name())
         floor = f"{max(op.bytes_moved / peaks[0], op.flops / peaks[1]):.1f}" if peaks else ""
         sizes = FAMILIES[op.family].sizes(op)
-        times = (self.time_with_spread(OURS), self.time_with_spread(self.peer))
+        times = (with_spread(self.samples[OURS]), with_spread(self.samples[self.peer]))
         cells = (self.name, sizes, floor, *times, f"**{self.speedup:.2f}**", self.peer, self.config.label)
         return f"| {' | '.join(cells)} |"
 
@@ -78,8 +79,13 @@ def operand_sets(op: Operation) -> list[Arguments]:
     return [{t.name: fill(t, op.typical_magnitude(t)) for t in op.tensors} | scalars for _ in range(count)]
 
 
-def measure(contenders: Mapping[str, Contender], sets: Sequence[Arguments]) -> dict[str, list[float]]:
-    launches = len(sets) * math.ceil(LAUNCHES_IN_A_GRAPH / len(sets))
+def measure(
+    contenders: Mapping[str, Contender],
+    sets: Sequence[Arguments],
+    calls: int = LAUNCHES_IN_A_GRAPH,
+    keep_all: bool = False,
+) -> dict[str, list[float]]:
+    launches = len(sets) * math.ceil(calls / len(sets))
     graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
     for name, graph in graphs.items():
         with torch.cuda.graph(graph):
@@ -99,7 +105,10 @@ def measure(contenders: Mapping[str, Contender], sets: Sequence[Arguments]) -> d
     first = {name: sample(name, 1) for name in graphs}
     replays = math.ceil(SAMPLE_MICROSECONDS / (min(first.values()) * launches))
     fastest_peer = min(time for name, time in first.items() if name != OURS)
-    graphs = {name: graph for name, graph in graphs.items() if name == OURS or first[name] < HOPELESS * fastest_peer}
+    if not keep_all:
+        graphs = {
+            name: graph for name, graph in graphs.items() if name == OURS or first[name] < HOPELESS * fastest_peer
+        }
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     order = random.Random(0)
     for _ in range(ROUNDS):
@@ -151,12 +160,16 @@ def report(workload: Path) -> None:
     print(f"\nGeometric mean **{mean:.3f}**; worst row {worst.speedup:.3f} (`{worst.name}`).")
 
 
-def main(workloads: Sequence[str]) -> None:
-    torch.manual_seed(0)
+def describe_machine() -> str:
     packages = (package for package in importlib.metadata.distributions() if package.name.startswith("nvidia-cublas"))
     cublas = next((package.version for package in packages), "of the system")
     peers = f"PyTorch {torch.__version__}, cuBLAS {cublas}, cuDNN {torch.backends.cudnn.version()}"
-    print(f"{torch.cuda.get_device_name()}, nvcc {find_nvcc().version}, {peers}.")
+    return f"{torch.cuda.get_device_name()}, nvcc {find_nvcc().version}, {peers}."
+
+
+def main(workloads: Sequence[str]) -> None:
+    torch.manual_seed(0)
+    print(describe_machine())
     for workload in workloads:
         report(Path(workload))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from cutlass_gen.errors import InputError
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.sizes import Dim, Size, dims_in, evaluate, exact_quotient
 from cutlass_gen.tensor import Tensor
 from cutlass_gen.values import whole_number
 
@@ -35,3 +36,28 @@ def fit(op: Operation, shapes: Sequence[Sequence[int]], given: Mapping[str, Any]
         sizes[dim.name] = whole_number(dim.name, size, dim.low, largest)
     fixed = op.at([sizes[dim.name] for dim in op.dims])
     return [tensor.sized(sizes) for tensor in fixed.tensors], [sizes[name] for name in op.size_parameters]
+
+
+def solve_sizes(
+    dims: Sequence[Dim], shapes: Mapping[Tensor, Sequence[int]], given: Mapping[str, Any]
+) -> dict[str, int]:
+    """For a graph. An extent gives a size once it is linear in that one, and the rest of its sizes are known."""
+    known = dict(given)
+    equations: dict[Size, tuple[str, int]] = {}
+    for tensor, shape in shapes.items():
+        if len(shape) != len(tensor.shape) and tensor.shape:
+            raise InputError(f"{tensor.name}: expected {len(tensor.shape)} axes, got shape {tuple(shape)}")
+        for extent, found in zip(tensor.shape, shape, strict=False):
+            equations.setdefault(extent, (tensor.name, found))
+    for _ in dims:
+        for extent, (name, found) in equations.items():
+            rest = evaluate(extent, {dim.name: known.get(dim.name, dim) for dim in dims})
+            if len(unknown := dims_in(rest)) == 1:
+                (dim,), at_zero = unknown, evaluate(rest, {unknown[0].name: 0})
+                if isinstance(slope := exact_quotient(rest - at_zero, dim), int):
+                    known[dim.name] = whole_number(
+                        f"{name}: {dim.name}", (found - at_zero) // slope, dim.low, dim.largest
+                    )
+    if hidden := [dim.name for dim in dims if dim.name not in known]:
+        raise InputError(f"{hidden[0]}: no input's shape shows it, so give it by name")
+    return known

@@ -2,22 +2,27 @@
 
 import ctypes
 import numbers
-import os
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cutlass_gen.errors import DeviceError, InputError, not_one_of
+from cutlass_gen.errors import InputError, not_one_of
 from cutlass_gen.runtime import driver, staging
 from cutlass_gen.runtime.fitting import fit
-from cutlass_gen.runtime.frameworks import GENERIC, Framework, framework_of, stream_handle
+from cutlass_gen.runtime.frameworks import GENERIC, framework_of, stream_handle
+from cutlass_gen.runtime.function import (
+    Function,
+    check_accepts_writes,
+    check_device,
+    check_is_numpy,
+    view_for,
+    workspace_beside_numpy,
+)
 from cutlass_gen.runtime.manifest import Export
 from cutlass_gen.runtime.shortcuts import Shortcuts
-from cutlass_gen.runtime.views import View, check_type_and_shape, check_view, contiguous_bytes, protocol_view
-from cutlass_gen.status import STATUSES, WORKSPACE_ALIGNMENT
+from cutlass_gen.runtime.views import check_type_and_shape, check_view
 
 if TYPE_CHECKING:
     from cutlass_gen.runtime.module import Module
@@ -29,25 +34,22 @@ class _Call(NamedTuple):
     sizes: dict[str, Any]  # Those given by name.
 
 
-class Kernel:
+class Kernel(Function):
     """A built operation. Call it as `kernel(a, b, bias=bias)`, optionally with `out=`, `workspace=` and `stream=`."""
 
     def __init__(self, module: "Module", export: Export) -> None:
-        self._module = module
+        op = export.op
+        counts = {ctypes.c_void_p: op.tensors, ctypes.c_int64: op.size_parameters, ctypes.c_float: op.scalars}
+        types = [type_ for type_, parameters in counts.items() for _ in parameters]
+        super().__init__(module, str(op.name), export.workspace_size, types)
         self._alignments = export.alignments
-        self.op = export.op
-        self.name = str(export.op.name)
+        self.op = op
         self.config = export.config
         self.tuned = export.tuned
-        self.workspace_size = export.workspace_size
-        self._shortcuts = Shortcuts(export.op, export.workspace_size)
+        self._shortcuts = Shortcuts(op, export.workspace_size)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}: {self.op.summary}; {self.config.label}>"
-
-    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Writes the module that holds this kernel."""
-        return self._module.save(folder)
 
     def __call__(
         self, /, *inputs: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named: Any
@@ -87,18 +89,12 @@ class Kernel:
         arrays = call.arrays
         first = arrays[0]
         framework = framework_of(first)
-        if out is not None and not framework_of(out).accepts_out:
-            raise InputError("out: JAX arrays cannot be written to; use the result")
+        if out is not None:
+            check_accepts_writes("out", out)
         if stream is None:
             stream = framework.current_stream(first)
 
-        def view(name: str, array: Any) -> View:
-            owner = framework if framework.owns(array) else framework_of(array)
-            # Another library's array may still be in the making on that library's stream.
-            if owner is not framework and not owner.synchronous:
-                return protocol_view(name, array, stream)
-            return owner.view(name, array, stream)
-
+        view = partial(view_for, framework, stream)
         views = [view(tensor.name, array) for tensor, array in zip(self.op.tensors, arrays, strict=False)]
         tensors, sizes = fit(self.op, [found.shape for found in views], call.sizes)
         result = framework.empty(tensors[-1], first, stream) if out is None else out
@@ -108,7 +104,7 @@ class Kernel:
         device = next((found.device for found in views if found.device is not None), 0)
         for tensor, found in zip(tensors, views, strict=True):
             check_view(tensor, found, self._alignments[tensor.name])
-            _check_device(tensor.name, found, device)
+            check_device(tensor.name, found, device)
         given = None if workspace is None else view("workspace", workspace)
         with driver.on_device(device):
             pointers = (found.pointer for found in views)
@@ -119,10 +115,7 @@ class Kernel:
         arrays = call.arrays
         everything = arrays if out is None else [*arrays, out]
         for tensor, array in zip(self.op.tensors, everything, strict=False):
-            if not isinstance(array, np.ndarray | np.generic):
-                raise InputError(
-                    f"{tensor.name}: expected a NumPy array like the first input, got {type(array).__name__}"
-                )
+            check_is_numpy(tensor.name, array)
         tensors, sizes = fit(self.op, [array.shape for array in arrays], call.sizes)
         for tensor, array in zip(tensors, everything, strict=False):
             check_type_and_shape(tensor, array.dtype.name, array.shape)
@@ -130,9 +123,7 @@ class Kernel:
             raise InputError("out: is read-only")
         device = driver.current_device()
         with driver.on_device(device):
-            if isinstance(workspace, np.ndarray):
-                raise InputError("workspace: must be in GPU memory; leave it out with NumPy arrays")
-            given = None if workspace is None else protocol_view("workspace", workspace, stream)
+            given = workspace_beside_numpy(workspace, stream)
             buffers = [
                 staging.upload(tensor, np.asarray(array), stream)
                 for tensor, array in zip(tensors, arrays, strict=False)
@@ -149,49 +140,3 @@ class Kernel:
             return np.ascontiguousarray(result)
         out[...] = result
         return out
-
-    def _launch(
-        self,
-        arguments: list[float],
-        workspace: View | None,
-        device: int,
-        framework: Framework,
-        like: Any,
-        stream: int,
-    ) -> None:
-        if workspace is not None:
-            self._check_workspace(workspace, device)
-            scratch = workspace.pointer
-        else:
-            scratch, _owner = framework.scratch(self.workspace_size, like, stream) if self.workspace_size else (0, None)
-        if status := self._function(*arguments, scratch, self.workspace_size, stream):
-            blames_arguments = any(known.code == status and known.blames_arguments for known in STATUSES)
-            error = InputError if blames_arguments else DeviceError
-            raise error(f"{self.name}: {self._module._status_string(status)}")
-        if framework.synchronous:
-            driver.synchronise(stream)
-
-    def _check_workspace(self, workspace: View, device: int) -> None:
-        _check_device("workspace", workspace, device)
-        if (size := contiguous_bytes("workspace", workspace)) < self.workspace_size:
-            raise InputError(f"workspace: has {size} bytes, and {self.name} needs {self.workspace_size}")
-        if self.workspace_size and workspace.pointer % WORKSPACE_ALIGNMENT:
-            raise InputError(f"workspace: must be aligned to {WORKSPACE_ALIGNMENT} bytes")
-
-    @cached_property
-    def _function(self) -> Callable[..., int]:
-        prototype = ctypes.CFUNCTYPE(
-            ctypes.c_int,
-            *[ctypes.c_void_p] * len(self.op.tensors),
-            *[ctypes.c_int64] * len(self.op.size_parameters),
-            *[ctypes.c_float] * len(self.op.scalars),
-            ctypes.c_void_p,
-            ctypes.c_size_t,
-            ctypes.c_void_p,
-        )
-        return prototype((self.name, self._module._library))
-
-
-def _check_device(name: str, view: View, device: int) -> None:
-    if view.device not in (None, device):
-        raise InputError(f"{name}: is on device {view.device}, and the first input on device {device}")

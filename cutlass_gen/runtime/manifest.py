@@ -9,8 +9,9 @@ from cutlass_gen.names import module_name
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.ops.reading import read_config
+from cutlass_gen.runtime.signature import Signature
 from cutlass_gen.storage import SIGNATURE
-from cutlass_gen.target import Arch, parse_arch
+from cutlass_gen.target import CPU, Arch, parse_arch
 from cutlass_gen.values import check_format, flag, reading, whole_number
 
 FILE_NAME = "manifest.json"
@@ -35,13 +36,13 @@ class Manifest:
     exports: tuple[Export, ...]
     files: tuple[str, ...]
     library_digest: str
+    graphs: tuple[Signature, ...] = ()
 
     def to_json(self) -> str:
         kernels = [vars(export) | {"op": export.op.to_dict()} for export in self.exports]
         head = {"origin": SIGNATURE, "format": FORMAT, "name": self.name, "arch": self.arch.name}
-        return json.dumps(
-            head | {"files": self.files, "library_digest": self.library_digest, "kernels": kernels}, indent=1
-        )
+        head |= {"files": self.files, "library_digest": self.library_digest}
+        return json.dumps(head | {"kernels": kernels, "graphs": [graph.to_dict() for graph in self.graphs]}, indent=1)
 
     @classmethod
     def from_json(cls, text: bytes) -> "Manifest":
@@ -58,5 +59,6 @@ class Manifest:
                 )
             if any("/" in name or name.startswith(".") for name in fields["files"]):
                 raise InputError("files: must be plain names within the folder")
-            name, arch = module_name(fields["name"]), parse_arch(fields["arch"])
-            return cls(name, arch, tuple(exports), tuple(fields["files"]), fields["library_digest"])
+            name, arch = module_name(fields["name"]), CPU if fields["arch"] == CPU.name else parse_arch(fields["arch"])
+            graphs = tuple(map(Signature.from_dict, fields.get("graphs", ())))
+            return cls(name, arch, tuple(exports), tuple(fields["files"]), fields["library_digest"], graphs)

@@ -2,16 +2,19 @@
 
 import ctypes
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from cutlass_gen.errors import Error, InputError, not_one_of
 from cutlass_gen.output import library_file, write_module
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.runtime.manifest import Manifest
+from cutlass_gen.runtime.model import Model
 from cutlass_gen.storage import digest
 from cutlass_gen.values import reading
 
@@ -23,18 +26,22 @@ class UnknownKernelError(InputError, KeyError):
         return str(self.args[0])
 
 
-class Module(Mapping[str, Kernel]):
-    """Kernels by name. One workspace of `workspace_size` bytes serves them all."""
+class Module(Mapping[str, Any]):
+    """Kernels, or a graph's model, by name. One workspace of `workspace_size` bytes serves them all."""
 
     def __init__(self, contents: Manifest, files: Mapping[str, bytes]) -> None:
         self._manifest = contents
         self._files = files
-        self._kernels = {str(export.op.name): Kernel(self, export) for export in contents.exports}
+        functions = [
+            *(Kernel(self, export) for export in contents.exports),
+            *(Model(self, own) for own in contents.graphs),
+        ]
+        self._kernels = {function.name: function for function in functions}
         self.name = contents.name
         self.arch = contents.arch.name
-        self.workspace_size = max((export.workspace_size for export in contents.exports), default=0)
+        self.workspace_size = max((function.workspace_size for function in functions), default=0)
 
-    def __getitem__(self, name: str) -> Kernel:
+    def __getitem__(self, name: str) -> Any:
         if name not in self._kernels:
             raise UnknownKernelError(str(not_one_of("kernel", name, self._kernels)))
         return self._kernels[name]
@@ -63,6 +70,9 @@ class Module(Mapping[str, Kernel]):
                 try:
                     _LOADED[key] = ctypes.CDLL(str(copy))
                 except OSError as error:
+                    if missing := re.search(r"undefined symbol: (\w+)", str(error)):
+                        remedy = "first load its library with ctypes.CDLL(path, ctypes.RTLD_GLOBAL)"
+                        raise Error(f"{self.name} calls {missing[1]}, which is not defined: {remedy}") from error
                     raise Error(f"cannot load {library_file(self.name)} through TMPDIR: {error}") from error
         return _LOADED[key]
 

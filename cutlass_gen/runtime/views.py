@@ -86,6 +86,7 @@ def read_capsule(capsule: object) -> View:
     shape, item_bytes = tuple(tensor.shape[: tensor.ndim]), tensor.bits * tensor.lanes // 8
     strides = tuple(s * item_bytes for s in tensor.strides[: tensor.ndim]) if tensor.strides else None
     dtype = f"{_DLPACK_KINDS.get(tensor.code, 'unknown')}{tensor.bits}{f'x{tensor.lanes}' if tensor.lanes > 1 else ''}"
+    dtype = "bool" if dtype == "bool8" else dtype
     pointer = tensor.data + tensor.byte_offset
     return View(
         pointer, shape, strides or packed_strides(shape, item_bytes), dtype, item_bytes, tensor.device_id, owner=capsule

@@ -122,7 +122,7 @@ class Compiler:
         return self._run_nvcc({f"{digest(code)}.cu": code.encode()}, f"-I{self._toolchain.cutlass}", *flags)
 
     def _run_nvcc(self, inputs: dict[str, bytes], *flags: str) -> bytes:
-        with _scratch_folder() as scratch:
+        with scratch_folder() as scratch:
             for name, data in inputs.items():
                 Path(scratch, name).write_bytes(data)
             with self._lock:
@@ -145,24 +145,24 @@ class Compiler:
             with self._lock:
                 self._running.discard(process)
             if process.returncode:
-                raise _failure(process.returncode, messages)
+                raise failure("nvcc", process.returncode, messages)
             return Path(scratch, "output").read_bytes()
 
 
 @contextlib.contextmanager
-def _scratch_folder() -> Iterator[str]:
+def scratch_folder() -> Iterator[str]:
     try:
         with tempfile.TemporaryDirectory(prefix="cutlass-gen-", ignore_cleanup_errors=True) as scratch:
             yield scratch
     except OSError as error:
-        raise CompilerKilledError(f"nvcc could not run in TMPDIR: {error.strerror or error}") from error
+        raise CompilerKilledError(f"the compiler could not run in TMPDIR: {error.strerror or error}") from error
 
 
-def _failure(status: int, messages: str) -> CompileError:
+def failure(compiler: str, status: int, messages: str) -> CompileError:
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or re.search(r"signal 9\b|\bKilled\b|out of memory", messages):
-        return CompilerKilledError("nvcc was killed, probably for lack of memory; try fewer jobs")
+        return CompilerKilledError(f"{compiler} was killed, probably for lack of memory; try fewer jobs")
     shortage = re.search(r"No space left|Cannot allocate memory|Disk quota|File size limit|signal 15\b", messages)
     if shortage or status < 0:
-        return CompilerKilledError(f"nvcc was stopped: {shortage[0] if shortage else signal.strsignal(-status)}")
+        return CompilerKilledError(f"{compiler} was stopped: {shortage[0] if shortage else signal.strsignal(-status)}")
     lines = [line for line in messages.splitlines() if re.search(r"error|fatal", line)] or messages.splitlines()
-    return CompileError("nvcc failed: " + "\n".join(line[:400] for line in lines[:5]))
+    return CompileError(f"{compiler} failed: " + "\n".join(line[:400] for line in lines[:5]))

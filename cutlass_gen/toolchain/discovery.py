@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cutlass_gen.errors import ToolchainError
 from cutlass_gen.storage import digest, folder_digest
-from cutlass_gen.target import Arch
+from cutlass_gen.target import CPU, Arch
 
 OLDEST_NVCC = (12, 8)
 _INCLUDED_EXAMPLES = ("examples/41_fused_multi_head_attention",)
@@ -19,7 +19,9 @@ _GET_NVCC = 'set CUDA_HOME to a CUDA toolkit, put nvcc on PATH, or install the e
 
 
 def compile_flags(arch: Arch) -> list[str]:
-    """What any nvcc command needs for the generated sources."""
+    """What any compiler command needs for the generated sources."""
+    if arch == CPU:
+        return ["-std=c++17", "-O3", "-fwrapv", "-fno-strict-aliasing"]
     return ["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", arch.gencode]
 
 
@@ -97,7 +99,12 @@ def find_host_compiler() -> Path:
     name = os.environ.get("NVCC_CCBIN") or "g++"
     if found := shutil.which(name) or shutil.which("g++", path=name):
         return Path(found)
-    raise ToolchainError(f"nvcc needs a host compiler, and {name} was not found: install g++ or set NVCC_CCBIN")
+    raise ToolchainError(f"a host compiler is needed, and {name} was not found: install g++ or set NVCC_CCBIN")
+
+
+@cache
+def host_compiler_version(path: Path) -> str:
+    return _output_of(path, "--version")
 
 
 @dataclass(frozen=True)
@@ -109,7 +116,7 @@ class Toolchain:
 
 @cache
 def _identify(nvcc: Nvcc, host_compiler: Path, cutlass: Path, injected_flags: tuple[str, ...]) -> Toolchain:
-    host_version = _output_of(host_compiler, "--version")
+    host_version = host_compiler_version(host_compiler)
     headers = map(folder_digest, (cutlass, *(cutlass.parent / folder for folder in _INCLUDED_EXAMPLES)))
     return Toolchain(nvcc, cutlass, digest(nvcc.version, host_version, *headers, *injected_flags))
 

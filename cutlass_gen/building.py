@@ -1,0 +1,78 @@
+"""Takes operations or a graph to the sources of a module, and those to a library."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cutlass_gen import emitter
+from cutlass_gen.emitter import Entry
+from cutlass_gen.graph import Graph, plan, sources
+from cutlass_gen.names import module_name, module_name_from
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.output import library_file
+from cutlass_gen.runtime.manifest import Export, Manifest
+from cutlass_gen.runtime.module import Module
+from cutlass_gen.runtime.signature import Signature
+from cutlass_gen.selection import named_operations, target_arch
+from cutlass_gen.source import Source, source_of
+from cutlass_gen.storage import digest
+from cutlass_gen.target import CPU, Arch
+from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.discovery import find_toolchain
+from cutlass_gen.toolchain.host import host_library
+from cutlass_gen.values import flag
+
+Choose = Callable[[Sequence[Operation], Arch], list[Entry]]
+
+
+@dataclass(frozen=True)
+class Draft:
+    source: Source
+    exports: tuple[Export, ...] = ()
+    graphs: tuple[Signature, ...] = ()
+
+    def _library(self, jobs: int | None) -> bytes:
+        source, files = self.source, self.source._sources.values()
+        if source._arch == CPU:
+            return host_library(library_file(source.name), source.code)
+        with Compiler(find_toolchain(), source._arch, max(file.cost.memory for file in files), jobs) as compiler:
+            return compiler.library(library_file(source.name), [Unit(file.code, file.cost.together) for file in files])
+
+    def compile(self, jobs: int | None) -> Module:
+        source, name, library = self.source, self.source.name, self._library(jobs)
+        texts = source.files | {
+            "CMakeLists.txt": emitter.module_cmake(name, source._sources, source._arch, source.flags)
+        }
+        files = {file: text.encode() for file, text in texts.items()} | {library_file(name): library}
+        return Module(Manifest(name, source._arch, self.exports, tuple(files), digest(library), self.graphs), files)
+
+
+def operations_in(what: object, fuse: bool) -> list[Operation]:
+    """Those that a profiler can tune, each with a name of its own."""
+    return (
+        list(plan.operations(plan.lowered(what, flag("fuse", fuse))).values())
+        if isinstance(what, Graph)
+        else named_operations(what)
+    )
+
+
+def _graph_draft(graph: Graph, arch: Arch, module: str, choose: Choose) -> Draft:
+    named = plan.operations(graph)
+    entries = choose(list(named.values()), arch) if named and arch != CPU else []
+    source, signature = sources.render(module, graph, arch, named, entries)
+    return Draft(source, graphs=(signature,))
+
+
+def draft(what: object, arch: object, name: str | None, fuse: bool, choose: Choose) -> Draft:
+    if isinstance(what, Graph):
+        target, module = (
+            CPU if arch == CPU.name else target_arch(arch),
+            module_name_from(what.name) if name is None else module_name(name),
+        )
+        return _graph_draft(plan.lowered(what, flag("fuse", fuse)), target, module, choose)
+    ops = named_operations(what)
+    if name is None:
+        name = module_name_from(ops[0].name) if len(ops) == 1 else "kernels"
+    emitter.check_symbols(module_name(name), (op.name for op in ops))
+    entries = choose(ops, target_arch(arch))
+    exports = tuple(Export(e.op, e.config, e.tuned, e.workspace_size, e.alignments) for e in entries)
+    return Draft(source_of(name, entries), exports)

@@ -1,0 +1,136 @@
+"""Follows indices through the nodes that move elements: back to their inputs, or on from a reduction."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cutlass_gen.graph.indices import ZERO, Index, Variable, flatten, unravel, variable
+from cutlass_gen.graph.nodes import Apply, Broadcast, Cast, Node, Reduce, Reshape, Shape, Slice, Transpose, View
+from cutlass_gen.sizes import Size
+
+Position = tuple[Index, ...]
+
+# A kernel's variables, from the outside in. A chunk is the lanes of one vector access.
+ROW, CHUNK, LANE = range(3)
+
+
+def input_position(node: View, position: Position) -> Position:
+    shape = node.inputs[0].shape
+    match node:
+        case Transpose(axes=axes):
+            return tuple(position[axes.index(axis)] for axis in range(len(axes)))
+        case Slice(starts=starts, steps=steps):
+            return tuple(own * step + start for own, start, step in zip(position, starts, steps, strict=True))
+        case Broadcast():
+            kept = position[len(position) - len(shape) :]
+            return tuple(ZERO if extent == 1 else own for own, extent in zip(kept, shape, strict=True))
+    return unravel(flatten(position, node.shape), shape)
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A node's elements within the packed memory of `root`."""
+
+    root: Node
+    offset: Size
+    shape: Shape
+    strides: tuple[Size | None, ...]  # 0 along an axis that it ignores, and None along one that has no stride.
+
+    def swapped(self, one: int = -2, other: int = -1) -> "Strided":
+        order = list(range(len(self.shape)))
+        order[one], order[other] = order[other], order[one]
+        shape, strides = (tuple(numbers[axis] for axis in order) for numbers in (self.shape, self.strides))
+        return Strided(self.root, self.offset, shape, strides)
+
+
+def strided(node: Node, shape: Shape, follow_views: bool = True) -> Strided:
+    """For the node reshaped to `shape`."""
+    axes = [variable("", axis, extent) for axis, extent in enumerate(shape)]
+    position = unravel(flatten(axes, shape), node.shape)
+    while follow_views and isinstance(node, View):
+        position = input_position(node, position)
+        node = node.inputs[0]
+    offset = flatten(position, node.shape)
+    strides: list[Size | None] = [0] * len(shape)
+    for atom, factor in sorted(offset.terms.items(), key=lambda term: not isinstance(term[0], Variable)):
+        for axis in atom.levels:
+            strides[axis] = factor if isinstance(atom, Variable) else None
+    return Strided(node, offset.constant, shape, tuple(strides))
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What a kernel loops over. Its reductions are along the columns."""
+
+    rows: Size
+    columns: Size
+    row: Index
+    column: Index
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """The one position at which a kernel can compute a node that depends on one of its reductions."""
+
+    domain: Domain
+    position: Position
+    per_row: bool
+
+
+def _merged(axes: Sequence[int], along: Position, others: Position) -> Position:
+    sources = {True: iter(along), False: iter(others)}
+    return tuple(next(sources[axis in axes]) for axis in range(len(along) + len(others)))
+
+
+def _parted(items: Sequence[Size], axes: Sequence[int]) -> tuple[list[Size], list[Size]]:
+    return [items[axis] for axis in axes], [item for axis, item in enumerate(items) if axis not in axes]
+
+
+def rows_and_columns(node: Reduce) -> tuple[Size, Size]:
+    along, others = _parted(node.inputs[0].shape, node.axes)
+    return math.prod(others), math.prod(along)
+
+
+def reduced_position(node: Reduce, domain: Domain) -> Position:
+    """Where a reduction reads an input that has no anchor."""
+    along, others = _parted(node.inputs[0].shape, node.axes)
+    return _merged(node.axes, unravel(domain.column, along), unravel(domain.row, others))
+
+
+def _spread_axes(node: Broadcast) -> list[int]:
+    before = (1,) * (len(node.shape) - len(node.inputs[0].shape)) + node.inputs[0].shape
+    return [axis for axis, extent in enumerate(before) if extent != node.shape[axis]]
+
+
+def first_anchor(node: Reduce, domain: Domain) -> Anchor:
+    """For a reduction whose input has none."""
+    return next_anchor(node, Anchor(domain, reduced_position(node, domain), per_row=False))
+
+
+def keeps_anchor(node: Node, anchor: Anchor) -> bool:
+    """Whether a node can be computed in the kernel in which its inputs have this anchor."""
+    domain = anchor.domain
+    match node:
+        case Broadcast():
+            return anchor.per_row and math.prod(_parted(node.shape, _spread_axes(node))[0]) == domain.columns
+        case Reduce():
+            along, others = _parted(anchor.position, node.axes)
+            is_along_rows = all(own.levels <= {CHUNK} for own in along) and all(own.levels <= {ROW} for own in others)
+            return not anchor.per_row and is_along_rows and rows_and_columns(node) == (domain.rows, domain.columns)
+    return isinstance(node, Apply | Cast | Reshape | Transpose)
+
+
+def next_anchor(node: Node, anchor: Anchor) -> Anchor:
+    position, per_row = anchor.position, anchor.per_row
+    match node:
+        case Reshape():
+            position = unravel(flatten(position, node.inputs[0].shape), node.shape)
+        case Transpose(axes=order):
+            position = tuple(position[axis] for axis in order)
+        case Broadcast():
+            axes, padded = _spread_axes(node), (ZERO,) * (len(node.shape) - len(position)) + position
+            along = unravel(anchor.domain.column, _parted(node.shape, axes)[0])
+            position, per_row = _merged(axes, along, tuple(_parted(padded, axes)[1])), False
+        case Reduce():
+            position, per_row = tuple(ZERO if axis in node.axes else own for axis, own in enumerate(position)), True
+    return Anchor(anchor.domain, position, per_row)

@@ -1,0 +1,143 @@
+"""Builds elementwise nodes and reductions, with NumPy's rules for types."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cutlass_gen.epilogue.functions import FUNCTIONS, Function
+from cutlass_gen.errors import InputError
+from cutlass_gen.graph import shapes
+from cutlass_gen.graph.nodes import Apply, Cast, Node, Number, Reduce, Shape
+from cutlass_gen.sizes import Symbolic, is_size
+from cutlass_gen.tensor import BOOL, FLOAT32, INT64, DType
+
+Operand = Any  # A node, a number or a size.
+
+
+def _operator(name: str, symbol: str, numpy: Callable[..., Any]) -> Function:
+    return Function(name, 2, f"x {symbol} y", f"x {symbol} y", numpy, keeps_integers=True, symbol=symbol)
+
+
+_COMPARISONS = (
+    _operator("less", "<", np.less),
+    _operator("less_equal", "<=", np.less_equal),
+    _operator("greater", ">", np.greater),
+    _operator("greater_equal", ">=", np.greater_equal),
+    _operator("equal", "==", np.equal),
+    _operator("not_equal", "!=", np.not_equal),
+)
+_LOGIC = (
+    _operator("logical_and", "&&", np.logical_and),
+    _operator("logical_or", "||", np.logical_or),
+    Function("logical_not", 1, "!x", "!x", np.logical_not, keeps_integers=True, symbol="!"),
+)
+WHERE = Function("where", 3, "x ? y : z", "x ? y : z", np.where, keeps_integers=True, symbol="?")
+_OTHERS = (
+    Function("power", 2, "powf(x, y)", "::pow(x, y)", np.power),
+    Function("rsqrt", 1, "1.f / sqrtf(x)", "1 / ::sqrt(x)", lambda x: 1 / np.sqrt(x)),
+    Function("sin", 1, "sinf(x)", "::sin(x)", np.sin),
+    Function("cos", 1, "cosf(x)", "::cos(x)", np.cos),
+)
+_TABLE = FUNCTIONS | {row.name: row for row in (*_COMPARISONS, *_LOGIC, *_OTHERS)}
+
+
+def common_type(operands: Sequence[Operand]) -> DType:
+    """Numbers adapt to the tensors beside them. Where NumPy would give float64, this gives float32."""
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Node)}
+    loose = [operand for operand in operands if not isinstance(operand, Node)]
+    if floats := [dtype for dtype in dtypes if dtype.is_float]:
+        return floats[0] if all(dtype == floats[0] or dtype.bytes == 1 for dtype in dtypes) else FLOAT32
+    if not all(map(is_size, loose)):
+        return FLOAT32
+    if integers := dtypes - {BOOL}:
+        return max(integers, key=lambda dtype: dtype.bytes)
+    return BOOL if all(isinstance(number, bool) for number in loose) else INT64
+
+
+def filled(value: Operand, shape: Shape, dtype: DType) -> Node:
+    if isinstance(value, Symbolic):
+        return Number((), shape, dtype, value)
+    is_too_large = isinstance(value, int) and abs(value) > 2**1000
+    if is_too_large or (dtype.is_integer and not np.iinfo(dtype.numpy).min <= value <= np.iinfo(dtype.numpy).max):
+        raise InputError(f"number: {value} does not fit in {dtype.name}")
+    return Number(
+        (), shape, dtype, float(value) if dtype.is_float else bool(value) if dtype == BOOL else math.trunc(value)
+    )
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype == dtype else Cast((node,), node.shape, dtype)
+
+
+def _conformed(operand: Operand, shape: Shape, dtype: DType) -> Node:
+    return shapes.broadcast(cast(operand, dtype), shape) if isinstance(operand, Node) else filled(operand, shape, dtype)
+
+
+def _common_shape(name: str, operands: Sequence[Operand]) -> Shape:
+    return shapes.common_shape(name, [operand.shape for operand in operands if isinstance(operand, Node)])
+
+
+def apply(name: str, *operands: Operand) -> Node:
+    function, dtype, shape = _TABLE[name], common_type(operands), _common_shape(name, operands)
+    if function in _LOGIC:
+        dtype = BOOL
+    elif not (dtype.is_float or function.keeps_integers):
+        dtype = FLOAT32
+    elif dtype == BOOL and name in ("subtract", "negate"):
+        raise InputError(f"{name}: takes no bool; use astype first")
+    inputs = tuple(_conformed(operand, shape, dtype) for operand in operands)
+    return Apply(inputs, shape, BOOL if function in _COMPARISONS else dtype, function)
+
+
+def where(condition: Operand, *choices: Operand) -> Node:
+    dtype, shape = common_type(choices), _common_shape("where", (condition, *choices))
+    inputs = (_conformed(condition, shape, BOOL), *(_conformed(choice, shape, dtype) for choice in choices))
+    return Apply(inputs, shape, dtype, WHERE)
+
+
+def power(base: Operand, exponent: Operand) -> Node:
+    """Small whole powers are products, which is faster and keeps integers exact."""
+    if isinstance(base, Node) and exponent in (1, 2, 3, 4):
+        result = factor = cast(base, common_type((base, exponent)))
+        for _ in range(math.trunc(exponent) - 1):
+            result = apply("multiply", result, factor)
+        return result
+    if not common_type((base, exponent)).is_float:
+        raise InputError("power: integers can be raised to 1, 2, 3 or 4; otherwise use astype first")
+    return apply("power", base, exponent)
+
+
+def reduce(name: str, node: Node, axes: tuple[int, ...]) -> Node:
+    """The axes stay, with an extent of 1."""
+    count = math.prod(node.shape[axis] for axis in axes)
+    if name == "mean":
+        mean = apply("divide", reduce("sum", cast(node, FLOAT32), axes), count)
+        return cast(mean, node.dtype) if node.dtype.is_float else mean
+    if count == 0 and name != "sum":
+        raise InputError(f"{name}: there is nothing along axes {axes} of shape {shapes.text(node.shape)}")
+    dtype = INT64 if name == "argmax" or (name == "sum" and not node.dtype.is_float) else node.dtype
+    if count == 1:
+        return filled(0, node.shape, dtype) if name == "argmax" else cast(node, dtype)
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(node.shape))
+    return Reduce((node,), shape, dtype, name, axes)
+
+
+def softmax(node: Node, axis: int) -> Node:
+    scores = cast(node, FLOAT32)
+    weights = apply("exp", apply("subtract", scores, reduce("max", scores, (axis,))))
+    return cast(apply("multiply", weights, apply("divide", 1.0, reduce("sum", weights, (axis,)))), node.dtype)
+
+
+def normalise(
+    node: Node, axes: tuple[int, ...], weight: Node | None, bias: Node | None, eps: float, centre: bool
+) -> Node:
+    result = cast(node, FLOAT32)
+    if centre:
+        result = apply("subtract", result, reduce("mean", result, axes))
+    variance = reduce("mean", apply("multiply", result, result), axes)
+    result = apply("multiply", result, apply("rsqrt", apply("add", variance, eps)))
+    for function, operand in (("multiply", weight), ("add", bias)):
+        result = apply(function, result, operand) if operand else result
+    return cast(result, node.dtype)

@@ -1,0 +1,221 @@
+"""The functions that build a graph, under NumPy's names, or PyTorch's where NumPy has none."""
+
+import numbers
+from collections.abc import Callable, Sequence
+
+from cutlass_gen.errors import InputError
+from cutlass_gen.graph import arithmetic, products, shapes
+from cutlass_gen.graph.nodes import Arange, Call, Node, Result, Softmax
+from cutlass_gen.graph.values import Value, constant_node, derived, elementwise, node_of, operand_of, read_dtype
+from cutlass_gen.names import function_name
+from cutlass_gen.tensor import BOOL, INT64
+from cutlass_gen.values import one_of
+
+
+def _value(x: object) -> Value:
+    return derived(node_of(x), x)
+
+
+def _unary(name: str) -> Callable[[object], Value]:
+    return lambda x: elementwise(name, x)
+
+
+def _binary(name: str) -> Callable[[object, object], Value]:
+    return lambda x1, x2: elementwise(name, x1, x2)
+
+
+# ---- Elementwise ----
+
+abs, negative, exp, log, sqrt, rsqrt = map(_unary, ("abs", "negate", "exp", "log", "sqrt", "rsqrt"))
+sin, cos, tanh, erf, sigmoid, relu, silu = map(_unary, ("sin", "cos", "tanh", "erf", "sigmoid", "relu", "silu"))
+add, subtract, multiply, divide, power = map(_binary, ("add", "subtract", "multiply", "divide", "power"))
+maximum, minimum = map(_binary, ("max", "min"))
+
+
+def gelu(x: object, approximate: str = "none") -> Value:
+    is_exact = one_of("gelu: approximate", approximate, ("none", "tanh")) == "none"
+    return elementwise("gelu" if is_exact else "gelu_tanh", x)
+
+
+def clip(x: object, min: object = None, max: object = None) -> Value:
+    raised = _value(x) if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)
+
+
+def where(condition: object, x: object, y: object) -> Value:
+    return derived(arithmetic.where(*map(operand_of, (condition, x, y))), condition, x, y)
+
+
+def astype(x: object, dtype: object) -> Value:
+    return _value(x).astype(dtype)
+
+
+# ---- Making values ----
+
+
+def constant(values: object, dtype: object = None) -> Value:
+    """An array that is compiled in."""
+    return derived(constant_node(values, dtype))
+
+
+def full(shape: object, fill_value: object, dtype: object = None) -> Value:
+    """`fill_value` is a number or a size."""
+    number = operand_of(fill_value)
+    if isinstance(number, Node):
+        raise InputError("full: fill_value must be a number or a size; see broadcast_to")
+    wanted = arithmetic.common_type([number]) if dtype is None else read_dtype("full: dtype", dtype)
+    return derived(arithmetic.filled(number, shapes.read_shape("full: shape", shape), wanted))
+
+
+def arange(stop: object, *, dtype: object = "int64") -> Value:
+    return derived(Arange((), (shapes.read_extent("arange: stop", stop),), INT64)).astype(dtype)
+
+
+# ---- Moving elements ----
+
+
+def reshape(x: object, shape: object) -> Value:
+    return _value(x).reshape(shape)
+
+
+def transpose(x: object, axes: Sequence[int] | None = None) -> Value:
+    return _value(x).transpose(axes)
+
+
+def swapaxes(x: object, axis1: int, axis2: int) -> Value:
+    return _value(x).swapaxes(axis1, axis2)
+
+
+def squeeze(x: object, axis: object = None) -> Value:
+    return _value(x).squeeze(axis)
+
+
+def expand_dims(x: object, axis: object) -> Value:
+    rank = _value(x).ndim + len(shapes.as_tuple(axis))
+    added = shapes.read_axes("expand_dims", shapes.as_tuple(axis), rank)
+    return _value(x)[tuple(None if position in added else slice(None) for position in range(rank))]
+
+
+def broadcast_to(x: object, shape: object) -> Value:
+    return derived(shapes.broadcast(node_of(x), shapes.read_shape("broadcast_to: shape", shape)), x)
+
+
+def split(x: object, indices_or_sections: object, axis: int = 0) -> list[Value]:
+    node = node_of(x)
+    parts = shapes.split(node, indices_or_sections, shapes.read_axis("split", axis, len(node.shape)))
+    return [derived(part, x) for part in parts]
+
+
+def concatenate(arrays: Sequence[object], axis: int = 0) -> Value:
+    if not (isinstance(arrays, tuple | list) and arrays):
+        raise InputError("concatenate: expected a list of at least one value")
+    nodes = [node_of(x) for x in arrays]
+    parts = [arithmetic.cast(node, arithmetic.common_type(nodes)) for node in nodes]
+    return derived(shapes.concatenate(parts, shapes.read_axis("concatenate", axis, len(nodes[0].shape))), *arrays)
+
+
+def stack(arrays: Sequence[object], axis: int = 0) -> Value:
+    return concatenate([expand_dims(x, axis) for x in shapes.as_tuple(arrays)], axis)
+
+
+def take(x: object, indices: object, axis: int | None = None) -> Value:
+    """Negative indices count from the end. One outside the axis gives zeros."""
+    node = node_of(x) if axis is not None else shapes.reshape(node_of(x), (-1,))
+    along = shapes.read_axis("take", 0 if axis is None else axis, len(node.shape))
+    return derived(shapes.take(node, node_of(indices), along), x, indices)
+
+
+# ---- Reductions ----
+
+
+def sum(x: object, axis: object = None, *, keepdims: bool = False) -> Value:
+    return _value(x).sum(axis, keepdims=keepdims)
+
+
+def mean(x: object, axis: object = None, *, keepdims: bool = False) -> Value:
+    return _value(x).mean(axis, keepdims=keepdims)
+
+
+def max(x: object, axis: object = None, *, keepdims: bool = False) -> Value:
+    return _value(x).max(axis, keepdims=keepdims)
+
+
+def min(x: object, axis: object = None, *, keepdims: bool = False) -> Value:
+    return _value(x).min(axis, keepdims=keepdims)
+
+
+def argmax(x: object, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    return _value(x).argmax(axis, keepdims=keepdims)
+
+
+def _floats(function: str, x: object) -> Node:
+    if not (node := node_of(x)).dtype.is_float:
+        raise InputError(f"{function}: takes floats, not {node.dtype.name}")
+    return node
+
+
+def softmax(x: object, dim: int = -1, *, axis: int | None = None) -> Value:
+    node = _floats("softmax", x)
+    along = shapes.read_axis("softmax", dim if axis is None else axis, len(node.shape))
+    return derived(Softmax((node,), node.shape, node.dtype, along) if node.size != 0 else node, x)
+
+
+def _normalised(function: str, x: object, over: object, weight: object, bias: object, eps: object) -> Value:
+    node, operands = _floats(function, x), [None if given is None else node_of(given) for given in (weight, bias)]
+    if isinstance(over, Value):
+        raise InputError(f"{function}: the second argument is normalized_shape; pass the weight as weight=")
+    default = next((operand.shape for operand in operands if operand), node.shape[-1:])
+    shape = default if over is None else shapes.read_shape(f"{function}: normalized_shape", over)
+    if not shape or node.shape[-len(shape) :] != shape or any(each and each.shape != shape for each in operands):
+        found = " and ".join(shapes.text(each.shape) for each in (node, *operands) if each)
+        raise InputError(f"{function}: normalising over {shapes.text(shape)} does not fit {found}")
+    if not isinstance(eps, numbers.Real):
+        raise InputError(f"{function}: eps must be a number, got {eps!r}")
+    axes = tuple(range(len(node.shape)))[-len(shape) :]
+    result = arithmetic.normalise(node, axes, operands[0], operands[1], float(eps), centre=function == "layer_norm")
+    return derived(result, x, weight, bias)
+
+
+def layer_norm(
+    x: object, normalized_shape: object = None, weight: object = None, bias: object = None, eps: float = 1e-5
+) -> Value:
+    """Over the weight's shape by default, else over the last axis."""
+    return _normalised("layer_norm", x, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(x: object, normalized_shape: object = None, weight: object = None, eps: float | None = None) -> Value:
+    return _normalised("rms_norm", x, normalized_shape, weight, None, 2**-23 if eps is None else eps)
+
+
+# ---- Steps of their own ----
+
+
+def matmul(x1: object, x2: object, *, math: str | None = None) -> Value:
+    return derived(products.matmul(node_of(x1), node_of(x2), math), x1, x2)
+
+
+def call(
+    function: str,
+    inputs: Sequence[object],
+    outputs: Sequence[tuple[object, object]],
+    *,
+    sizes: Sequence[object] = (),
+    workspace: object = 0,
+) -> list[Value]:
+    """Calls a C function of your own. `outputs` holds the shape and the type of each, and `workspace` is in bytes."""
+    described = shapes.as_tuple(outputs)
+    if not described or not all(isinstance(each, tuple | list) and len(each) == 2 for each in described):
+        raise InputError("call: outputs must be a list of at least one (shape, dtype)")
+    types = tuple(
+        (shapes.read_shape("call: shape", shape), read_dtype("call: dtype", dtype)) for shape, dtype in described
+    )
+    node = Call(
+        tuple(map(node_of, shapes.as_tuple(inputs))),
+        (),
+        BOOL,
+        function_name("call: function", function),
+        types,
+        tuple(shapes.read_extent("call: sizes", size) for size in shapes.as_tuple(sizes)),
+        shapes.read_extent("call: workspace", workspace),
+    )
+    return [derived(Result((node,), *own, position), *shapes.as_tuple(inputs)) for position, own in enumerate(types)]

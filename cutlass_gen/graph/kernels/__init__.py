@@ -1,0 +1,1 @@
+"""Turns a fused group into statements, and deals those to threads."""

@@ -1,0 +1,307 @@
+"""A fused group as statements for one chunk of one row. The GPU and the CPU render the same ones."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cutlass_gen.epilogue.functions import Function
+from cutlass_gen.graph.access import (
+    CHUNK,
+    LANE,
+    ROW,
+    Anchor,
+    Domain,
+    Position,
+    first_anchor,
+    input_position,
+    next_anchor,
+    reduced_position,
+)
+from cutlass_gen.graph.arithmetic import WHERE
+from cutlass_gen.graph.indices import (
+    Atom,
+    Index,
+    Quotient,
+    Remainder,
+    Variable,
+    Window,
+    flatten,
+    unravel,
+    variable,
+    window,
+)
+from cutlass_gen.graph.nodes import (
+    Apply,
+    Arange,
+    Cast,
+    Concatenate,
+    Fused,
+    Input,
+    Node,
+    Number,
+    Reduce,
+    Take,
+    View,
+    in_order,
+)
+from cutlass_gen.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative
+from cutlass_gen.tensor import BOOL, DType
+
+SIZE_SUFFIX = "_size"  # Keeps the names of users' ranges apart from a kernel's own.
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """const <type> <name> = <code>;"""
+
+    name: str
+    type: str
+    code: str
+    level: int  # The innermost variable that it depends on.
+    phase: int  # How many passes over the row must come first.
+    needs: tuple["Line", ...]
+    loaded_bytes: int = 0
+    reducer: str | None = None  # If set, `code` is what it takes in for each element.
+
+
+@dataclass(frozen=True)
+class Access:
+    tensor: str
+    dtype: DType
+    offset: Index
+    code: str  # Of the offset; for a vector, of its first lane.
+    is_vector: bool
+    needs: tuple[Line, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    access: Access
+    value: Line
+    per_row: bool
+
+
+# Asks for the lines of other nodes by yielding, so that long chains need no recursion.
+_Request = Generator[tuple[Node, Position, Line | None], Line, Line]
+
+
+def size_code(size: Size, suffix: str = SIZE_SUFFIX) -> str:
+    """Safe as a factor."""
+    code = expression(size, suffix)
+    return f"({code})" if " " in code else code
+
+
+def value_type(dtype: DType) -> str:
+    """What a kernel computes in."""
+    return "float" if dtype.is_float else "bool" if dtype == BOOL else "int64_t"
+
+
+def _literal(node: Number) -> str:
+    if isinstance(node.value, Symbolic):
+        return f"{value_type(node.dtype)}(int64_t({expression(node.value, SIZE_SUFFIX)}))"
+    if not node.dtype.is_float:
+        return "INT64_MIN" if node.value == -(2**63) else str(node.value).lower()
+    with np.errstate(over="ignore"):
+        number = np.float32(node.value)
+    return {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY"}.get(str(number), f"{number!s}f")
+
+
+def _application(node: Apply, names: Sequence[str]) -> str:
+    function, is_float = node.function, node.inputs[-1].dtype.is_float
+    if function is WHERE:
+        return "{} ? {} : {}".format(*names)
+    if function.symbol is None:
+        code = f"{'real' if is_float else 'whole'}::{function.name}({', '.join(names)})"
+    else:
+        code = f" {function.symbol} ".join(names) if len(names) == 2 else function.symbol + names[0]
+    return f"{node.dtype.cuda}({code})" if node.dtype.is_integer else code  # Wraps round, as in NumPy.
+
+
+class Program:
+    """Without a reduction, the group is one row that holds all its elements."""
+
+    def __init__(self, group: Fused, vector: int, rows: Size, columns: Size) -> None:
+        self.vector = vector
+        self.lines: list[Line] = []
+        self.loads: list[Access] = []
+        self.functions: dict[tuple[Function, bool], None] = {}  # Each with whether it is applied to floats.
+        self._known: dict[object, Line] = {}
+        self._atoms: dict[Atom, Line] = {}
+        self._lane = variable("lane", LANE, vector)
+        chunks = exact_quotient(columns, vector)
+        column = variable("chunk", CHUNK, columns if chunks is None else chunks) * vector + self._lane
+        self._domain = Domain(rows, columns, variable("row", ROW, rows), column)
+        self._anchors: dict[Node, Anchor] = {}
+        for node in in_order(group.results):
+            if anchored := [each for each in node.inputs if each in self._anchors]:
+                self._anchors[node] = next_anchor(node, self._anchors[anchored[0]])
+            elif isinstance(node, Reduce):
+                self._anchors[node] = first_anchor(node, self._domain)
+        self.stores = [self._store(f"out{index}", node) for index, node in enumerate(group.results)]
+
+    def _store(self, tensor: str, node: Node) -> Store:
+        if anchor := self._anchors.get(node):
+            position = anchor.position
+        elif first := next((each for each in self._anchors if isinstance(each, Reduce)), None):
+            position = unravel(flatten(reduced_position(first, self._domain), first.inputs[0].shape), node.shape)
+        else:
+            position = unravel(self._domain.column, node.shape)
+        value = self._evaluate(node.inputs[0] if isinstance(node, Cast) else node, position)  # Storing converts too.
+        return Store(self._access(tensor, node, position), value, anchor is not None and anchor.per_row)
+
+    def _evaluate(self, root: Node, position: Position) -> Line:
+        stack: list[tuple[object, _Request]] = []
+        wanted: Any = root, position, None
+        answer: Any = None
+        while wanted or stack:
+            if wanted:
+                key = wanted[0] if wanted[0] in self._anchors else wanted
+                if (answer := self._known.get(key)) is None:
+                    stack.append((key, self._compute(*wanted)))
+            try:
+                wanted = stack[-1][1].send(answer) if stack else None
+            except StopIteration as done:
+                answer = self._known[stack.pop()[0]] = done.value
+                wanted = None
+        assert isinstance(answer, Line)
+        return answer
+
+    def _line(self, prefix: str, type_: str, code: str, needs: Sequence[Line], levels: Any = (), **more: Any) -> Line:
+        level = max([ROW, *levels, *(line.level for line in needs)])
+        fields: dict[str, Any] = {"level": level, "phase": max((line.phase for line in needs), default=0)} | more
+        if (line := self._known.get((type_, code, more.get("reducer")))) is None:
+            line = Line(f"{prefix}{len(self.lines)}", type_, code, needs=tuple(needs), **fields)
+            self._known[type_, code, line.reducer] = line
+            self.lines.append(line)
+        return line
+
+    # ---- Indices ----
+
+    def _index(self, index: Index) -> tuple[str, list[Line]]:
+        """Its code, and the lines that this names."""
+        terms, needs = [], []
+        for atom, factor in index.terms.items():
+            if atom not in self._atoms and isinstance(atom, Variable):
+                name = atom.name
+            else:
+                needs.append(self._atoms.get(atom) or self._define(atom))
+                name = needs[-1].name
+            sign, size = ("-", -factor) if never_negative(-factor) else ("+", factor)
+            terms.append(f"{sign} {name}" if size == 1 else f"{sign} {name} * {size_code(size)}")
+        if index.constant != 0 or not terms:
+            is_taken = index.constant != 0 and never_negative(-index.constant)
+            terms.append(f"- {size_code(-index.constant)}" if is_taken else f"+ {size_code(index.constant)}")
+        return " ".join(sorted(terms, key=lambda term: term[0])).removeprefix("+ "), needs
+
+    def _define(self, atom: Atom) -> Line:
+        if isinstance(atom, Window):
+            code, needs = self._index(atom.position)
+        else:
+            division = atom.quotient if isinstance(atom, Remainder) else atom
+            assert isinstance(division, Quotient)
+            (code, needs), divisor = self._index(division.dividend), size_code(division.divisor)
+            if bounds(division.divisor)[0] < 1:  # Then nothing uses the result, but dividing by 0 may still trap.
+                divisor = f"at_least_one({divisor})"
+            code = f"{f'({code})' if ' ' in code else code} {'/' if atom is division else '%'} {divisor}"
+        self._atoms[atom] = self._line("i", "Index", code, needs, atom.levels)
+        return self._atoms[atom]
+
+    def _access(self, tensor: str, node: Node, position: Position) -> Access:
+        offset = flatten(position, node.shape)
+        vectors, rest = offset.split(self.vector)
+        is_vector = self.vector > 1 and rest == self._lane and LANE not in vectors.levels
+        code, needs = self._index(vectors * self.vector if is_vector else offset)
+        return Access(tensor, node.dtype, offset, code, is_vector, tuple(needs))
+
+    def _narrowed(self, guard: Line | None, index: Line, extent: Size) -> Line:
+        """Indices are unsigned, so this also catches those below 0."""
+        test = f"{index.name} < {size_code(extent)}"
+        return self._line("ok", "bool", *((f"{guard.name} && {test}", [guard, index]) if guard else (test, [index])))
+
+    # ---- Values ----
+
+    def _load(self, node: Input, position: Position, guard: Line | None) -> Line:
+        access, guards = self._access(node.name, node, position), [guard] if guard else []
+        self.loads.append(access)
+        stored, levels = node.dtype.cuda, access.offset.levels
+        if is_vector := access.is_vector and not (guard and guard.level == LANE):
+            stored, code = f"Vector<{stored}, {self.vector}>", f"load<{self.vector}>({node.name} + ({access.code}))"
+            needs, levels = list(access.needs), levels - {LANE}
+        else:
+            offset, needs = self._index(access.offset)
+            code = f"{node.name}[{offset}]"
+        code = f"{guard.name} ? {code} : zero<{stored}>()" if guard else code
+        size = node.dtype.bytes * (self.vector if is_vector else 1)
+        raw = self._line("x", stored, code, needs + guards, levels, loaded_bytes=size)
+        element, type_ = f"{raw.name}.at[lane]" if is_vector else raw.name, value_type(node.dtype)
+        return self._line("v", type_, f"{type_}({element})", [raw], [LANE] * is_vector)
+
+    def _concatenate(self, node: Concatenate, position: Position, guard: Line | None) -> _Request:
+        start, result = 0, None
+        for part in node.inputs:
+            atom, along = window(position[node.axis], start, part.shape[node.axis])
+            inside = self._narrowed(guard, self._define(atom), atom.extent)
+            value = yield part, (*position[: node.axis], along, *position[node.axis + 1 :]), inside
+            choice = f"{inside.name} ? {value.name} : {result.name}" if result else None
+            result = self._line("v", value.type, choice, [inside, value, result]) if choice and result else value
+            start += part.shape[node.axis]
+        assert result
+        return result
+
+    def _take(self, node: Take, position: Position, guard: Line | None) -> _Request:
+        source, indices = node.inputs
+        extent, end = source.shape[node.axis], node.axis + len(indices.shape)
+        given = yield indices, position[node.axis : end], guard
+        found = self._line("i", "Index", f"locate<Index>({given.name}, {size_code(extent)})", [given])
+        inside, atom = self._narrowed(guard, found, extent), Atom(extent, frozenset([found.level]))
+        self._atoms[atom] = found
+        value = yield source, (*position[: node.axis], Index.of(atom), *position[end:]), inside
+        return self._line("v", value.type, f"{inside.name} ? {value.name} : 0", [inside, value])
+
+    def _reduce(self, node: Reduce) -> _Request:
+        (source,) = node.inputs
+        anchor = self._anchors.get(source)
+        position = anchor.position if anchor else reduced_position(node, self._domain)
+        value = yield source, position, None
+        code, needs = value.name, [value]
+        if node.name == "argmax":
+            place, more = self._index(flatten([position[a] for a in node.axes], [source.shape[a] for a in node.axes]))
+            code, needs = f"{code}, {place}", needs + more
+        reducer = f"{node.name.title()}<{'float' if source.dtype.is_float else 'int64_t'}>"
+        return self._line("r", value_type(node.dtype), code, needs, level=ROW, phase=value.phase + 1, reducer=reducer)
+
+    def _compute(self, node: Node, position: Position, guard: Line | None) -> _Request:
+        """Memory is read only where `guard` holds."""
+        if anchor := self._anchors.get(node):
+            position = anchor.position
+        type_ = value_type(node.dtype)
+        match node:
+            case Input():
+                return self._load(node, position, guard)
+            case Number():
+                return self._line("c", type_, _literal(node), [])
+            case Arange():
+                return self._line("v", type_, *self._index(position[0]), position[0].levels)
+            case View():
+                return (yield node.inputs[0], position if anchor else input_position(node, position), guard)
+            case Concatenate():
+                return (yield from self._concatenate(node, position, guard))
+            case Take():
+                return (yield from self._take(node, position, guard))
+            case Reduce():
+                return (yield from self._reduce(node))
+        values = []
+        for each in node.inputs:
+            values.append((yield each, position, guard))
+        if isinstance(node, Cast):
+            is_exact = values[0].type == type_ and node.dtype.bytes >= max(4, node.inputs[0].dtype.bytes)
+            return (
+                values[0]
+                if is_exact
+                else self._line("v", type_, f"{type_}(convert<{node.dtype.cuda}>({values[0].name}))", values)
+            )
+        assert isinstance(node, Apply)
+        self.functions[node.function, node.inputs[-1].dtype.is_float] = None
+        return self._line("v", type_, _application(node, [value.name for value in values]), values)

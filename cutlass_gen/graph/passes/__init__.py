@@ -1,0 +1,24 @@
+"""Each pass is a function from graph to graph. `build` runs them in this order."""
+
+from cutlass_gen.graph.graph import Graph, replaced, rewritten
+from cutlass_gen.graph.passes import attention, fusion, gemm, rules
+
+
+def simplify(graph: Graph) -> Graph:
+    """Merges equal nodes, and recognises GELU where it is spelled out."""
+    return rewritten(rewritten(graph, rules.merging_equals()), rules.recognise_gelu)
+
+
+def offload(graph: Graph, fuse: bool = True) -> Graph:
+    """Turns products and attention into tuned operations, with the work around them if `fuse`."""
+    if fuse:
+        graph = replaced(graph, attention.spelled_out(graph))
+    graph = rewritten(graph, attention.offloaded)
+    return replaced(graph, gemm.offloaded(graph, fuse))
+
+
+def partition(graph: Graph, fuse: bool = True) -> Graph:
+    """Puts every other node into a generated kernel: as many as fit, or without `fuse` one each."""
+    for rule in (rules.merge_views, rules.expand_softmax, rules.spread_reduction, rules.merging_equals()):
+        graph = rewritten(graph, rule)
+    return fusion.fused(graph, fuse)

@@ -1,0 +1,110 @@
+"""Rewrites that look at one node and what it is made of."""
+
+import math
+from collections.abc import Callable
+
+from cutlass_gen.graph import arithmetic, shapes
+from cutlass_gen.graph.access import rows_and_columns
+from cutlass_gen.graph.nodes import Apply, Call, Input, Node, Number, Reduce, Reshape, Softmax, Transpose
+from cutlass_gen.sizes import bounds
+from cutlass_gen.tensor import FLOAT32
+
+_MOST_FACTORS = 8
+# One block takes a whole row, so a few rows this long would leave the GPU idle.
+_FEW_ROWS, _LONG_ROW = 64, 2**18
+
+
+def merging_equals() -> Callable[[Node], Node]:
+    known: dict[object, Node] = {}
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, Call | Input):
+            return node
+        details = repr(node.value) if isinstance(node, Number) else tuple(node.details.values())  # 0.0 equals -0.0.
+        return known.setdefault((type(node), node.inputs, node.shape, node.dtype, details), node)
+
+    return rule
+
+
+def number_in(node: Node) -> float | None:
+    return node.value if isinstance(node, Number) and isinstance(node.value, float) else None
+
+
+def operands(node: Node, function: str) -> list[tuple[Node, ...]]:
+    """If it applies the function: its inputs, in each order that means the same."""
+    if not (isinstance(node, Apply) and node.function.name == function):
+        return []
+    return [node.inputs, node.inputs[::-1]] if function in ("add", "multiply") else [node.inputs]
+
+
+def scaled(node: Node) -> tuple[Node, float] | None:
+    """If it is another node times a number, or over one."""
+    for function in ("multiply", "divide"):
+        for other, factor in operands(node, function):
+            if (number := number_in(factor)) and math.isfinite(number):
+                return other, number if function == "multiply" else 1 / number
+    return None
+
+
+def _factors(node: Node, whole: Node | None = None) -> tuple[list[Node], float]:
+    """What a product is made of, without looking into `whole`."""
+    factors, number, waiting = [], 1.0, [node]
+    for _ in range(_MOST_FACTORS):
+        if not waiting:
+            break
+        if (next_one := waiting.pop()) is not whole and (found := scaled(next_one)):
+            waiting.append(found[0])
+            number *= found[1]
+        elif next_one is not whole and operands(next_one, "multiply"):
+            waiting += next_one.inputs
+        else:
+            factors.append(next_one)
+    return factors + waiting, number
+
+
+def _normal_distribution(node: Node) -> tuple[Node, float] | None:
+    """If it is c * (1 + erf(x / sqrt(2))): x, and 2c."""
+    tolerance = 1e-5 if node.dtype == FLOAT32 else 1e-3  # A narrow type's constants have few digits.
+    for term, constant in operands(node, "add"):
+        erf, weight = scaled(term) or (term, 1.0)
+        if number_in(constant) == weight and operands(erf, "erf") and (argument := scaled(erf.inputs[0])):
+            return (argument[0], 2 * weight) if math.isclose(argument[1], 0.5**0.5, rel_tol=tolerance) else None
+    return None
+
+
+def recognise_gelu(node: Node) -> Node:
+    for factor in _factors(node)[0]:
+        if found := _normal_distribution(factor):
+            x, weight = found
+            factors, number = _factors(node, whole=x)
+            if len(factors) == 2 and set(factors) == {x, factor} and number * weight == 1:
+                return arithmetic.apply("gelu", x)
+    return node
+
+
+def merge_views(node: Node) -> Node:
+    """Other rewrites leave transposes that undo each other."""
+    if isinstance(node, Transpose):
+        return shapes.transpose(node.inputs[0], node.axes)
+    return shapes.reshape(node.inputs[0], node.shape) if isinstance(node, Reshape) else node
+
+
+def expand_softmax(node: Node) -> Node:
+    return arithmetic.softmax(node.inputs[0], node.axis) if isinstance(node, Softmax) else node
+
+
+def spread_reduction(node: Node) -> Node:
+    """Reduces a few very long rows in two steps, of which the first has many rows."""
+    if not isinstance(node, Reduce) or node.name == "argmax":
+        return node
+    (rows, columns), (source,), last = rows_and_columns(node), node.inputs, node.axes[-1]
+    if bounds(rows)[1] > _FEW_ROWS or bounds(columns)[1] <= _LONG_ROW:
+        return node
+    extent, shape = source.shape[last], source.shape
+    divisors = (length for length in range(8192, 63, -1) if extent % length == 0) if isinstance(extent, int) else ()
+    if (length := next(iter(divisors), extent)) == columns:
+        return node
+    wide = arithmetic.cast(source, FLOAT32) if source.dtype.is_float else source
+    cut = shapes.reshape(wide, (*shape[:last], -1, length, *shape[last + 1 :]))
+    parts = shapes.squeeze(arithmetic.reduce(node.name, cut, (last + 1,)), [last + 1])
+    return arithmetic.cast(arithmetic.reduce(node.name, parts, node.axes), node.dtype)

@@ -1,0 +1,153 @@
+"""Puts a partitioned graph's launches in order, and gives each stored value its memory."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from cutlass_gen.arena import Buffer
+from cutlass_gen.errors import InputError
+from cutlass_gen.graph import passes
+from cutlass_gen.graph.graph import Graph, nodes_of
+from cutlass_gen.graph.kernels.schedule import Schedule, schedule
+from cutlass_gen.graph.nodes import Call, Constant, Fused, Input, Node, Offloaded, Result, without_reshapes
+from cutlass_gen.graph.passes.fusion import copy_kernel
+from cutlass_gen.names import module_name_from
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.sizes import Size, bounds, dims_in
+from cutlass_gen.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.target import Arch
+
+
+@dataclass(eq=False)
+class Memory:
+    """Where one stored value lies. With neither a parameter nor data, that is the workspace."""
+
+    bytes: Size
+    parameter: str | None = None
+    data: bytes | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    node: Fused | Offloaded | Call
+    reads: list[Memory]
+    writes: list[Memory]
+
+
+def most_bytes(size: Size) -> int:
+    if (most := bounds(size)[1]) == math.inf:
+        names = ", ".join(dim.name for dim in dims_in(size) if dim.high is None)
+        raise InputError(f"{names}: the graph's workspace grows with it; give a range such as 1..8192, not ?")
+    if most > 2**62:
+        raise InputError("shape: a value of the graph exceeds 64-bit addresses")
+    return int(most)
+
+
+def _written_bytes(node: Fused | Offloaded | Call) -> list[Size]:
+    if isinstance(node, Call):
+        return [math.prod(shape) * dtype.bytes for shape, dtype in node.types]
+    return [each.size * each.dtype.bytes for each in (node.results if isinstance(node, Fused) else [node])]
+
+
+def lowered(graph: Graph, fuse: bool) -> Graph:
+    if not graph._results:
+        raise InputError(f"what: the graph {graph.name} has no output")
+    return passes.partition(passes.offload(passes.simplify(graph), fuse), fuse)
+
+
+def operations(graph: Graph) -> dict[Operation, Operation]:
+    """Each distinct operation of a lowered graph, and the same with a name of its own."""
+    named: dict[Operation, Operation] = {}
+    counts = Counter[str]()
+    for node in nodes_of(graph):
+        if isinstance(node, Offloaded) and node.size != 0 and node.op not in named:
+            counts[node.op.kind] += 1
+            name = module_name_from(f"{graph.name[:50]}_{node.op.kind}{counts[node.op.kind]}")
+            named[node.op] = dataclasses.replace(node.op, name=name)
+    return named
+
+
+class Plan:
+    def __init__(self, graph: Graph, arch: Arch) -> None:
+        self.steps: list[Step] = []
+        self.schedules: dict[Node, Schedule] = {}
+        self._arch = arch
+        self._memory: dict[Node, Memory] = {}
+        self._made_by: dict[Node | Memory, Step] = {}
+        self._read_by: dict[Memory, list[Step]] = defaultdict(list)
+        self._order: dict[Step, int] = {}
+        for node in (*graph._inputs.values(), *nodes_of(graph)):
+            self._add(node)
+        self._deliver(graph)
+
+    def _memory_of(self, node: Node) -> Memory:
+        return self._memory[without_reshapes(node)]
+
+    def _add(self, node: Node) -> None:
+        match node:
+            case Input():
+                self._memory.setdefault(node, Memory(node.size * node.dtype.bytes, parameter=node.name))
+            case Constant():
+                self._memory[node] = Memory(len(node.data), data=node.data)
+            case Result():
+                self._memory[node] = self._made_by[node.inputs[0]].writes[node.position]
+            case Fused() | Offloaded() | Call():
+                reads, writes = list(map(self._memory_of, node.inputs)), list(map(Memory, _written_bytes(node)))
+                self._memory[node] = writes[0]
+                self._append(Step(node, reads, writes))
+
+    def _append(self, step: Step) -> None:
+        self._made_by |= dict.fromkeys((step.node, *step.writes), step)
+        if isinstance(step.node, Call) or any(memory.bytes != 0 for memory in step.writes):
+            if isinstance(step.node, Fused):
+                self.schedules[step.node] = schedule(step.node, self._arch)
+            for memory in step.reads:
+                self._read_by[memory].append(step)
+            self._order[step] = len(self.steps)
+            self.steps.append(step)
+
+    def _may_overwrite(self, old: Memory, new: Memory) -> bool:
+        writer = self._made_by[new]
+        if any(self._order[reader] > self._order[writer] for reader in self._read_by[old]):
+            return False
+        node, reading = writer.node, [index for index, memory in enumerate(writer.reads) if memory is old]
+        if isinstance(node, Fused):
+            return all(self.schedules[node].overwrites_safely(writer.writes.index(new), index) for index in reading)
+        if isinstance(node, Offloaded):
+            return all(node.op.may_be_out(node.op.tensors[index]) and node.offsets[index] == 0 for index in reading)
+        return not reading
+
+    def _copy(self, node: Node, source: Memory, parameter: str | None) -> Memory:
+        self._append(Step(copy_kernel(node), [source], [Memory(source.bytes, parameter)]))
+        return self.steps[-1].writes[0]
+
+    def _deliver(self, graph: Graph) -> None:
+        """A result is computed straight into the caller's memory where that is safe, and otherwise copied last."""
+        sources = {name: self._memory_of(node) for name, node in graph._results.items()}
+        sources = {name: memory for name, memory in sources.items() if memory.bytes != 0 and memory.parameter != name}
+        updated = {name: self._memory[graph._inputs[name]] for name in sources if name in graph._inputs}
+        for name, source in sources.items():
+            if source in updated.values():  # An update is about to replace it.
+                sources[name] = self._copy(graph._results[name], source, None)
+        for name in sorted(sources, key=updated.__contains__):
+            source, is_free = sources[name], sources[name].parameter is None and sources[name].data is None
+            if is_free and (name not in updated or self._may_overwrite(updated[name], source)):
+                source.parameter = name
+            else:
+                self._copy(graph._results[name], source, name)
+
+    def lifetimes(self) -> dict[Memory, Buffer]:
+        """Of the intermediates, at their largest."""
+        return {
+            memory: Buffer(
+                f"{first}.{index}",
+                most_bytes(memory.bytes),
+                WORKSPACE_ALIGNMENT,
+                first,
+                max((self._order[reader] for reader in self._read_by[memory]), default=first),
+            )
+            for first, step in enumerate(self.steps)
+            for index, memory in enumerate(step.writes)
+            if memory.parameter is None
+        }

@@ -1,0 +1,86 @@
+"""A graph as text, one node a line."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from cutlass_gen.graph.nodes import (
+    Apply,
+    Call,
+    Constant,
+    Fused,
+    Input,
+    Launch,
+    Node,
+    Number,
+    Offloaded,
+    Reduce,
+    Result,
+    in_order,
+)
+from cutlass_gen.graph.shapes import text
+from cutlass_gen.sizes import Dim, Symbolic, expression
+
+
+def _type(node: Node) -> str:
+    return node.dtype.name + text(node.shape)
+
+
+def _detail(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_detail, value))})"
+    return expression(value) if isinstance(value, Symbolic) else str(value)
+
+
+def title(node: Node) -> str:
+    match node:
+        case Apply():
+            return node.function.name
+        case Reduce():
+            return node.name
+        case Offloaded():
+            return node.op.kind
+        case Call():
+            return f"call {node.function}"
+    return type(node).__name__.lower()
+
+
+def _notes(node: Node) -> list[str]:
+    match node:
+        case Apply() | Constant() | Fused():
+            return []
+        case Offloaded():
+            offsets = [f"offsets={_detail(node.offsets)}"] * any(offset != 0 for offset in node.offsets)
+            return [*offsets, node.op.summary]
+    hidden = ("name", "function", "types")
+    shown = {name: value for name, value in node.details.items() if name not in hidden and value not in (None, ())}
+    return [f"{name}={_detail(value)}" for name, value in shown.items()]
+
+
+def _lines(roots: Sequence[Node], names: dict[Node, str], numbers: Iterator[int], indent: str) -> Iterator[str]:
+    """Also fills in `names`. Those of values start with %, which no parameter's can."""
+    for node in in_order(roots):
+        if isinstance(node, Input):
+            names.setdefault(node, node.name)
+        elif isinstance(node, Number):
+            names[node] = _detail(node.value)
+        elif isinstance(node, Result):
+            names[node] = f"{names[node.inputs[0]]}.{node.position}"
+        else:
+            names[node], arguments = f"%{next(numbers)}", [names[each] for each in node.inputs]
+            head = names[node] if isinstance(node, Launch) else f"{names[node]}: {_type(node)}"
+            line = f"{indent}{head} = {title(node)}({', '.join([*arguments, *_notes(node)])})"
+            yield line + ":" * isinstance(node, Fused)
+            if isinstance(node, Fused):
+                names.update(zip(node.parameters, arguments, strict=True))
+                yield from _lines(node.results, names, numbers, indent + "    ")
+                yield f"{indent}    store {', '.join(names[result] for result in node.results)}"
+
+
+def listing(name: str, inputs: Mapping[str, Input], dims: Iterable[Dim], results: Mapping[str, Node]) -> str:
+    lines = [f"graph {name}({', '.join(map(str, dims))}):"]
+    lines += (f"    {'writable ' * node.writable}input {key}: {_type(node)}" for key, node in inputs.items())
+    names: dict[Node, str] = {}
+    lines += _lines(list(results.values()), names, itertools.count(1), "    ")
+    for key, node in results.items():
+        lines.append(f"    {'update' if key in inputs else 'output'} {key}: {_type(node)} = {names[node]}")
+    return "\n".join(lines)

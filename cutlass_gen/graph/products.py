@@ -1,0 +1,54 @@
+"""Builds the nodes of matrix products and attention."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cutlass_gen.errors import InputError
+from cutlass_gen.graph import shapes
+from cutlass_gen.graph.nodes import Attend, Matmul, Node
+from cutlass_gen.graph.shapes import text
+from cutlass_gen.ops.gemm.description import Gemm
+from cutlass_gen.sizes import Size
+from cutlass_gen.tensor import INT32
+
+
+def matmul(a: Node, b: Node, math: str | None = None) -> Node:
+    if not (a.shape and b.shape):
+        raise InputError("matmul: both sides need at least one axis")
+    if a.dtype != b.dtype:
+        raise InputError(f"matmul: the types {a.dtype.name} and {b.dtype.name} differ; use astype")
+    left = a if len(a.shape) > 1 else shapes.reshape(a, (1, *a.shape))
+    right = b if len(b.shape) > 1 else shapes.reshape(b, (*b.shape, 1))
+    if left.shape[-1] != right.shape[-2]:
+        raise InputError(f"matmul: shapes {text(a.shape)} and {text(b.shape)} differ along the summed axis")
+    like = Gemm(m=1, n=1, k=1, dtype=a.dtype.name, math=math)  # Checks the type and `math`.
+    batch = shapes.common_shape("matmul", (left.shape[:-2], right.shape[:-2]))
+    inputs = tuple(shapes.broadcast(side, (*batch, *side.shape[-2:])) for side in (left, right))
+    product = Matmul(inputs, (*batch, left.shape[-2], right.shape[-1]), like.output_type, like.math)
+    return shapes.squeeze(product, [len(batch) + axis for axis, side in enumerate((a, b)) if len(side.shape) == 1])
+
+
+def attend(
+    q: Node, k: Node, v: Node, others: Mapping[str, Node], longest: tuple[Size, Size] | None, **options: Any
+) -> Attend:
+    """Takes [batch, tokens, heads, width]. Packed sequences are one batch, and have `longest`."""
+    batch, queries, heads, width = q.shape
+    if (k.shape[0], k.shape[3], k.shape[:3]) != (batch, width, v.shape[:3]):
+        raise InputError(
+            f"attention: the shapes of q, k and v do not fit: {', '.join(text(x.shape) for x in (q, k, v))}"
+        )
+    if longest:
+        if len(others["offsets_q"].shape) != 1:
+            raise InputError("attention: offsets_q must have one axis")
+        batch = shapes.read_extent("attention: batch", others["offsets_q"].shape[0] - 1)
+    scores = (batch, heads, *(longest or (queries, k.shape[1])))
+    expected = {"lengths_kv": (batch,), "offsets_q": (batch + 1,), "offsets_kv": (batch + 1,)}
+    for name, node in {"k": k, "v": v, **others}.items():
+        if node.dtype != (dtype := INT32 if name in expected else q.dtype):
+            raise InputError(f"attention: {name} must be {dtype.name}, not {node.dtype.name}")
+        if node.shape != expected.get(name, node.shape):
+            raise InputError(f"attention: {name} must have shape {text(expected[name])}, not {text(node.shape)}")
+    if "bias" in others and shapes.common_shape("attention: bias", (others["bias"].shape, scores)) != scores:
+        raise InputError(f"attention: bias {text(others['bias'].shape)} does not broadcast to {text(scores)}")
+    rest = (shapes.broadcast(node, scores) if name == "bias" else node for name, node in others.items())
+    return Attend((q, k, v, *rest), (*q.shape[:3], v.shape[3]), q.dtype, tuple(others), longest=longest, **options)

@@ -1,0 +1,191 @@
+"""What users hold while they build a graph: a node, with NumPy's operators."""
+
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from cutlass_gen.errors import InputError
+from cutlass_gen.graph import arithmetic, products, shapes
+from cutlass_gen.graph.arithmetic import Operand
+from cutlass_gen.graph.nodes import Constant, Node, Shape
+from cutlass_gen.sizes import Symbolic
+from cutlass_gen.tensor import GRAPH_DTYPES, DType, dtype_named
+
+_MOST_CONSTANT_BYTES = 2**20  # They are written into the source.
+
+
+def read_dtype(field: str, dtype: object) -> DType:
+    """A name, or a type of NumPy's."""
+    is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic | bool))
+    return dtype_named(field, np.dtype(dtype).name if is_numpy else dtype, GRAPH_DTYPES)  # type: ignore[call-overload]
+
+
+def constant_node(values: object, dtype: object = None) -> Node:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"constant: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise InputError(f"operand: expected a value of a graph, a number or an array, got {type(values).__name__}")
+    wanted = read_dtype("constant: dtype", dtype or ("float32" if array.dtype == np.float64 else array.dtype))
+    if array.size * wanted.bytes > _MOST_CONSTANT_BYTES:
+        raise InputError(f"constant: holds over {_MOST_CONSTANT_BYTES} bytes; make it an input")
+    if array.size == 1:
+        return arithmetic.filled(array.item(), array.shape, wanted)
+    return Constant((), array.shape, wanted, array.astype(wanted.numpy).tobytes())
+
+
+def operand_of(given: object) -> Operand:
+    if isinstance(given, Value):
+        return given._node
+    number = given.item() if isinstance(given, np.generic) else given
+    return number if isinstance(number, numbers.Real | Symbolic) else constant_node(given)
+
+
+def node_of(given: object) -> Node:
+    operand = operand_of(given)
+    return operand if isinstance(operand, Node) else arithmetic.filled(operand, (), arithmetic.common_type([operand]))
+
+
+def derived(node: Node, *sources: object) -> "Value":
+    """The value of a node that was built from `sources`."""
+    owners = {source._owner for source in sources if isinstance(source, Value)} - {None}
+    if len(owners) > 1:
+        raise InputError("operand: the values belong to different graphs")
+    return Value(node, next(iter(owners), None))
+
+
+def elementwise(name: str, *operands: object) -> "Value":
+    given = map(operand_of, operands)
+    return derived(arithmetic.power(*given) if name == "power" else arithmetic.apply(name, *given), *operands)
+
+
+def reduced(name: str, x: object, axis: object, keepdims: bool) -> "Value":
+    node = node_of(x)
+    if name == "argmax" and isinstance(axis, tuple | list):
+        raise InputError("argmax: takes one axis, or none")
+    axes = tuple(sorted(shapes.read_axes(name, axis, len(node.shape))))
+    result = arithmetic.reduce(name, node, axes)
+    return derived(result if keepdims else shapes.squeeze(result, axes), x)
+
+
+def _operators(name: str) -> tuple[Callable[["Value", object], "Value"], ...]:
+    return lambda self, other: elementwise(name, self, other), lambda self, other: elementwise(name, other, self)
+
+
+class Value:
+    """A tensor of a graph. It has a shape and a type, and no data."""
+
+    __array_ufunc__ = None  # So that `array + value` comes here.
+
+    def __init__(self, node: Node, owner: object) -> None:
+        self._node, self._owner = node, owner
+
+    def __repr__(self) -> str:
+        return f"<Value {self.dtype}{shapes.text(self.shape)}>"
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> str:
+        return self._node.dtype.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __pow__, __rpow__ = _operators("power")
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
+    __eq__: Any = _operators("equal")[0]
+    __ne__: Any = _operators("not_equal")[0]
+    __hash__ = object.__hash__
+
+    def _logic(self, name: str, *others: object) -> "Value":
+        if any(node_of(operand).dtype.name != "bool" for operand in (self, *others)):
+            raise InputError(f"{name}: the operators &, | and ~ take only bool")
+        return elementwise(name, self, *others)
+
+    def __and__(self, other: object) -> "Value":
+        return self._logic("logical_and", other)
+
+    def __or__(self, other: object) -> "Value":
+        return self._logic("logical_or", other)
+
+    def __invert__(self) -> "Value":
+        return self._logic("logical_not")
+
+    def __neg__(self) -> "Value":
+        return elementwise("negate", self)
+
+    def __abs__(self) -> "Value":
+        return elementwise("abs", self)
+
+    def __matmul__(self, other: object) -> "Value":
+        return derived(products.matmul(self._node, node_of(other)), self, other)
+
+    def __rmatmul__(self, other: object) -> "Value":
+        return derived(products.matmul(node_of(other), self._node), self, other)
+
+    def __bool__(self) -> bool:
+        raise InputError("value: has no data while the graph is built, so it is neither true nor false; use where")
+
+    def __getitem__(self, key: object) -> "Value":
+        if isinstance(key, Value):
+            return derived(shapes.take(self._node, key._node, shapes.read_axis("take", 0, self.ndim)), self, key)
+        return derived(shapes.subscript(self._node, key), self)
+
+    def __iter__(self) -> Iterator["Value"]:
+        if not (self.shape and isinstance(self.shape[0], int)):
+            raise InputError(f"value: cannot iterate over shape {shapes.text(self.shape)}")
+        return (self[index] for index in range(self.shape[0]))
+
+    def astype(self, dtype: object) -> "Value":
+        return derived(arithmetic.cast(self._node, read_dtype("astype: dtype", dtype)), self)
+
+    def reshape(self, *shape: Any) -> "Value":
+        return derived(shapes.reshape(self._node, shapes.as_tuple(shape[0]) if len(shape) == 1 else shape), self)
+
+    def transpose(self, *axes: Any) -> "Value":
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = shapes.read_axes("transpose", given, self.ndim)
+        return derived(shapes.transpose(self._node, order[::-1] if given is None else order), self)
+
+    def swapaxes(self, axis1: int, axis2: int) -> "Value":
+        return derived(shapes.swap_axes(self._node, axis1, axis2), self)
+
+    def squeeze(self, axis: object = None) -> "Value":
+        ones = [axis for axis, extent in enumerate(self.shape) if extent == 1]
+        axes = shapes.read_axes("squeeze", ones if axis is None else axis, self.ndim)
+        return derived(shapes.squeeze(self._node, axes), self)
+
+    @property
+    def T(self) -> "Value":
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Value":
+        return self.swapaxes(-1, -2)
+
+    def sum(self, axis: object = None, *, keepdims: bool = False) -> "Value":
+        return reduced("sum", self, axis, keepdims)
+
+    def mean(self, axis: object = None, *, keepdims: bool = False) -> "Value":
+        return reduced("mean", self, axis, keepdims)
+
+    def max(self, axis: object = None, *, keepdims: bool = False) -> "Value":
+        return reduced("max", self, axis, keepdims)
+
+    def min(self, axis: object = None, *, keepdims: bool = False) -> "Value":
+        return reduced("min", self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Value":
+        return reduced("argmax", self, axis, keepdims)

@@ -1,0 +1,100 @@
+"""What calling an operation and calling a graph share."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cutlass_gen.errors import DeviceError, InputError
+from cutlass_gen.runtime import driver
+from cutlass_gen.runtime.frameworks import Framework, framework_of
+from cutlass_gen.runtime.views import View, contiguous_bytes, protocol_view
+from cutlass_gen.status import STATUSES, WORKSPACE_ALIGNMENT
+from cutlass_gen.target import CPU
+
+if TYPE_CHECKING:
+    from cutlass_gen.runtime.module import Module
+
+
+def view_for(framework: Framework, stream: int, name: str, array: Any) -> View:
+    """For a call that runs on the framework's stream."""
+    owner = framework if framework.owns(array) else framework_of(array)
+    # Another library's array may still be in the making on that library's stream.
+    if owner is not framework and not owner.synchronous:
+        return protocol_view(name, array, stream)
+    return owner.view(name, array, stream)
+
+
+def check_accepts_writes(name: str, array: Any) -> None:
+    if not framework_of(array).accepts_out:
+        raise InputError(f"{name}: JAX arrays cannot be written to; use the result")
+
+
+def check_is_numpy(name: str, array: Any) -> None:
+    if not isinstance(array, np.ndarray | np.generic):
+        raise InputError(f"{name}: expected a NumPy array like the first input, got {type(array).__name__}")
+
+
+def check_device(name: str, view: View, device: int) -> None:
+    if view.device not in (None, device):
+        raise InputError(f"{name}: is on device {view.device}, and the first input on device {device}")
+
+
+def workspace_beside_numpy(workspace: Any, stream: int) -> View | None:
+    if isinstance(workspace, np.ndarray):
+        raise InputError("workspace: must be in GPU memory; leave it out with NumPy arrays")
+    return None if workspace is None else protocol_view("workspace", workspace, stream)
+
+
+class Function:
+    """One C function of a module. `types` are those of its parameters before the workspace."""
+
+    def __init__(self, module: "Module", name: str, workspace_size: int, types: Sequence[Any]) -> None:
+        self._module, self._types = module, types
+        self.name = name
+        self.workspace_size = workspace_size
+
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Writes the module that holds it."""
+        return self._module.save(folder)
+
+    def _launch(
+        self,
+        arguments: Sequence[float],
+        workspace: View | None,
+        device: int,
+        framework: Framework,
+        like: Any,
+        stream: int,
+    ) -> None:
+        if workspace is not None:
+            check_device("workspace", workspace, device)
+            self._check_workspace(workspace)
+            scratch = workspace.pointer
+        else:
+            scratch, _owner = framework.scratch(self.workspace_size, like, stream) if self.workspace_size else (0, None)
+        self._check_status(self._function(*arguments, scratch, self.workspace_size, stream))
+        if framework.synchronous:
+            driver.synchronise(stream)
+
+    def _check_status(self, status: int) -> None:
+        if status:
+            blames_arguments = any(known.code == status and known.blames_arguments for known in STATUSES)
+            error = InputError if blames_arguments else DeviceError
+            raise error(f"{self.name}: {self._module._status_string(status)} (status {status})")
+
+    def _check_workspace(self, workspace: View) -> None:
+        if (size := contiguous_bytes("workspace", workspace)) < self.workspace_size:
+            raise InputError(f"workspace: has {size} bytes, and {self.name} needs {self.workspace_size}")
+        if self.workspace_size and workspace.pointer % WORKSPACE_ALIGNMENT:
+            raise InputError(f"workspace: must be aligned to {WORKSPACE_ALIGNMENT} bytes")
+
+    @cached_property
+    def _function(self) -> Callable[..., int]:
+        stream = [] if self._module.arch == CPU.name else [ctypes.c_void_p]
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *self._types, ctypes.c_void_p, ctypes.c_size_t, *stream)
+        return prototype((self.name, self._module._library))

@@ -1,0 +1,103 @@
+"""Compares the BERT example with PyTorch on seeded weights, and prints Markdown: python -m profiler.bert"""
+
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import functional
+
+import cutlass_gen as cg
+from cutlass_gen.runtime.model import Model
+from examples import bert
+from profiler.benchmark import OURS, describe_machine, measure, with_spread
+from profiler.gemm_peers import Contender
+
+SHAPES = ((1, 128), (8, 384), (32, 512))
+CALLS_IN_A_GRAPH = 4
+COMPILED = "torch.compile"
+
+Tensors = Mapping[str, Any]
+
+
+def forward(weights: Tensors, ids: Any, segments: Any, mask: Any, config: Any) -> Any:
+    """The example's encoder in PyTorch, with the same stacked weights."""
+
+    def linear(name: str, x: Any) -> Any:
+        return functional.linear(x, weights[f"{name}_weight"], weights[f"{name}_bias"])
+
+    def norm(name: str, x: Any) -> Any:
+        return functional.layer_norm(
+            x, x.shape[-1:], weights[f"{name}_weight"], weights[f"{name}_bias"], config.layer_norm_eps
+        )
+
+    x = norm("norm", weights["word"][ids] + weights["token_type"][segments] + weights["position"][: ids.shape[1]])
+    bias = torch.where(mask != 0, 0.0, -torch.inf).to(x.dtype)[:, None, None]
+    for layer in (f"layer{index}" for index in range(config.num_hidden_layers)):
+        q, k, v = linear(f"{layer}_qkv", x).unflatten(-1, (3, config.num_attention_heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+        x = norm(f"{layer}_norm1", linear(f"{layer}_project", attended) + x)
+        x = norm(f"{layer}_norm2", linear(f"{layer}_down", functional.gelu(linear(f"{layer}_up", x))) + x)
+    return x
+
+
+def seeded_model() -> Any:
+    """Its own initialisation leaves biases at 0 and gains at 1, which would hide mistakes."""
+    model = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False).eval().cuda()
+    for parameter in model.parameters():
+        parameter.copy_((parameter + 0.02 * torch.randn_like(parameter)).half())
+    return model
+
+
+def count_launches(call: Any) -> int:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
+        call()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in recorded.events())
+
+
+def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: int) -> str:
+    config = reference.config
+    ids, segments = (torch.randint(high, (batch, length), device="cuda") for high in (config.vocab_size, 2))
+    mask = (torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))).long().cuda()
+    expected = reference(ids, attention_mask=mask, token_type_ids=segments)[0]
+    workspace = torch.full((model.workspace_size,), 0xFF, dtype=torch.uint8, device="cuda")
+    out = {"hidden": torch.full_like(expected, torch.nan, dtype=torch.half)}
+    # The graph that `measure` captures takes the place of the one that "max-autotune" would.
+    compiled = torch.compile(forward, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+    contenders: dict[str, Contender] = {
+        OURS: lambda _: model(ids, segments, mask, **weights, out=out, workspace=workspace)["hidden"],
+        COMPILED: lambda _: compiled(weights, ids, segments, mask, config),
+        "eager": lambda _: forward(weights, ids, segments, mask, config),
+    }
+    errors = {name: float((call({}) - expected).norm() / expected.norm()) for name, call in contenders.items()}
+    if not errors[OURS] < min(0.01, 2 * errors["eager"]) or not errors[COMPILED] < 0.01:
+        raise AssertionError(f"relative errors against transformers in float32: {errors}")
+    launches = count_launches(lambda: contenders[OURS]({}))
+    samples = measure(contenders, [{}], CALLS_IN_A_GRAPH, keep_all=True)
+    speedup = statistics.median(samples[COMPILED]) / statistics.median(samples[OURS])
+    cells = [f"{batch} x {length}", *map(with_spread, samples.values()), f"**{speedup:.2f}**", str(launches)]
+    return f"| {' | '.join(cells)} | {errors[OURS]:.1e}; {errors[COMPILED]:.1e} |"
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    reference = seeded_model()
+    checkpoint = {name: tensor.cpu().numpy() for name, tensor in reference.state_dict().items()}
+    arranged = bert.arranged(checkpoint, reference.config.num_hidden_layers, "float16")
+    weights = {name: torch.from_numpy(array).cuda() for name, array in arranged.items()}
+    start = time.monotonic()
+    model = cg.build(bert.encoder(reference.config.to_dict()))
+    seconds = time.monotonic() - start
+    print(f"{describe_machine()}\nBuilt in {seconds:.0f} s, with a workspace of {model.workspace_size} bytes.\n")
+    print(f"| batch x length | Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up | Launches | Error: ours; compiled |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for batch, length in SHAPES:
+        print(compare(model, reference, weights, batch, length), flush=True)
+
+
+if __name__ == "__main__":
+    main()

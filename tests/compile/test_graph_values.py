@@ -1,0 +1,22 @@
+"""Graphs built as plain C++, which has the GPU kernels' index arithmetic."""
+
+import pytest
+
+import cutlass_gen as cg
+from tests import graph_cases
+from tests.graphs import RandomGraph
+
+
+class TestFusion(graph_cases.Fusion):
+    arch = "cpu"
+
+
+class TestOffload(graph_cases.Offload):
+    arch = "cpu"
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graphs_agree_with_numpy(seed, fuse):
+    random = RandomGraph(seed, "float16" if seed % 5 == 4 else "float32")
+    random.check_at_several_sizes(cg.build(random.graph, "cpu", fuse=fuse))
