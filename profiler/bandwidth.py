@@ -40,7 +40,7 @@ def compare(model: Model, case: str, dtype: str, width: int) -> str:
     inputs = [torch.randn(shape, device="cuda", dtype=getattr(torch, dtype)) for shape in shapes.values()]
     result = torch.full_like(inputs[0], torch.nan)
     moved = sum(tensor.nbytes for tensor in (*inputs, result))
-    source = torch.randn(moved // 8, device="cuda")
+    source = torch.randn(ELEMENTS, device="cuda")  # Copies of odd sizes are slower, which would flatter.
     copy = torch.empty_like(source)
 
     def ours(_: Mapping[str, Any]) -> Any:
@@ -50,7 +50,13 @@ def compare(model: Model, case: str, dtype: str, width: int) -> str:
     torch.testing.assert_close(ours({}), expected.to(result.dtype))
     samples = measure({OURS: ours, "copy": lambda _: copy.copy_(source)}, [{}], calls=8)
     own, peer = (statistics.median(samples[name]) for name in (OURS, "copy"))
-    cells = (case, f"{dtype}, {rows} x {width}", f"{own:.1f}", f"{moved / own / 1e6:.2f}", f"**{peer / own:.0%}**")
+    cells = (
+        case,
+        f"{dtype}, {rows} x {width}",
+        f"{own:.1f}",
+        f"{moved / own / 1e6:.2f}",
+        f"**{moved / own / (2 * source.nbytes / peer):.0%}**",
+    )
     return f"| {' | '.join(cells)} |"
 
 

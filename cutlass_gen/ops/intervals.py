@@ -13,10 +13,9 @@ from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd
 from cutlass_gen.sizes import Dim
 from cutlass_gen.target import Arch
 
-# Steps to a doubling, and the smallest step past 128. Times jump where a size needs another tile, so finer steps would
-# find nothing.
-FINE, COARSE = 8, 1
-_SMALLEST_STEP = 64
+FINE, COARSE = 8, 1  # Steps to a doubling.
+# From each size on, the smallest step. Times jump where a size needs another tile, so finer ones would find nothing.
+_SMALLEST_STEPS = {512: 64, 64: 32, 16: 16}
 # Up to about four waves of tiles, one more row of them costs so much that fine steps are halved.
 _FEW_OUTPUTS = 2**24
 _MOST_INTERVALS = {FINE: 96, COARSE: 24}
@@ -29,7 +28,7 @@ def _ladder(op: Operation, dim: Dim, density: int) -> list[int]:
     rungs = [1 if dim == getattr(op, "batch", None) else 8]
     while (last := rungs[-1]) < (dim.high or TYPICAL_LIMIT):
         octave = 1 << last.bit_length() - 1
-        smallest = _SMALLEST_STEP if last >= 2 * _SMALLEST_STEP else max(min(octave, 16), octave // 2)
+        smallest = last if last < 16 else next(step for start, step in _SMALLEST_STEPS.items() if last >= start)
         is_halved = density == FINE and op.at([max(dim.low, last)]).out.size < _FEW_OUTPUTS
         rungs.append(last + max(smallest, octave // (2 * density if is_halved else density)))
     return [*(rung for rung in rungs[:-1] if rung >= dim.low), dim.high or op.largest_size]
@@ -69,9 +68,9 @@ class Choices:
     pairs: list[tuple[Sizes, Config]] = field(default_factory=list)
 
     def usable_in(self, upper: Sizes) -> Iterator[Config]:
-        """Earlier choices that could serve this interval too."""
+        """Earlier kernels that could serve this interval too, each with its latest schedule."""
         fixed = self.op.typical_up_to(upper)
-        for config in dict.fromkeys(config for _, config in reversed(self.pairs)):
+        for config in reversed({config.compiled_fields: config for _, config in self.pairs}.values()):
             is_legal = config.objection(fixed, self.arch) is None
             if is_legal and workspace_up_to(self.op, upper, config, self.arch) is not None:
                 yield config

@@ -38,7 +38,8 @@ _CLEARLY_SLOWER = 1.12
 # A range holds dozens of tournaments.
 # Only long samples show what a kernel's power draw costs it, so their final has fewer rounds instead.
 _SHORT_FINAL = Heat(rounds=4, sample=_FINAL.sample)
-_SHORT_COURSE = ((_QUARTERFINAL, 6), (_SEMIFINAL, 1), (_SHORT_FINAL, 3))
+_SHORT_COURSE = ((_QUARTERFINAL, 6), (_SEMIFINAL, 1), (_SHORT_FINAL, 2))
+_SEEDS = 2
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Tournament:
                 self._race([config], _SCREENING)
 
     def _run(self, course: Sequence[tuple[Heat, int]], seeded: Sequence[Config] = ()) -> dict[Config, float]:
-        """The times of the last heat. `seeded` candidates enter it unless they are clearly slower."""
+        """The times of the last heat. The fastest `seeded` candidates enter every heat, unless clearly slower."""
         ranking = dict(self._times)
         for heat, count in course:
             if self._effort == "first" or self._out_of_time() or not ranking:
@@ -110,10 +111,9 @@ class Tournament:
             if heat is _SEMIFINAL:
                 runners = [config for leader in runners for config in self._groups.get(leader, [leader])]
                 runners += self._fastest(ranking, _RIVALS)
-            elif heat is course[-1][0]:
-                close = _CLEARLY_SLOWER * min(ranking.values())
-                runners += [config for config in seeded if self._times.get(config, close) < close]
-            ranking = self._race(runners, heat)
+            close = _CLEARLY_SLOWER * min(ranking.values())
+            seeds = {config: ranking[config] for config in seeded if ranking.get(config, close) < close}
+            ranking = self._race(runners + self._fastest(seeds, _SEEDS if heat is course[-1][0] else 2 * _SEEDS), heat)
         return ranking
 
     def _failure(self) -> ProfileError:

@@ -45,7 +45,7 @@ def reschedule(op, config, chance):
 
 
 def seeds(fields):
-    return [cg.GemmBatched(batch=2, m=m, n=4096, k=1024, **fields) for m in (16, 48, 96, 4096)]
+    return [cg.GemmBatched(batch=2, m=m, n=4096, k=1024, **fields) for m in (16, 48, 96, 416, 4096)]
 
 
 @pytest.fixture(scope="module")

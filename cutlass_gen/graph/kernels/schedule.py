@@ -24,6 +24,7 @@ from cutlass_gen.target import CPU, Arch
 _WARP = 32
 _LARGEST_GROUP = 512
 _REGISTER_BYTES = 256  # That a thread may fill with loads.
+_CHUNKS_EACH = 4
 _REDUCER_BYTES = 16
 _LARGEST_32_BIT_SIZE = 2**31
 
@@ -96,13 +97,16 @@ def _with_groups(plain: Schedule, arch: Arch) -> Schedule:
     uses, chunks = passes_by_load(plain.programs[0]), bounds(plain.columns)[1] / plain.vector
     register_bytes = sum(max(4, line.loaded_bytes) for line in uses)
     # Several chunks keep a thread's loads in flight together, but few rows need all the threads that they can get.
-    most_each = 1 if bounds(plain.rows)[1] <= 2 * arch.multiprocessors else 4 if plain.vector > 1 else 8
+    most_each = (
+        1 if bounds(plain.rows)[1] <= 2 * arch.multiprocessors else _CHUNKS_EACH * (1 if plain.vector > 1 else 2)
+    )
     wanted_each = max(1, min(most_each, _REGISTER_BYTES // max(1, register_bytes)))
     group = min(_LARGEST_GROUP, _power_of_two_from(max(chunks / wanted_each, min(chunks, 8))))
     # A block that is sized for the top of a range would mostly idle lower down.
     is_sized_well = isinstance(plain.columns, int) or group <= _WARP
     if is_sized_well and math.ceil(chunks / group) * max(4, register_bytes) <= _REGISTER_BYTES:
-        early = {line: line.phase for line in uses}
+        # A warp hides the latency of later loads by making them early. A block would pay for that in occupancy.
+        early = {line: line.phase for line, own in uses.items() if group <= _WARP or own[0] == 0 or len(own) > 1}
         return dataclasses.replace(plain, group=group, chunks_each=max(1, math.ceil(chunks / group)), fetched_in=early)
     rereading = dataclasses.replace(plain, group=max(2 * _WARP, group) if is_sized_well else 256)
     keeping = dataclasses.replace(rereading, fetched_in={line: own[0] for line, own in uses.items() if len(own) > 1})

@@ -24,6 +24,11 @@ _MAX_STAGES = 16
 _PADDING = 4  # Floats after each row of partial sums, which spread a warp's writes over all banks.
 
 
+def _height_unit(op: Matmul) -> int:
+    """The narrowest swizzle that a transposed operand can use holds 16 elements."""
+    return 16 if op.transpose_a else 8
+
+
 @cache
 def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
     return lay_out(
@@ -69,10 +74,11 @@ class Swapped(Config):
 
     @classmethod
     def space(cls, op: Matmul, arch: Arch) -> Iterator[Self]:
-        heights = [height for height in _HEIGHTS if height % 16 == 0 or not op.transpose_a]
+        heights = [height for height in _HEIGHTS if height % _height_unit(op) == 0]
         covering = next((height for height in heights if height >= op.m), heights[-1])
         # Shorter tiles read `b` again, which pays only while they still fill the instruction. They share m evenly.
-        shorter = {round_up(ceil_div(op.m, ceil_div(op.m, height)), 16) for height in range(64, covering, 16)}
+        parts = {ceil_div(op.m, height) for height in range(64, covering, 16)}
+        shorter = {round_up(ceil_div(op.m, count), _height_unit(op)) for count in parts}
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
         for tile_m, tile_n, resident in itertools.product(heights, (64, 128), (1, 2, 3)):
             if (stages := _deepest(tile_m, tile_n, resident)) is None:
@@ -87,8 +93,7 @@ class Swapped(Config):
         return (dataclasses.replace(self, overlap=overlap, prefetch=prefetch) for overlap, prefetch in direct.STARTS)
 
     def flaw(self, op: Matmul, arch: Arch) -> str | None:
-        # The narrowest swizzle that a transposed operand can use holds 16 elements.
-        multiple = 16 if op.transpose_a else 8
+        multiple = _height_unit(op)
         if self.tile_m not in range(multiple, 257, multiple) or self.tile_n not in (64, 128):
             return f"needs a tile_m that is a multiple of {multiple} up to 256, and a tile_n of 64 or 128"
         # A stage is released only once the next one's products have been issued.
