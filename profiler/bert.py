@@ -22,7 +22,7 @@ COMPILED = "torch.compile"
 Tensors = Mapping[str, Any]
 
 
-def forward(weights: Tensors, ids: Any, segments: Any, mask: Any, config: Any) -> Any:
+def forward(weights: Tensors, ids: Any, segments: Any, mask: Any, config: Mapping[str, Any]) -> Any:
     """The example's encoder in PyTorch, with the same stacked weights."""
 
     def linear(name: str, x: Any) -> Any:
@@ -30,13 +30,13 @@ def forward(weights: Tensors, ids: Any, segments: Any, mask: Any, config: Any) -
 
     def norm(name: str, x: Any) -> Any:
         return functional.layer_norm(
-            x, x.shape[-1:], weights[f"{name}_weight"], weights[f"{name}_bias"], config.layer_norm_eps
+            x, x.shape[-1:], weights[f"{name}_weight"], weights[f"{name}_bias"], config["layer_norm_eps"]
         )
 
     x = norm("norm", weights["word"][ids] + weights["token_type"][segments] + weights["position"][: ids.shape[1]])
     bias = torch.where(mask != 0, 0.0, -torch.inf).to(x.dtype)[:, None, None]
-    for layer in (f"layer{index}" for index in range(config.num_hidden_layers)):
-        q, k, v = linear(f"{layer}_qkv", x).unflatten(-1, (3, config.num_attention_heads, -1)).permute(2, 0, 3, 1, 4)
+    for layer in (f"layer{index}" for index in range(config["num_hidden_layers"])):
+        q, k, v = linear(f"{layer}_qkv", x).unflatten(-1, (3, config["num_attention_heads"], -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
         x = norm(f"{layer}_norm1", linear(f"{layer}_project", attended) + x)
         x = norm(f"{layer}_norm2", linear(f"{layer}_down", functional.gelu(linear(f"{layer}_up", x))) + x)
@@ -59,8 +59,8 @@ def count_launches(call: Any) -> int:
 
 
 def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: int) -> str:
-    config = reference.config
-    ids, segments = (torch.randint(high, (batch, length), device="cuda") for high in (config.vocab_size, 2))
+    config = reference.config.to_dict()
+    ids, segments = (torch.randint(high, (batch, length), device="cuda") for high in (config["vocab_size"], 2))
     mask = (torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))).long().cuda()
     expected = reference(ids, attention_mask=mask, token_type_ids=segments)[0]
     workspace = torch.full((model.workspace_size,), 0xFF, dtype=torch.uint8, device="cuda")
