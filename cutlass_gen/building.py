@@ -57,7 +57,7 @@ def operations_in(what: object, fuse: bool) -> list[Operation]:
 
 def _graph_draft(graph: Graph, arch: Arch, module: str, choose: Choose) -> Draft:
     named = plan.operations(graph)
-    entries = choose(list(named.values()), arch) if named and arch != CPU else []
+    entries = choose([] if arch == CPU else list(named.values()), arch)
     source, signature = sources.render(module, graph, arch, named, entries)
     return Draft(source, graphs=(signature,))
 

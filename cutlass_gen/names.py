@@ -27,7 +27,7 @@ _KEYWORDS = frozenset(
 # Spellings that C, CUDA and CUTLASS keep for their types and macros.
 _RESERVED_SPELLING = re.compile(
     r".*__.*|.*_t|cuda[A-Z].*|cu[A-Z].*|CU[a-z_].*|(CUDA|CUTE|CUTLASS|M|FP|FLT|DBL|EXIT|SEEK)_.*|[A-Z0-9]+_(MAX|MIN)"
-    r"|(NV|PTHREAD|CLOCK|CPU|SCHED|LC)_.*|(PRI|SCN)[diouxX][A-Z0-9]+"
+    r"|(NV|PTHREAD|CLOCK|CPU|SCHED|LC)_.*|(PRI|SCN)[diouxX][A-Z0-9]+|HUGE_VAL.*|BYTE_ORDER|[A-Z]+_ENDIAN"
 )
 
 # Declared at file scope by CUDA's headers, so taken for functions but free for parameters.

@@ -18,6 +18,8 @@ Size: TypeAlias = Any
 # Each product of dimensions, in the order of their names, with its coefficient.
 _Terms = Mapping[tuple["Dim", ...], int]
 
+_MOST_CORNER_DIMS = 8
+
 
 class Symbolic:
     @property
@@ -128,7 +130,16 @@ def dims_in(*sizes: Size) -> tuple[Dim, ...]:
 
 @lru_cache(maxsize=4096)
 def bounds(size: Size) -> tuple[Any, Any]:
-    """Limits that it never passes, which may be infinite. Exact if it only grows with each dimension."""
+    """Limits that it never passes, which may be infinite. Exact for the usual sizes, which have no squares."""
+    terms = _terms_of(size)
+    if min(terms.values()) < 0 and len(dims := dims_in(size)) <= _MOST_CORNER_DIMS:
+        linear = (dim for dim in dims if dim.high is not None and all(term.count(dim) < 2 for term in terms))
+        if dim := next(linear, None):  # Then the extremes are at the ends of its range.
+            others = {other.name: other for other in dims}
+            lows, highs = zip(
+                *(bounds(evaluate(size, others | {dim.name: end})) for end in (dim.low, dim.high)), strict=True
+            )
+            return min(lows), max(highs)
     from_lows = _terms_of(evaluate(size, {dim.name: dim + dim.low for dim in dims_in(size)}))
     spans = {dim: math.inf if dim.high is None else dim.high - dim.low for dim in dims_in(size)}
     varying = ((factor, [spans[dim] for dim in dims]) for dims, factor in from_lows.items() if dims)

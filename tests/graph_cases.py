@@ -124,6 +124,19 @@ class Fusion(Cases):
         x[1, [1700, 900]], x[2] = np.nan, -np.inf
         self.run(lambda xp, x: {"place": x.argmax(1), "top": x.max(1), "low": xp.minimum(x, 3).min(1)}, x=x)
 
+    def test_a_huge_score_less_its_own_maximum_is_zero(self):
+        x = np.repeat(np.float32([[-1e10], [-3e38], [7e20]]), 100, 1)
+        model = cg.build(graph_of(lambda x: G.softmax(x * 0.3), x=((3, "1..4096"), "float32")), self.arch)
+        assert_close(model(x=x)["out"], np.full(x.shape, 0.01))
+
+    def test_comparisons_see_rounded_values(self):
+        def function(x):
+            return {"same": x == 0.1, "top": (x * 0.3 == (x * 0.3).max()).sum()}
+
+        x = np.full(2**19, 0.1, np.float16)
+        found = cg.build(graph_of(function, x=x), self.arch)(x=x)
+        assert found["same"].all() and found["top"] == x.size
+
     def test_integers_are_exact(self):
         x, small = np.array([[2**53 + 1, -3, 2**62]] * 2), np.int8([[100, -128, 77]] * 2)
 
@@ -232,6 +245,14 @@ class Offload(Cases):
         a, b = ((normal(*shape) * 40).astype(np.int8) for shape in ((33, 64), (24, 64)))
         graph = graph_of(lambda a, b: a @ b.T + 1, a=a, b=b)
         np.testing.assert_array_equal(cg.build(graph, self.arch, tune=False)(a=a, b=b)["out"], a.astype(int) @ b.T + 1)
+
+    def test_repeated_heads_are_read_once(self):
+        def function(xp, q, k, v, keep):
+            k, v = (xp.broadcast_to(own[:, :, None], (2, 2, 3, 24, 8)).reshape(2, 6, 24, 8) for own in (k, v))
+            return xp.softmax(xp.where(keep, q @ k.mT * 0.3, -np.inf), -1) @ v
+
+        q, k, v = (normal(2, heads, 24, 8, dtype="float16", seed=seed) for seed, heads in enumerate((6, 2, 2)))
+        assert kinds(self.run(function, q=q, k=k, v=v, keep=np.tri(24, dtype=bool))) == ["fused", "attention"]
 
     def test_attention_reads_a_stacked_tensor_where_it_lies(self):
         def function(xp, qkv, bias):

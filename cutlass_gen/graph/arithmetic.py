@@ -67,12 +67,27 @@ def filled(value: Operand, shape: Shape, dtype: DType) -> Node:
     )
 
 
+def rounded(value: Operand, shape: Shape, dtype: DType) -> Node:
+    """Unlike a number that is an operand, it has only the precision of its type."""
+    node = filled(value, shape, dtype)
+    if isinstance(value, Symbolic) or not dtype.is_float:
+        return node
+    with np.errstate(over="ignore"):
+        return filled(float(dtype.numpy.type(value)), shape, dtype)
+
+
 def cast(node: Node, dtype: DType) -> Node:
     return node if node.dtype == dtype else Cast((node,), node.shape, dtype)
 
 
 def _conformed(operand: Operand, shape: Shape, dtype: DType) -> Node:
     return shapes.broadcast(cast(operand, dtype), shape) if isinstance(operand, Node) else filled(operand, shape, dtype)
+
+
+def _comparable(operand: Operand, shape: Shape, dtype: DType) -> Node:
+    """Rounded to its type, so that the answer does not depend on which values happen to be stored."""
+    node = _conformed(operand, shape, dtype if dtype.is_float else INT64)
+    return Cast((node,), shape, dtype) if dtype.is_float and dtype != FLOAT32 else node
 
 
 def _common_shape(name: str, operands: Sequence[Operand]) -> Shape:
@@ -87,8 +102,9 @@ def apply(name: str, *operands: Operand) -> Node:
         dtype = FLOAT32
     elif dtype == BOOL and name in ("subtract", "negate"):
         raise InputError(f"{name}: takes no bool; use astype first")
-    inputs = tuple(_conformed(operand, shape, dtype) for operand in operands)
-    return Apply(inputs, shape, BOOL if function in _COMPARISONS else dtype, function)
+    elif function in _COMPARISONS:
+        return Apply(tuple(_comparable(operand, shape, dtype) for operand in operands), shape, BOOL, function)
+    return Apply(tuple(_conformed(operand, shape, dtype) for operand in operands), shape, dtype, function)
 
 
 def where(condition: Operand, *choices: Operand) -> Node:

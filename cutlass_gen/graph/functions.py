@@ -64,7 +64,7 @@ def full(shape: object, fill_value: object, dtype: object = None) -> Value:
     if isinstance(number, Node):
         raise InputError("full: fill_value must be a number or a size; see broadcast_to")
     wanted = arithmetic.common_type([number]) if dtype is None else read_dtype("full: dtype", dtype)
-    return derived(arithmetic.filled(number, shapes.read_shape("full: shape", shape), wanted))
+    return derived(arithmetic.rounded(number, shapes.read_shape("full: shape", shape), wanted))
 
 
 def arange(stop: object, *, dtype: object = "int64") -> Value:

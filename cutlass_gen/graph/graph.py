@@ -14,6 +14,8 @@ from cutlass_gen.values import flag
 
 _OWN_PARAMETERS = ("workspace", "workspace_bytes", "stream")
 
+Users = dict[Node, set[Node | None]]  # None stands for the caller.
+
 
 def sizes_in(node: Node) -> list[Size]:
     match node:
@@ -50,9 +52,13 @@ class Graph:
         if name == "out":
             raise InputError("name: 'out' is an option of a call, so only an output can have it")
         node = Input(
-            (), shapes.read_shape("shape", shape), read_dtype("dtype", dtype), name, flag("writable", writable)
+            (),
+            shapes.read_shape("shape", shape, owner=self._new_name(name)),
+            read_dtype("dtype", dtype),
+            name,
+            flag("writable", writable),
         )
-        self._declare(node, self._new_name(name))
+        self._declare(node, name)
         self._inputs[name] = node
         return Value(node, self._token)
 
@@ -100,12 +106,13 @@ class Graph:
 
 def nodes_of(graph: Graph) -> list[Node]:
     """Those that a result needs, in an order in which they can run. Updates come last."""
+    if not isinstance(graph, Graph):
+        raise InputError(f"graph: expected a Graph, got {graph!r}")
     return in_order([graph._results[name] for name in sorted(graph._results, key=graph._inputs.__contains__)])
 
 
-def users_in(graph: Graph) -> dict[Node, set[Node | None]]:
-    """None stands for the caller."""
-    users: dict[Node, set[Node | None]] = {node: set() for node in nodes_of(graph)}
+def users_in(graph: Graph) -> Users:
+    users: Users = {node: set() for node in nodes_of(graph)}
     for node in users:
         for each in node.inputs:
             users[each].add(node)

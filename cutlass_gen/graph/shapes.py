@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from cutlass_gen.errors import InputError
 from cutlass_gen.graph.nodes import (
     Broadcast,
@@ -29,10 +31,15 @@ def text(shape: Sequence[Size]) -> str:
 
 
 def as_tuple(items: Any) -> tuple[Any, ...]:
+    items = items.tolist() if isinstance(items, np.ndarray) else items
     return tuple(items) if isinstance(items, tuple | list | range) else (items,)
 
 
-def read_extent(field: str, value: object) -> Size:
+def read_extent(field: str, value: object, default_name: str | None = None) -> Size:
+    if isinstance(value, str) and "=" not in value:
+        if default_name is None:
+            raise InputError(f"{field}: expected a size, got {value!r}; only an input can have a range without a name")
+        value = f"{default_name}={value}"
     if not isinstance(value, Symbolic):
         return read_size(field, value, _LARGEST_EXTENT)
     if not never_negative(value):
@@ -40,8 +47,9 @@ def read_extent(field: str, value: object) -> Size:
     return value
 
 
-def read_shape(field: str, value: object) -> Shape:
-    shape = tuple(read_extent(field, extent) for extent in as_tuple(value))
+def read_shape(field: str, value: object, owner: str | None = None) -> Shape:
+    """A range without a name gets one from the `owner` and the axis."""
+    shape = tuple(read_extent(field, n, owner and f"{owner}_axis{axis}") for axis, n in enumerate(as_tuple(value)))
     if len(shape) > _MOST_AXES or bounds(math.prod(shape))[0] > _LARGEST_EXTENT:
         raise InputError(f"{field}: {text(shape)} has over {_MOST_AXES} axes or 2^48 elements")
     return shape

@@ -31,9 +31,7 @@ _MOST_TITLES = 12
 class _Launch:
     """One line of the C function."""
 
-    kind: str
-    function: str
-    summary: str
+    step: signature.Step
     arguments: list[str]
 
 
@@ -86,9 +84,8 @@ class _Body:
             )
             kind, function, sizes = "fused", self.kernels.setdefault(text, f"fused{len(self.kernels) + 1}"), own.dims
         tensors = [*map(self._address, step.reads, offsets), *map(self._address, step.writes)]
-        return _Launch(
-            kind, function, summary, [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
-        )
+        arguments = [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
+        return _Launch(signature.Step(kind, function, summary), arguments)
 
 
 def _distinct_calls(calls: Sequence[Call]) -> dict[str, Call]:
@@ -115,7 +112,7 @@ def render(
         updated=tuple(name for name in graph._inputs if name in graph._results),
         dims=tuple(graph._dims.values()),
         workspace_size=body.workspace_size,
-        steps=tuple(signature.Step(launch.kind, launch.function, launch.summary) for launch in body.launches),
+        steps=tuple(launch.step for launch in body.launches),
     )
     used = dict.fromkeys(
         key for own in plan.schedules.values() for program in own.programs for key in program.functions

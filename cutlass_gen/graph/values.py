@@ -33,7 +33,9 @@ def constant_node(values: object, dtype: object = None) -> Node:
     if array.size * wanted.bytes > _MOST_CONSTANT_BYTES:
         raise InputError(f"constant: holds over {_MOST_CONSTANT_BYTES} bytes; make it an input")
     if array.size == 1:
-        return arithmetic.filled(array.item(), array.shape, wanted)
+        return arithmetic.rounded(array.item(), array.shape, wanted)
+    for extreme in (array.min(), array.max()) if array.size else ():
+        arithmetic.filled(extreme.item(), (), wanted)  # Refuses what an integer type cannot hold.
     return Constant((), array.shape, wanted, array.astype(wanted.numpy).tobytes())
 
 
@@ -119,6 +121,8 @@ class Value:
 
     def __or__(self, other: object) -> "Value":
         return self._logic("logical_or", other)
+
+    __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> "Value":
         return self._logic("logical_not")

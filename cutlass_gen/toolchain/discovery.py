@@ -21,7 +21,7 @@ _GET_NVCC = 'set CUDA_HOME to a CUDA toolkit, put nvcc on PATH, or install the e
 def compile_flags(arch: Arch) -> list[str]:
     """What any compiler command needs for the generated sources."""
     if arch == CPU:
-        return ["-std=c++17", "-O3", "-fwrapv", "-fno-strict-aliasing"]
+        return ["-std=c++17", "-O3", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
     return ["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", arch.gencode]
 
 

@@ -132,3 +132,11 @@ def test_simplified_indices_keep_their_values(shape, chance):
         expected = np.ravel_multi_index([moved[a] for a in order], [shape[a] for a in order])
     chunk, lane = np.divmod(np.arange(count), lanes)
     assert (value_of(flat, {"chunk": chunk, "lane": lane}) == expected).all()
+
+
+def test_each_range_without_a_name_is_its_own_size(g):
+    assert [dim.name for dim in g.input("x", ("?", "1..8", "own=?")).shape] == ["x_axis0", "x_axis1", "own"]
+
+
+def test_an_extent_may_shrink_as_a_range_grows(g):
+    assert g.input("x", (M, 5))[:, N:].reshape(-1).shape == (5 * M - M * N,)

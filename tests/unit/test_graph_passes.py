@@ -185,3 +185,25 @@ def test_thousands_of_nodes_need_no_recursion(function, most_steps):
     graph = graph_of(function, x=SQUARE, w=SQUARE)
     assert str(graph).count("\n") > 3500
     assert len(signature_of(graph).steps) <= most_steps
+
+
+def test_layers_that_share_an_input_do_not_hold_their_values_at_once():
+    def workspace(layers):
+        def function(x, scale, **weights):
+            for weight in weights.values():
+                x = x @ (weight.astype("float16") * scale)
+            return x
+
+        weights = {f"w{index}": ((64, 64), "int8") for index in range(layers)}
+        return signature_of(graph_of(function, x=SQUARE, scale=((), "float16"), **weights)).workspace_size
+
+    assert workspace(6) == workspace(24)
+
+
+def test_attention_is_found_around_float32_scores_and_repeated_heads():
+    def function(q, kv, bias):
+        k = G.broadcast_to(kv[:, :, None], (2, 2, 3, 16, 8)).reshape(2, 6, 16, 8)
+        return G.softmax((q @ k.mT).astype("float32") * 0.3 + bias).astype("float16") @ k
+
+    (step,) = steps_of(function, q=((2, 6, 16, 8), "float16"), kv=((2, 2, 16, 8), "float16"), bias=((16,), "float16"))
+    assert "heads=6, kv_heads=2" in step.summary

@@ -139,6 +139,11 @@ class Program:
                 self._anchors[node] = next_anchor(node, self._anchors[anchored[0]])
             elif isinstance(node, Reduce):
                 self._anchors[node] = first_anchor(node, self._domain)
+        # Left alone, a compiler may fuse a product with an addition in only some passes. Then a row's maximum, taken
+        # from its own element, would not leave 0.
+        self._compared = set(
+            in_order([node for node in self._anchors if isinstance(node, Reduce) and node.name != "sum"])
+        )
         self.stores = [self._store(f"out{index}", node) for index, node in enumerate(group.results)]
 
     def _store(self, tensor: str, node: Node) -> Store:
@@ -303,5 +308,7 @@ class Program:
                 else self._line("v", type_, f"{type_}(convert<{node.dtype.cuda}>({values[0].name}))", values)
             )
         assert isinstance(node, Apply)
+        if node in self._compared and node.function.name == "multiply" and node.dtype.is_float:
+            return self._line("v", type_, f"__fmul_rn({values[0].name}, {values[1].name})", values)
         self.functions[node.function, node.inputs[-1].dtype.is_float] = None
         return self._line("v", type_, _application(node, [value.name for value in values]), values)

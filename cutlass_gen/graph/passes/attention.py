@@ -9,40 +9,45 @@ from typing import Any
 from cutlass_gen.errors import InputError
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.access import Strided, strided
-from cutlass_gen.graph.graph import Graph, users_in
+from cutlass_gen.graph.graph import Graph, Users, users_in
 from cutlass_gen.graph.nodes import Attend, Broadcast, Cast, Matmul, Node, Softmax
 from cutlass_gen.graph.passes.layouts import Ranges, copied, explicit_stride
 from cutlass_gen.graph.passes.rules import number_in, operands, scaled
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.tensor import FLOAT32
+from cutlass_gen.tensor import FLOAT32, DType
 
 _MOST_STEPS = 8  # Between the first product and the softmax.
+_LARGEST_GROUP = 256
 
-Users = Mapping[Node, set[Node | None]]
 _Scores = tuple[Matmul, float, Node | None]  # The product, its scale, and the bias that is added after that.
 
 
-def _unbroadcast(node: Node) -> Node:
-    return node.inputs[0] if isinstance(node, Broadcast) else node
+def _smallest(node: Node) -> Node:
+    """What it was before it was broadcast or widened."""
+    while isinstance(node, Broadcast) or (
+        isinstance(node, Cast) and node.dtype == FLOAT32 and node.inputs[0].dtype.is_float
+    ):
+        (node,) = node.inputs
+    return node
 
 
-def _scores(node: Node, users: Users, steps: int = _MOST_STEPS) -> _Scores | None:
+def _scores(node: Node, users: Users, dtype: DType, steps: int = _MOST_STEPS) -> _Scores | None:
     if len(users[node]) > 1 or not steps:
         return None
     if isinstance(node, Matmul):
         return node, 1.0, None
     if isinstance(node, Cast) and node.dtype == FLOAT32:
-        return _scores(node.inputs[0], users, steps - 1)
-    if (times := scaled(node)) and (found := _scores(times[0], users, steps - 1)):
+        return _scores(node.inputs[0], users, dtype, steps - 1)
+    if (times := scaled(node)) and (found := _scores(times[0], users, dtype, steps - 1)):
         return found[0], found[1] * times[1], found[2] and arithmetic.apply("multiply", found[2], times[1])
-    added = [(scores, _unbroadcast(bias)) for scores, bias in operands(node, "add") if scores is not bias]
+    added = [(scores, _smallest(bias)) for scores, bias in operands(node, "add") if scores is not bias]
     for condition, *choices in operands(node, "where"):
         for hidden, (scores, other) in enumerate((choices, choices[::-1])):
             if number_in(other) == -math.inf:
-                mask = [arithmetic.filled(number, (), node.dtype) for number in (0, -math.inf)]
-                added.append((scores, arithmetic.where(_unbroadcast(condition), *(mask[::-1] if hidden else mask))))
+                mask = [arithmetic.filled(number, (), dtype) for number in (0, -math.inf)]
+                added.append((scores, arithmetic.where(_smallest(condition), *(mask[::-1] if hidden else mask))))
     for scores, bias in added:
-        if found := _scores(scores, users, steps - 1):
+        if found := _scores(scores, users, dtype, steps - 1):
             return found[0], found[1], arithmetic.apply("add", found[2], bias) if found[2] else bias
     return None
 
@@ -53,13 +58,24 @@ def _by_token(node: Node) -> Node:
     return shapes.swap_axes(shapes.reshape(node, (math.prod(leading), heads, tokens, width)), 1, 2)
 
 
+def _without_repeated_heads(*sides: Node) -> list[Node]:
+    """Grouped-query attention is spelled with each head of k and v broadcast to its group."""
+    heads = sides[0].shape[2]
+    for group in range(min(heads, _LARGEST_GROUP), 1, -1) if isinstance(heads, int) else ():
+        if heads % group == 0:
+            grouped = [shapes.reshape(side, (*side.shape[:2], heads // group, group, side.shape[3])) for side in sides]
+            if all(strided(side, side.shape).strides[3] == 0 for side in grouped):
+                return [shapes.squeeze(shapes.first_along(side, [3]), [3]) for side in grouped]
+    return list(sides)
+
+
 def _matched(node: Matmul, users: Users) -> Node | None:
     weights, v = node.inputs
     if isinstance(weights, Cast) and len(users[weights]) == 1:
         (weights,) = weights.inputs
     if not (isinstance(weights, Softmax) and len(users[weights]) == 1 and weights.axis == len(weights.shape) - 1):
         return None
-    if v is node.inputs[0] or not (scores := _scores(weights.inputs[0], users)):
+    if v is node.inputs[0] or not (scores := _scores(weights.inputs[0], users, node.dtype)):
         return None
     product, scale, bias = scores
     sides = []
@@ -71,8 +87,7 @@ def _matched(node: Matmul, users: Users) -> Node | None:
     if len(node.shape) == 3 and not isinstance(node.shape[0], int):  # Only the batch can be a range.
         q, k, v = (shapes.subscript(each, (slice(None), None)) for each in (q, k, v))
     q, k, v = map(_by_token, (q, k, v))
-    if all(strided(each, each.shape).strides[2] == 0 for each in (k, v)):
-        k, v = (shapes.first_along(each, [2]) for each in (k, v))
+    k, v = _without_repeated_heads(k, v)
     others = {}
     if bias:
         by_head = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])

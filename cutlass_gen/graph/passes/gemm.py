@@ -12,7 +12,7 @@ from cutlass_gen.epilogue.functions import FUNCTIONS
 from cutlass_gen.errors import InputError
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.access import Strided, strided
-from cutlass_gen.graph.graph import Graph, users_in
+from cutlass_gen.graph.graph import Graph, Users, users_in
 from cutlass_gen.graph.nodes import Apply, Cast, Matmul, Node, Reshape, Shape, Stored
 from cutlass_gen.graph.passes.layouts import Ranges, copied, explicit_stride, is_aligned
 from cutlass_gen.graph.passes.rules import number_in
@@ -21,9 +21,8 @@ from cutlass_gen.tensor import DTYPES, FLOAT32
 
 # Past these, an epilogue would spill registers, and a kernel of its own is faster.
 _MOST_TERMS, _MOST_OPERANDS, _MOST_MATRICES = 48, 6, 2
+_MOST_DEPTH = 6  # Of work on operands alone.
 _LARGEST_NUMBER = 3.4e38
-
-Users = Mapping[Node, set[Node | None]]
 
 
 @dataclass
@@ -99,7 +98,7 @@ class _Epilogue:
         return dataclasses.replace(self, terms=dict(self.terms), operands=dict(self.operands))
 
     def add(self, node: Node, depth: int = 0) -> bool:
-        if node in self.claimed or not _is_elementwise(node) or depth > _MOST_OPERANDS:
+        if node in self.claimed or not _is_elementwise(node) or depth > _MOST_DEPTH:
             return False
         if not all(each in self.terms or self._add_side(each, depth) for each in node.inputs):
             return False

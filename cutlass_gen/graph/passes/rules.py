@@ -97,9 +97,10 @@ def spread_reduction(node: Node) -> Node:
     """Reduces a few very long rows in two steps, of which the first has many rows."""
     if not isinstance(node, Reduce) or node.name == "argmax":
         return node
-    (rows, columns), (source,), last = rows_and_columns(node), node.inputs, node.axes[-1]
+    (rows, columns), (source,) = rows_and_columns(node), node.inputs
     if bounds(rows)[1] > _FEW_ROWS or bounds(columns)[1] <= _LONG_ROW:
         return node
+    last = max(axis for axis in node.axes if source.shape[axis] != 1)
     extent, shape = source.shape[last], source.shape
     divisors = (length for length in range(8192, 63, -1) if extent % length == 0) if isinstance(extent, int) else ()
     if (length := next(iter(divisors), extent)) == columns:
