@@ -33,6 +33,11 @@ class Node:
         """The fields that its own class adds."""
         return {name: value for name, value in vars(self).items() if name not in Node.__dataclass_fields__}
 
+    @property
+    def key(self) -> object:
+        """Two nodes with equal keys and the same inputs compute the same."""
+        return type(self), self.shape, self.dtype, tuple(self.details.values())
+
     def with_inputs(self, inputs: Iterable["Node"]) -> Self:
         inputs = tuple(inputs)
         return self if inputs == self.inputs else dataclasses.replace(self, inputs=inputs)
@@ -44,6 +49,10 @@ class Node:
 @dataclass(frozen=True, eq=False, repr=False)
 class Number(Node):
     value: Any  # A number or a size, which fills the shape.
+
+    @property
+    def key(self) -> object:
+        return super().key, str(self.value)  # 0.0 equals -0.0.
 
 
 class Arange(Node):

@@ -10,7 +10,7 @@ from cutlass_gen.errors import InputError
 from cutlass_gen.graph import passes
 from cutlass_gen.graph.graph import Graph, nodes_of
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
-from cutlass_gen.graph.nodes import Call, Constant, Fused, Input, Node, Offloaded, Result, without_reshapes
+from cutlass_gen.graph.nodes import Call, Constant, Fused, Input, Node, Offloaded, Result, in_order, without_reshapes
 from cutlass_gen.graph.passes.fusion import copy_kernel
 from cutlass_gen.names import module_name_from
 from cutlass_gen.ops.operation import Operation
@@ -73,6 +73,7 @@ class Plan:
         self.steps: list[Step] = []
         self.schedules: dict[Node, Schedule] = {}
         self._arch = arch
+        self._distinct: dict[object, Schedule] = {}
         self._memory: dict[Node, Memory] = {}
         self._made_by: dict[Node | Memory, Step] = {}
         self._read_by: dict[Memory, list[Step]] = defaultdict(list)
@@ -101,11 +102,19 @@ class Plan:
         self._made_by |= dict.fromkeys((step.node, *step.writes), step)
         if isinstance(step.node, Call) or any(memory.bytes != 0 for memory in step.writes):
             if isinstance(step.node, Fused):
-                self.schedules[step.node] = schedule(step.node, self._arch)
+                self.schedules[step.node] = self._schedule(step.node)
             for memory in step.reads:
                 self._read_by[memory].append(step)
             self._order[step] = len(self.steps)
             self.steps.append(step)
+
+    def _schedule(self, kernel: Fused) -> Schedule:
+        """Equal groups get the same one, and so one kernel."""
+        numbers = {node: number for number, node in enumerate(in_order(kernel.results))}
+        body = tuple((node.key, *map(numbers.get, node.inputs)) for node in numbers)
+        if (key := (body, *map(numbers.get, kernel.results))) not in self._distinct:
+            self._distinct[key] = schedule(kernel, self._arch)
+        return self._distinct[key]
 
     def _may_overwrite(self, old: Memory, new: Memory) -> bool:
         writer = self._made_by[new]

@@ -9,6 +9,7 @@ from cutlass_gen.emitter import Entry, SourceFile
 from cutlass_gen.errors import InputError
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
+from cutlass_gen.graph.kernels.schedule import Schedule
 from cutlass_gen.graph.nodes import Call, Fused, Node, Offloaded, in_order
 from cutlass_gen.graph.plan import Memory, Plan, Step, most_bytes
 from cutlass_gen.graph.printing import title
@@ -59,6 +60,7 @@ class _Body:
         self.workspace_size = start + max(needs)
         self.constants: dict[Memory, str] = {}
         self.kernels: dict[str, str] = {}  # From text to namespace.
+        self._names: dict[Schedule, str] = {}
         self.launches = list(map(self._launch, plan.steps))
 
     @staticmethod
@@ -70,6 +72,14 @@ class _Body:
             return self._at(self.constants.setdefault(memory, f"_constant{len(self.constants)}"), offset)
         return self._at(memory.parameter or "workspace", self._offsets.get(memory, 0) + offset)
 
+    def _kernel_name(self, kernel: Fused) -> str:
+        """Groups that differ may still have the same text."""
+        if (own := self._plan.schedules[kernel]) not in self._names:
+            variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": _summary(kernel)}
+            text = emitter.render_for(self._arch, "graph/kernel.cuh.j2", **variables)
+            self._names[own] = self.kernels.setdefault(text, f"fused{len(self.kernels) + 1}")
+        return self._names[own]
+
     def _launch(self, step: Step) -> _Launch:
         node, offsets, scratch = step.node, [0] * len(step.reads), self._scratch
         if isinstance(node, Call):
@@ -78,11 +88,8 @@ class _Body:
             kind, function, summary, sizes = node.op.kind, self._named[node.op].name, node.op.summary, node.sizes
             offsets = [offset * each.dtype.bytes for offset, each in zip(node.offsets, node.inputs, strict=True)]
         else:
-            own, summary, scratch = self._plan.schedules[node], _summary(node), []
-            text = emitter.render_for(
-                self._arch, "graph/kernel.cuh.j2", kernel=node, schedule=own, suffix=SIZE_SUFFIX, summary=summary
-            )
-            kind, function, sizes = "fused", self.kernels.setdefault(text, f"fused{len(self.kernels) + 1}"), own.dims
+            kind, function, summary = "fused", self._kernel_name(node), _summary(node)
+            sizes, scratch = self._plan.schedules[node].dims, []
         tensors = [*map(self._address, step.reads, offsets), *map(self._address, step.writes)]
         arguments = [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
         return _Launch(signature.Step(kind, function, summary), arguments)

@@ -29,7 +29,7 @@ _REDUCER_BYTES = 16
 _LARGEST_32_BIT_SIZE = 2**31
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schedule:
     dims: tuple[Dim, ...]
     is_64_bit: bool
@@ -97,9 +97,8 @@ def _with_groups(plain: Schedule, arch: Arch) -> Schedule:
     uses, chunks = passes_by_load(plain.programs[0]), bounds(plain.columns)[1] / plain.vector
     register_bytes = sum(max(4, line.loaded_bytes) for line in uses)
     # Several chunks keep a thread's loads in flight together, but few rows need all the threads that they can get.
-    most_each = (
-        1 if bounds(plain.rows)[1] <= 2 * arch.multiprocessors else _CHUNKS_EACH * (1 if plain.vector > 1 else 2)
-    )
+    has_few_rows = bounds(plain.rows)[1] <= 2 * arch.multiprocessors
+    most_each = 1 if has_few_rows else _CHUNKS_EACH * (2 if plain.vector == 1 else 1)
     wanted_each = max(1, min(most_each, _REGISTER_BYTES // max(1, register_bytes)))
     group = min(_LARGEST_GROUP, _power_of_two_from(max(chunks / wanted_each, min(chunks, 8))))
     # A block that is sized for the top of a range would mostly idle lower down.
@@ -116,18 +115,15 @@ def _with_groups(plain: Schedule, arch: Arch) -> Schedule:
 def schedule(kernel: Fused, arch: Arch) -> Schedule:
     nodes = in_order(kernel.results)
     dims = dims_in(*dict.fromkeys(size for node in nodes for size in sizes_in(node)))
-    sizes = [node.size for node in nodes] + [
-        n.value for n in nodes if isinstance(n, Number) and isinstance(n.value, Symbolic)
-    ]
+    numbers = (node.value for node in nodes if isinstance(node, Number))
+    sizes = [*(node.size for node in nodes), *(number for number in numbers if isinstance(number, Symbolic))]
     is_64_bit = any(low < 0 or high > _LARGEST_32_BIT_SIZE for low, high in map(bounds, sizes))
     widths = [node.dtype.bytes for node in (*kernel.parameters, *kernel.results)]
     vector = min(TENSOR_ALIGNMENT // min(widths), TENSOR_ALIGNMENT if max(widths) == 1 else 8)
 
     if (first := next((node for node in nodes if isinstance(node, Reduce)), None)) is None:
         size = kernel.results[0].size
-        vectors = (
-            [vector] if exact_quotient(size, vector) is not None else [1] if bounds(size)[1] < vector else [vector, 1]
-        )
+        vectors = [1] if bounds(size)[1] < vector else [vector, *[1] * (exact_quotient(size, vector) is None)]
         return Schedule(dims, is_64_bit, None, size, [Program(kernel, width, 1, size) for width in vectors])
 
     rows, columns = rows_and_columns(first)

@@ -16,14 +16,7 @@ _FEW_ROWS, _LONG_ROW = 64, 2**18
 
 def merging_equals() -> Callable[[Node], Node]:
     known: dict[object, Node] = {}
-
-    def rule(node: Node) -> Node:
-        if isinstance(node, Call | Input):
-            return node
-        details = repr(node.value) if isinstance(node, Number) else tuple(node.details.values())  # 0.0 equals -0.0.
-        return known.setdefault((type(node), node.inputs, node.shape, node.dtype, details), node)
-
-    return rule
+    return lambda node: node if isinstance(node, Call | Input) else known.setdefault((node.key, node.inputs), node)
 
 
 def number_in(node: Node) -> float | None:
