@@ -9,7 +9,7 @@ from typing import Any, overload
 from cutlass_gen.building import draft, operations_in
 from cutlass_gen.errors import DeviceError, InputError
 from cutlass_gen.graph import Graph
-from cutlass_gen.ops.config import BACKENDS
+from cutlass_gen.ops.config import check_backend
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
@@ -77,8 +77,7 @@ def profile(
     """Compiles, checks and times candidates on the current GPU, and caches the best. `budget` is in seconds."""
     ops = operations_in(what, fuse)
     one_of("effort", effort, EFFORTS)
-    if backend is not None:
-        one_of("backend", backend, BACKENDS)
+    check_backend(backend)
     _check_jobs(jobs)
     if budget is not None and not (isinstance(budget, numbers.Real) and 0 <= budget < math.inf):
         raise InputError(f"budget: expected a number of seconds, got {budget!r}")

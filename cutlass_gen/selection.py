@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from cutlass_gen.emitter import Entry
 from cutlass_gen.errors import DeviceError, Error, InputError, StaleWinnerWarning, not_one_of
 from cutlass_gen.ops.candidates import usable_forms
-from cutlass_gen.ops.config import BACKENDS
+from cutlass_gen.ops.config import check_backend
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.operation import DefaultName, Operation
 from cutlass_gen.ops.ranged import AnyConfig
@@ -19,7 +19,6 @@ from cutlass_gen.profiler.search import Search
 from cutlass_gen.profiler.survey import is_measurable
 from cutlass_gen.runtime import driver
 from cutlass_gen.target import ARCHS, HOPPER, Arch, Gpu, parse_arch
-from cutlass_gen.values import one_of
 
 
 def named_operations(what: object) -> list[Operation]:
@@ -107,8 +106,7 @@ def select(
 ) -> list[Entry]:
     if not ops and config is not None:
         raise InputError(f"config: nothing here takes one on {arch.name}")
-    if backend is not None:
-        one_of("backend", backend, BACKENDS)
+    check_backend(backend)
     for op in ops:
         usable_forms(op, arch, backend)
     given = _given_configs(ops, arch, backend, config)

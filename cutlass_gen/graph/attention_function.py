@@ -5,18 +5,19 @@ from cutlass_gen.graph import products, shapes
 from cutlass_gen.graph.nodes import Node
 from cutlass_gen.graph.passes.attention import describe
 from cutlass_gen.graph.values import Value, derived, node_of
+from cutlass_gen.ops.attention.description import MAX_SIZE
 from cutlass_gen.sizes import exact_quotient
 from cutlass_gen.values import one_of, whole_number
 
 
 def _unstacked(qkv: Node, heads: object, kv_heads: object, head_dim: int | None) -> list[Node]:
-    count = whole_number("attention: heads", heads, 1, 2**29)
+    count = whole_number("attention: heads", heads, 1, MAX_SIZE)
     kv_count = count if kv_heads is None else whole_number("attention: kv_heads", kv_heads, 1, count)
     total = qkv.shape[-1] if qkv.shape else 0
     width = exact_quotient(total, count + 2 * kv_count) if head_dim is None else head_dim
     if width is None:
         raise InputError(f"attention: the last axis of {shapes.text(qkv.shape)} does not divide among the heads")
-    width = whole_number("attention: head_dim", width, 1, 2**29)
+    width = whole_number("attention: head_dim", width, 1, MAX_SIZE)
     parts = shapes.split(qkv, [count * width, (count + kv_count) * width], len(qkv.shape) - 1)
     counts = (count, kv_count, kv_count)
     return [shapes.reshape(part, (*part.shape[:-1], own, -1)) for part, own in zip(parts, counts, strict=True)]

@@ -110,7 +110,8 @@ def concatenate(arrays: Sequence[object], axis: int = 0) -> Value:
     if not (isinstance(arrays, tuple | list) and arrays):
         raise InputError("concatenate: expected a list of at least one value")
     nodes = [node_of(x) for x in arrays]
-    parts = [arithmetic.cast(node, arithmetic.common_type(nodes)) for node in nodes]
+    dtype = arithmetic.common_type(nodes)
+    parts = [arithmetic.cast(node, dtype) for node in nodes]
     return derived(shapes.concatenate(parts, shapes.read_axis("concatenate", axis, len(nodes[0].shape))), *arrays)
 
 

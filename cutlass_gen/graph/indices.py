@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutlass_gen.sizes import Size, exact_quotient, never_negative
+from cutlass_gen.values import ceil_div
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,7 +125,7 @@ def _quotient(dividend: Index, divisor: Size) -> Quotient:
     """Equal divisions give one atom, so that comparing indices never descends into them."""
     count = None if dividend.limits is None else dividend.limits[1] + 1
     if isinstance(count, int) and isinstance(divisor, int):
-        count = -(-count // divisor)
+        count = ceil_div(count, divisor)
     elif count is not None:
         count = exact_quotient(count, divisor) or count
     return _QUOTIENTS.setdefault((dividend, divisor), Quotient(count, dividend.levels, dividend, divisor))

@@ -72,10 +72,10 @@ class _Body:
             return self._at(self.constants.setdefault(memory, f"_constant{len(self.constants)}"), offset)
         return self._at(memory.parameter or "workspace", self._offsets.get(memory, 0) + offset)
 
-    def _kernel_name(self, kernel: Fused) -> str:
+    def _kernel_name(self, kernel: Fused, summary: str) -> str:
         """Groups that differ may still have the same text."""
         if (own := self._plan.schedules[kernel]) not in self._names:
-            variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": _summary(kernel)}
+            variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": summary}
             text = emitter.render_for(self._arch, "graph/kernel.cuh.j2", **variables)
             self._names[own] = self.kernels.setdefault(text, f"fused{len(self.kernels) + 1}")
         return self._names[own]
@@ -88,8 +88,8 @@ class _Body:
             kind, function, summary, sizes = node.op.kind, self._named[node.op].name, node.op.summary, node.sizes
             offsets = [offset * each.dtype.bytes for offset, each in zip(node.offsets, node.inputs, strict=True)]
         else:
-            kind, function, summary = "fused", self._kernel_name(node), _summary(node)
-            sizes, scratch = self._plan.schedules[node].dims, []
+            kind, summary = "fused", _summary(node)
+            function, sizes, scratch = self._kernel_name(node, summary), self._plan.schedules[node].dims, []
         tensors = [*map(self._address, step.reads, offsets), *map(self._address, step.writes)]
         arguments = [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
         return _Launch(signature.Step(kind, function, summary), arguments)

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from cutlass_gen.errors import InputError
 from cutlass_gen.ops import FAMILIES
-from cutlass_gen.ops.config import BACKENDS, Config
+from cutlass_gen.ops.config import Config, check_backend
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.target import Arch
-from cutlass_gen.values import one_of
 
 
 def backends(op: Operation, arch: Arch) -> list[str]:
@@ -16,8 +15,7 @@ def backends(op: Operation, arch: Arch) -> list[str]:
 
 
 def usable_forms(op: Operation, arch: Arch, backend: str | None) -> list[type[Config]]:
-    if backend is not None:
-        one_of("backend", backend, BACKENDS)
+    check_backend(backend)
     refusals = {
         form: form.refusal(op.typical, arch) for form in FAMILIES[op.family].forms if backend in (None, form.backend)
     }

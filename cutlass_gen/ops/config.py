@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from cutlass_gen.target import Arch
-from cutlass_gen.values import FrozenDict
+from cutlass_gen.values import FrozenDict, one_of
 
 BACKENDS = ("classic", "collective", "direct")
 MAX_BLOCKS = 2**31 - 1
+
+
+def check_backend(backend: object) -> None:
+    if backend is not None:
+        one_of("backend", backend, BACKENDS)
 
 
 def overlapped(one: float, other: float) -> float:

@@ -10,12 +10,16 @@ from cutlass_gen.tensor import Tensor
 from cutlass_gen.values import whole_number
 
 
+def _check_rank(tensor: Tensor, shape: Sequence[Any]) -> None:
+    if len(shape) != len(tensor.shape) and tensor.shape:
+        raise InputError(f"{tensor.name}: expected {len(tensor.shape)} axes, got shape {tuple(shape)}")
+
+
 def sizes_from_shapes(op: Operation, shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
     """Each from the first axis that shows it. Extents are not inspected, so they may be PyTorch's symbols."""
     sizes: dict[str, Any] = {}
     for tensor, shape in zip(op.tensors, shapes, strict=False):
-        if len(shape) != len(tensor.shape) and tensor.shape:
-            raise InputError(f"{tensor.name}: expected {len(tensor.shape)} axes, got shape {tuple(shape)}")
+        _check_rank(tensor, shape)
         for size in (size for size, source in op.call_sizes.items() if source == tensor.name):
             sizes[size] = shape[0]
         for extent, found in zip(tensor.shape, shape, strict=False):
@@ -45,8 +49,7 @@ def solve_sizes(
     known = dict(given)
     equations: dict[Size, tuple[str, int]] = {}
     for tensor, shape in shapes.items():
-        if len(shape) != len(tensor.shape) and tensor.shape:
-            raise InputError(f"{tensor.name}: expected {len(tensor.shape)} axes, got shape {tuple(shape)}")
+        _check_rank(tensor, shape)
         for extent, found in zip(tensor.shape, shape, strict=False):
             equations.setdefault(extent, (tensor.name, found))
     for _ in dims:

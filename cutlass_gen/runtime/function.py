@@ -2,14 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cutlass_gen.errors import DeviceError, InputError
+from cutlass_gen.errors import DeviceError, InputError, not_one_of
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.frameworks import Framework, framework_of
 from cutlass_gen.runtime.views import View, contiguous_bytes, protocol_view
@@ -61,6 +61,20 @@ class Function:
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Writes the module that holds it."""
         return self._module.save(folder)
+
+    def _by_name(
+        self, kind: str, expected: Sequence[str], inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Every `expected` argument, in order. `inputs` are the first of them."""
+        if twice := [name for name in expected[: len(inputs)] if name in named]:
+            raise InputError(f"{twice[0]}: given twice")
+        found = dict.fromkeys(expected) | dict(zip(expected, inputs, strict=False))
+        if unknown := [name for name in named if name not in found]:
+            raise not_one_of(kind, unknown[0], expected)
+        found |= named
+        if missing := [name for name, value in found.items() if value is None]:
+            raise InputError(f"{', '.join(missing)}: required by {self.name}")
+        return found
 
     def _launch(
         self,

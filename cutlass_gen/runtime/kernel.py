@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cutlass_gen.errors import InputError, not_one_of
+from cutlass_gen.errors import InputError
 from cutlass_gen.runtime import driver, staging
 from cutlass_gen.runtime.fitting import fit
 from cutlass_gen.runtime.frameworks import GENERIC, framework_of, stream_handle
@@ -68,17 +68,9 @@ class Kernel(Function):
         positional = self.op.main_inputs
         if len(inputs) > len(positional):
             raise InputError(f"{self.name} takes {', '.join(positional)} by position, and other operands by name")
-        for name, array in zip(positional, inputs, strict=False):
-            if name in named:
-                raise InputError(f"{name}: given twice")
-            named[name] = array
         tensors = [tensor.name for tensor in self.op.tensors[:-1]]
-        expected = [*tensors, *self.op.scalars]
         sizes = {dim.name: named.pop(dim.name) for dim in self.op.dims if dim.name in named}
-        if unknown := [name for name in named if name not in expected]:
-            raise not_one_of("operand", unknown[0], expected)
-        if missing := [name for name in expected if named.get(name) is None]:
-            raise InputError(f"{', '.join(missing)}: required by {self.name}")
+        named = self._by_name("operand", [*tensors, *self.op.scalars], inputs, named)
         for name in self.op.scalars:
             if not isinstance(named[name], numbers.Real):
                 raise InputError(f"{name}: expected a number, got {type(named[name]).__name__}")

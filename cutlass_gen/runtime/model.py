@@ -81,18 +81,12 @@ class Model(Function):
         )
         if len(inputs) > len(expected):
             raise InputError(f"{self.name} takes {len(expected)} input(s), not {len(inputs)}")
-        if twice := [name for name in expected[: len(inputs)] if name in named]:
-            raise InputError(f"{twice[0]}: given twice")
-        named |= zip(expected, inputs, strict=False)
-        if unknown := sorted(named.keys() - set(expected)):
-            raise not_one_of("input", unknown[0], expected)
-        if missing := [name for name in expected if named.get(name) is None]:
-            raise InputError(f"{', '.join(missing)}: required by {self.name}")
+        arrays = self._by_name("input", expected, inputs, named)
         if not isinstance(out, Mapping):
             raise InputError(f"out: expected a dict of arrays by the names of outputs, got {type(out).__name__}")
         if unknown := [name for name in out if name not in outputs]:
             raise not_one_of("out", unknown[0], outputs)
-        return {name: named[name] for name in expected} | dict(out)
+        return arrays | dict(out)
 
     def _solve(self, shapes: tuple[tuple[str, tuple[int, ...]], ...], given: tuple[tuple[str, Any], ...]) -> _Fit:
         tensors = {tensor.name: tensor for tensor in self._signature.tensors}

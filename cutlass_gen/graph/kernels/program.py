@@ -87,9 +87,9 @@ class Store:
 _Request = Generator[tuple[Node, Position, Line | None], Line, Line]
 
 
-def size_code(size: Size, suffix: str = SIZE_SUFFIX) -> str:
+def size_code(size: Size) -> str:
     """Safe as a factor."""
-    code = expression(size, suffix)
+    code = expression(size, SIZE_SUFFIX)
     return f"({code})" if " " in code else code
 
 

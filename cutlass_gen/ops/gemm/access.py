@@ -3,19 +3,18 @@
 import math
 
 from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.status import TENSOR_ALIGNMENT
 from cutlass_gen.tensor import Tensor
 
-MAX_ACCESS_BYTES = 16
 
-
-def vector_width(matrix: Tensor, most: int = MAX_ACCESS_BYTES) -> int:
+def vector_width(matrix: Tensor, most: int = TENSOR_ALIGNMENT) -> int:
     """The most elements in an access that never straddles the end of a row and is always aligned."""
-    return math.gcd(most, MAX_ACCESS_BYTES // matrix.dtype.bytes, matrix.shape[-1], *matrix.strides[:-1])
+    return math.gcd(most, TENSOR_ALIGNMENT // matrix.dtype.bytes, matrix.shape[-1], *matrix.strides[:-1])
 
 
 def operand_alignments(op: Matmul, width: int) -> dict[str, int]:
     """For an epilogue that reads `width` neighbouring columns at once."""
     return {
-        operand.name: min(MAX_ACCESS_BYTES, operand.dtype.bytes * (width if "n" in operand.axes else 1))
+        operand.name: min(TENSOR_ALIGNMENT, operand.dtype.bytes * (width if "n" in operand.axes else 1))
         for operand in op.fused.operands
     }
