@@ -34,8 +34,9 @@ class Draft:
         source, files = self.source, self.source._sources.values()
         if source._arch == CPU:
             return host_library(library_file(source.name), source.code)
-        with Compiler(find_toolchain(), source._arch, max(file.cost.memory for file in files), jobs) as compiler:
-            return compiler.library(library_file(source.name), [Unit(file.code, file.cost.together) for file in files])
+        units = [Unit(file.code, file.cost.together, file.cost.memory) for file in files]
+        with Compiler(find_toolchain(), source._arch, jobs) as compiler:
+            return compiler.library(library_file(source.name), units)
 
     def compile(self, jobs: int | None) -> Module:
         source, name, library = self.source, self.source.name, self._library(jobs)

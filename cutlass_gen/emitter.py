@@ -153,7 +153,9 @@ class _File:
         )
         costs = [case.config.compile_cost for case in self.kernels.values()]
         together = max(1, min(cost.together for cost in costs) // len(costs))
-        return SourceFile(code, CompileCost(max(cost.memory for cost in costs), together))
+        # Kernels past the number that one run is meant to hold add to its memory.
+        memory = max(*(cost.memory for cost in costs), sum(cost.memory // cost.together for cost in costs))
+        return SourceFile(code, CompileCost(memory, together))
 
 
 def function_sources(module: str, entries: Sequence[Entry], exported: bool = True) -> dict[str, SourceFile]:

@@ -70,13 +70,12 @@ class Search:
     def _measure(self, surveys: list[tuple[Operation, Survey]], deadline: float | None) -> list[Result]:
         toolchain = find_toolchain()
         contests = [contest for _, own in surveys for contest in own.values() if contest]
-        memory = max(each.best_guess.compile_cost.memory for contest in contests for each in contest.contenders)
         total = sum(1 if self.effort == "first" else len(contest.contenders) for contest in contests)
         log.info("Profiling %d operation(s) on %s", len(surveys), self.gpu.model)
         results, failures = [], []
         with (
             Supervisor(self.gpu.ordinal, toolchain.nvcc.shared_runtime) as worker,
-            Compiler(toolchain, self.arch, memory, self.jobs) as compiler,
+            Compiler(toolchain, self.arch, self.jobs) as compiler,
             progress_bar(total) as advance,
         ):
             venue = _Venue(self, compiler, worker, advance)
@@ -110,7 +109,7 @@ class _Venue:
     def _compile(self, wanted: Sequence[tuple[Operation, Contender]]) -> list[Compiling]:
         probes = [emitter.candidate_probe(op, contender.best_guess, self.search.arch) for op, contender in wanted]
         costs = (contender.best_guess.compile_cost for _, contender in wanted)
-        units = [Unit(probe.code, cost.together) for probe, cost in zip(probes, costs, strict=True)]
+        units = [Unit(probe.code, cost.together, cost.memory) for probe, cost in zip(probes, costs, strict=True)]
         started = zip(wanted, probes, self.compiler.probes(units), strict=True)
         return [Compiling(contender, probe.scope, library) for (_, contender), probe, library in started]
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,3 +46,24 @@ def usable_memory() -> int:
 
 def parallel_jobs(requested: int | None, memory_each: int) -> int:
     return max(1, min(requested or usable_cores(), usable_memory() // memory_each))
+
+
+class MemoryBudget:
+    """Lets compiles of very different sizes share the machine. One that is larger than all of it runs alone."""
+
+    def __init__(self) -> None:
+        self._total = usable_memory()
+        self._reserved = 0
+        self._released = threading.Condition()
+
+    @contextlib.contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        with self._released:
+            self._released.wait_for(lambda: self._reserved == 0 or self._reserved + size <= self._total)
+            self._reserved += size
+        try:
+            yield
+        finally:
+            with self._released:
+                self._reserved -= size
+                self._released.notify_all()

@@ -17,7 +17,7 @@ from cutlass_gen.errors import CompileError, CompilerKilledError
 from cutlass_gen.storage import digest
 from cutlass_gen.target import Arch
 from cutlass_gen.toolchain import binaries
-from cutlass_gen.toolchain.capacity import parallel_jobs
+from cutlass_gen.toolchain.capacity import MemoryBudget, parallel_jobs
 from cutlass_gen.toolchain.discovery import Toolchain, compile_flags
 from cutlass_gen.values import ceil_div
 
@@ -25,6 +25,7 @@ _HIDE_SYMBOLS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")
 # A probe leaves the CUDA runtime to the process that loads it, so that hundreds of probes share one copy.
 _PROBE_FLAGS = ("-shared", "-cudart=none")
 _LIBRARY_FLAGS = ("-shared", "-cudart=static", "-Xlinker", "--exclude-libs=ALL")
+_SMALL_COMPILE = 700 * 2**20
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,17 @@ class Unit:
 
     code: str
     together: int = 1
+    memory: int = _SMALL_COMPILE  # Bytes that such a run needs.
 
 
 class Compiler:
     """Use it in a `with`: leaving stops every nvcc that still runs."""
 
-    def __init__(self, toolchain: Toolchain, arch: Arch, memory_each: int, jobs: int | None = None) -> None:
+    def __init__(self, toolchain: Toolchain, arch: Arch, jobs: int | None = None) -> None:
         self._toolchain = toolchain
         self._flags = [*compile_flags(arch), *_HIDE_SYMBOLS]
-        self._jobs = parallel_jobs(jobs, memory_each)
+        self._jobs = parallel_jobs(jobs, _SMALL_COMPILE)
+        self._memory = MemoryBudget()
         self._pool = ThreadPoolExecutor(self._jobs)
         self._probes: dict[str, Future[Path]] = {}
         self._lock = threading.Lock()
@@ -118,8 +121,9 @@ class Compiler:
 
     def _compile(self, bundle: Sequence[Unit], *flags: str) -> bytes:
         code = "\n".join(unit.code for unit in bundle)
-        # nvcc derives internal symbols from the file's name, and objects that are linked must not share them.
-        return self._run_nvcc({f"{digest(code)}.cu": code.encode()}, f"-I{self._toolchain.cutlass}", *flags)
+        with self._memory.reserve(max(unit.memory for unit in bundle)):
+            # nvcc derives internal symbols from the file's name, and objects that are linked must not share them.
+            return self._run_nvcc({f"{digest(code)}.cu": code.encode()}, f"-I{self._toolchain.cutlass}", *flags)
 
     def _run_nvcc(self, inputs: dict[str, bytes], *flags: str) -> bytes:
         with scratch_folder() as scratch:

@@ -35,7 +35,7 @@ def test_libraries_export_their_functions_and_nothing_else(arch, tmp_path):
 
 def test_checkers_compile():
     probes = [emitter.checker_probe(op) for op in (*all_examples(), EVERY_FUNCTION)]
-    with Compiler(find_toolchain(), HOPPER, 2**30) as compiler:
+    with Compiler(find_toolchain(), HOPPER) as compiler:
         libraries = compiler.probes([Unit(probe.code, together=len(probes)) for probe in probes])
         for probe, library in zip(probes, libraries, strict=True):
             assert f"bound_{probe.scope}" in exported_symbols(library.result())

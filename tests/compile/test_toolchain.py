@@ -14,7 +14,6 @@ from cutlass_gen.toolchain import binaries, discovery
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from tests.support import NO_GPU, run_cli, run_python
 
-GB = 2**30
 ANSWER = '#include <cutlass/cutlass.h>\nextern "C" [[gnu::visibility("default")]] int answer() { return ANSWER; }\n'
 
 
@@ -37,7 +36,7 @@ def headers(tmp_path, monkeypatch, empty_cache):
 
 def probe(code=ANSWER):
     discovery._identify.cache_clear()  # As a new process would.
-    with Compiler(discovery.find_toolchain(), HOPPER, GB) as compiler:
+    with Compiler(discovery.find_toolchain(), HOPPER) as compiler:
         return compiler.probes([Unit(code)])[0].result()
 
 
@@ -63,7 +62,7 @@ def test_a_truncated_binary_is_compiled_again(headers):
 
 
 def test_one_bad_source_does_not_fail_those_compiled_with_it(headers):
-    with Compiler(discovery.find_toolchain(), HOPPER, GB, jobs=1) as compiler:
+    with Compiler(discovery.find_toolchain(), HOPPER, jobs=1) as compiler:
         good, bad = compiler.probes([Unit(ANSWER, together=2), Unit("int broken = ;", together=2)])
         assert good.result().is_file()
         with pytest.raises(CompileError, match="expected an expression"):

@@ -63,9 +63,9 @@ def compiling_sweeps(kinds, seeds):
         configs = distinct_binaries(ops, counts, random.Random(kind))
         probes[kind] = {config: emitter.candidate_probe(ops[-1], config, HOPPER) for config in configs}
         checkers[kind] = emitter.checker_probe(ops[-1])
-        units += [Unit(probe.code, config.compile_cost.together) for config, probe in probes[kind].items()]
+        units += [Unit(probe.code, **vars(config.compile_cost)) for config, probe in probes[kind].items()]
         units.append(Unit(checkers[kind].code))
-    with Compiler(toolchain, HOPPER, 2**30) as compiler:
+    with Compiler(toolchain, HOPPER) as compiler:
         libraries = dict(zip((unit.code for unit in units), compiler.probes(units), strict=True))
 
         def binary(probe):

@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from cutlass_gen.toolchain import capacity
@@ -37,3 +40,20 @@ def test_jobs_follow_the_limit_of_an_enclosing_batch_job(cgroup):
 def test_jobs_follow_a_containers_share_of_the_cores(cgroup):
     (cgroup / "cpu.max").write_text("250000 100000\n")
     assert capacity.parallel_jobs(None, GB) == 3
+
+
+@pytest.mark.parametrize(("size", "most"), [(GB, 7), (int(3.7 * GB), 2), (20 * GB, 1)])
+def test_large_compiles_wait_for_memory(cgroup, size, most):
+    (cgroup / "memory.max").write_text(f"{int(7.5 * GB) + capacity.psutil.Process().memory_info().rss}\n")
+    budget, running, counts = capacity.MemoryBudget(), [], []
+
+    def compile_one(index):
+        with budget.reserve(size):
+            running.append(index)
+            time.sleep(0.1)
+            counts.append(len(running))
+            running.remove(index)
+
+    with ThreadPoolExecutor(10) as pool:
+        list(pool.map(compile_one, range(10)))
+    assert (len(counts), max(counts)) == (10, most)
