@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from cutlass_gen.errors import InputError
+from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.config import CompileCost, Config, Plan
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig, Case, cases
@@ -115,7 +116,8 @@ def _render_kernel(op: Operation, config: Config, plan: Plan, arch: Arch, scope:
 @cache
 def templates_digest(family: str) -> str:
     """Changes with any template that the family could use."""
-    return digest(*(folder_digest(TEMPLATES / folder) for folder in ("common", "hopper", family)))
+    folders = ("common", "hopper", *FAMILIES[family].builds_on, family)
+    return digest(*(folder_digest(TEMPLATES / folder) for folder in folders))
 
 
 @lru_cache(maxsize=4096)  # A search asks when it starts compiling, and again when it times.

@@ -28,6 +28,7 @@ class Arch:
 
 
 HOPPER = Arch("sm_90a", 227 * 1024, 132, 1750, 3.0e6, 2048)
+BLACKWELL = Arch("sm_100a", 227 * 1024, 148, 1850, 7.0e6, 4096)
 
 ARCHS = (
     Arch("sm_75", 64 * 1024, 40, 1500, 0.3e6, 512),
@@ -35,7 +36,7 @@ ARCHS = (
     Arch("sm_86", 99 * 1024, 72, 1700, 0.6e6, 512),
     Arch("sm_89", 99 * 1024, 142, 2400, 0.8e6, 512),
     HOPPER,
-    Arch("sm_100a", 227 * 1024, 148, 1850, 7.0e6, 4096),
+    BLACKWELL,
 )
 
 CPU = Arch("cpu", 0, 1, 3000, 0.01e6, 4)  # Only graphs can be built for it.

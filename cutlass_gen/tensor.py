@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -22,6 +23,11 @@ class DType:
     ptx: str
     numpy: np.dtype[Any]
 
+    @cached_property
+    def array_name(self) -> str:
+        """What NumPy, PyTorch, CuPy and JAX call it."""
+        return self.numpy.name
+
     @property
     def is_integer(self) -> bool:
         return self.numpy.kind == "i"
@@ -36,16 +42,20 @@ BFLOAT16 = DType("bfloat16", 2, "__nv_bfloat16", "cutlass::bfloat16_t", "bf16", 
 FLOAT32 = DType("float32", 4, "float", "float", "f32", np.dtype(np.float32))
 INT8 = DType("int8", 1, "int8_t", "int8_t", "s8", np.dtype(np.int8))
 INT32 = DType("int32", 4, "int32_t", "int32_t", "s32", np.dtype(np.int32))
+# Array libraries call it float8_e4m3fn. Their float8_e4m3 is another format, which has infinities.
+FLOAT8 = DType("float8_e4m3", 1, "__nv_fp8_e4m3", "cutlass::float_e4m3_t", "e4m3", np.dtype(ml_dtypes.float8_e4m3fn))
 
-DTYPES = {dtype.name: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, INT8, INT32)}
+FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
+OPERAND_DTYPES = (*FLOATS, INT8, INT32)  # What an epilogue can read.
+DTYPES = {dtype.name: dtype for dtype in (*OPERAND_DTYPES, FLOAT8)}
 
 # Only graphs have these.
 INT64 = DType("int64", 8, "int64_t", "int64_t", "s64", np.dtype(np.int64))
 BOOL = DType("bool", 1, "bool", "bool", "pred", np.dtype(np.bool_))
-GRAPH_DTYPES = (*DTYPES.values(), INT64, BOOL)
+GRAPH_DTYPES = (*OPERAND_DTYPES, INT64, BOOL)
 
 
-def dtype_named(field: str, name: object, allowed: tuple[DType, ...] = tuple(DTYPES.values())) -> DType:
+def dtype_named(field: str, name: object, allowed: tuple[DType, ...]) -> DType:
     by_name = {dtype.name: dtype for dtype in allowed}
     return by_name[one_of(field, name, by_name)]
 

@@ -1,7 +1,7 @@
 """Binds an expression's names to operands: their axes and types."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +9,10 @@ import numpy as np
 from cutlass_gen.epilogue.expression import Call, Leaf, Node, parse, unparse, walk
 from cutlass_gen.epilogue.functions import Function
 from cutlass_gen.errors import InputError
-from cutlass_gen.tensor import DType, dtype_named
+from cutlass_gen.tensor import OPERAND_DTYPES, DType, dtype_named
 
 # The generated function's other parameters, and its one local variable.
-_TAKEN = frozenset({"a", "b", "out", "batch", "m", "n", "k", "workspace", "workspace_bytes", "stream", "status"})
+_TAKEN = frozenset({"out", "batch", "m", "n", "k", "workspace", "workspace_bytes", "stream", "status"})
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,17 @@ class Epilogue:
         return unparse(self.expression, leaf, namespace="fn::")
 
 
-def bind(text: object, declared: Mapping[str, str], *, axes: str, inputs: DType, output: DType) -> Epilogue:
-    """`axes` are the output's, such as "bmn"."""
+def bind(
+    text: object, declared: Mapping[str, str], *, axes: str, factors: Collection[str], inputs: DType, output: DType
+) -> Epilogue:
+    """`axes` are the output's, such as "bmn". `factors` name the main inputs."""
     expression = parse(text)
     names = sorted({node for node in walk(expression) if isinstance(node, str)} - {"acc"}, key=_alphabetical)
     if unused := [name for name in declared if name not in names]:
         raise InputError(f"operands: {unused[0]!r} is not an operand of the epilogue {unparse(expression)!r}")
     specifications = {"bias": "n", "residual": axes, "alpha": "scalar", "beta": "scalar", **declared}
     for name in names:
-        if name in _TAKEN:
+        if name in _TAKEN or name in factors:
             raise InputError(f"epilogue: {name!r} is taken by the generated function; choose another name")
         if name not in specifications:
             raise InputError(
@@ -109,7 +111,7 @@ def _operand(name: str, specification: str, output_axes: str, default: DType | N
             "with an optional type, such as 'm:float32'"
         )
     if colon:
-        return Operand(name, axes, dtype_named(f"operands: {name}", dtype))
+        return Operand(name, axes, dtype_named(f"operands: {name}", dtype, OPERAND_DTYPES))
     if default is None:
-        raise InputError(f"operands: with 8-bit inputs {name} needs a type, as in {{{name!r}: '{axes}:int32'}}")
+        raise InputError(f"operands: with 8-bit inputs {name} needs a type, as in {{{name!r}: '{axes}:float32'}}")
     return Operand(name, axes, default)

@@ -8,6 +8,7 @@ from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.nodes import Arange, Call, Node, Result, Softmax
 from cutlass_gen.graph.values import Value, constant_node, derived, elementwise, node_of, operand_of, read_dtype
 from cutlass_gen.names import function_name
+from cutlass_gen.ops.conv.description import Pair
 from cutlass_gen.tensor import BOOL, INT64
 from cutlass_gen.values import one_of
 
@@ -193,6 +194,14 @@ def rms_norm(x: object, normalized_shape: object = None, weight: object = None, 
 
 def matmul(x1: object, x2: object, *, math: str | None = None) -> Value:
     return derived(products.matmul(node_of(x1), node_of(x2), math), x1, x2)
+
+
+def conv2d(
+    x: object, w: object, *, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1, math: str | None = None
+) -> Value:
+    """As `cg.Conv2d`, with sizes read from the shapes: `x` is NHWC and `w` is OHWI."""
+    node = products.convolve(node_of(x), node_of(w), stride=stride, padding=padding, dilation=dilation, math=math)
+    return derived(node, x, w)
 
 
 def call(

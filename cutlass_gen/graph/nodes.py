@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from cutlass_gen.epilogue.functions import Function
+from cutlass_gen.ops.conv.description import Pair
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.sizes import Size
 from cutlass_gen.tensor import DType
@@ -139,6 +140,16 @@ class Constant(Stored):
 @dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Stored):
     math: str | None  # Its inputs have its batch axes.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolve(Stored):
+    """Its inputs are NHWC images and OHWI weights."""
+
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    math: str | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,15 +1,17 @@
-"""Builds the nodes of matrix products and attention."""
+"""Builds the nodes of matrix products, convolutions and attention."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from cutlass_gen.errors import InputError
 from cutlass_gen.graph import shapes
-from cutlass_gen.graph.nodes import Attend, Matmul, Node
+from cutlass_gen.graph.nodes import Attend, Convolve, Matmul, Node
 from cutlass_gen.graph.shapes import text
+from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm
-from cutlass_gen.sizes import Size
+from cutlass_gen.sizes import Size, dims_in
 from cutlass_gen.tensor import INT32
+from cutlass_gen.values import reading
 
 
 def matmul(a: Node, b: Node, math: str | None = None) -> Node:
@@ -26,6 +28,27 @@ def matmul(a: Node, b: Node, math: str | None = None) -> Node:
     inputs = tuple(shapes.broadcast(side, (*batch, *side.shape[-2:])) for side in (left, right))
     product = Matmul(inputs, (*batch, left.shape[-2], right.shape[-1]), like.output_type, like.math)
     return shapes.squeeze(product, [len(batch) + axis for axis, side in enumerate((a, b)) if len(side.shape) == 1])
+
+
+def convolution_fields(x: Node, w: Node) -> dict[str, Any]:
+    """What the inputs decide of a Conv2d, apart from its batch."""
+    sizes = dict(zip(("height", "width", "in_channels"), x.shape[1:], strict=True))
+    return sizes | {"out_channels": w.shape[0], "kernel": w.shape[1:3], "dtype": x.dtype.name}
+
+
+def convolve(x: Node, w: Node, **options: Any) -> Node:
+    if len(x.shape) != 4 or len(w.shape) != 4 or x.shape[3] != w.shape[3]:
+        raise InputError(
+            f"conv2d: expected NHWC and OHWI with the same last axis, got {text(x.shape)} and {text(w.shape)}"
+        )
+    if x.dtype != w.dtype:
+        raise InputError(f"conv2d: the types {x.dtype.name} and {w.dtype.name} differ; use astype")
+    if dims := dims_in(*x.shape[1:], *w.shape):
+        raise InputError(f"conv2d: only the batch may be a range, and {dims[0].name} is in another axis")
+    with reading("conv2d"):
+        like = Conv2d(batch=1, **convolution_fields(x, w), **options)
+    shape = (x.shape[0], *like.out.shape[1:])
+    return Convolve((x, w), shape, x.dtype, like.stride, like.padding, like.dilation, like.math)
 
 
 def attend(

@@ -28,13 +28,15 @@ def usable_forms(op: Operation, arch: Arch, backend: str | None) -> list[type[Co
     raise InputError(f"arch: cannot run {op.name} on {arch.name}: {reasons}")
 
 
-def ranked(op: Operation, arch: Arch, backend: str | None = None) -> dict[Config, float]:
-    """Each candidate that the cost model can tell from the others, with its estimate, best first."""
-    space = (config for form in usable_forms(op, arch, backend) for config in form.space(op, arch))
+def ranked(op: Operation, arch: Arch, backend: str | None = None, reserves: bool = False) -> dict[Config, float]:
+    """Each candidate that the cost model can tell from the others, with its estimate. Best first, reserves last."""
+    usable = usable_forms(op, arch, backend)
+    held_back = {form for form in usable if backend is None and form.is_reserve(op, arch)}
+    space = (config for form in usable if reserves or form not in held_back for config in form.space(op, arch))
     estimates = {config: config.estimate(op, arch) for config in space if config.flaw(op, arch) is None}
     if not estimates:
         raise InputError(f"{', '.join(op.sizes)}: {op.name} is too large for one launch")
-    return dict(sorted(estimates.items(), key=lambda item: item[1]))
+    return dict(sorted(estimates.items(), key=lambda item: (type(item[0]) in held_back, item[1])))
 
 
 def with_variants(op: Operation, arch: Arch, estimates: Mapping[Config, float]) -> dict[Config, float]:

@@ -71,6 +71,11 @@ class Config(FrozenDict[Any]):
         """Why no configuration of this form can run the operation, if that is so."""
 
     @classmethod
+    def is_reserve(cls, op: Any, arch: Arch) -> bool:
+        """Whether it is worth its compile time only when its back end is named, or in the widest search."""
+        return False
+
+    @classmethod
     @abstractmethod
     def space(cls, op: Any, arch: Arch) -> Iterator[Self]:
         """Configurations worth considering. Among equal estimates, the earlier is preferred."""

@@ -1,10 +1,10 @@
 """Limits and rates that every `direct` kernel shares."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from cutlass_gen.ops.config import CompileCost
 from cutlass_gen.target import HOPPER, Arch
-from cutlass_gen.tensor import DType
+from cutlass_gen.tensor import BFLOAT16, FLOAT16, DType
 
 COMPILE_COST = CompileCost(memory=700 * 2**20, together=16)
 
@@ -16,10 +16,10 @@ MMA_ROWS = 64
 BARRIER_BYTES = 8
 
 
-def refusal(arch: Arch, inputs: DType) -> str | None:
+def refusal(arch: Arch, inputs: DType, allowed: Sequence[DType] = (FLOAT16, BFLOAT16)) -> str | None:
     if arch != HOPPER:
         return "needs sm_90a"
-    return None if inputs.bytes == 2 else f"takes float16 and bfloat16, not dtype {inputs.name}"
+    return None if inputs in allowed else f"takes {', '.join(each.name for each in allowed)}, not dtype {inputs.name}"
 
 
 def stride_refusal(name: str, byte_strides: Iterable[int]) -> str | None:

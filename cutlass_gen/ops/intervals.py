@@ -26,12 +26,13 @@ def _ladder(op: Operation, dim: Dim, density: int) -> list[int]:
     """Upper ends of intervals."""
     # Each member of a batch brings tiles of its own, so there even the smallest sizes differ.
     rungs = [1 if dim == getattr(op, "batch", None) else 8]
-    while (last := rungs[-1]) < (dim.high or TYPICAL_LIMIT):
+    largest = op.largest_sizes[op.dims.index(dim)]
+    while (last := rungs[-1]) < (dim.high or min(largest, TYPICAL_LIMIT)):
         octave = 1 << last.bit_length() - 1
         smallest = last if last < 16 else next(step for start, step in _SMALLEST_STEPS.items() if last >= start)
         is_halved = density == FINE and op.at([max(dim.low, last)]).out.size < _FEW_OUTPUTS
         rungs.append(last + max(smallest, octave // (2 * density if is_halved else density)))
-    return [*(rung for rung in rungs[:-1] if rung >= dim.low), dim.high or op.largest_size]
+    return [*(rung for rung in rungs[:-1] if rung >= dim.low), largest]
 
 
 def intervals(op: Operation, density: int) -> list[Sizes]:
@@ -43,10 +44,12 @@ def intervals(op: Operation, density: int) -> list[Sizes]:
     return list(itertools.product(*ladders))
 
 
-def estimates_within(op: Operation, upper: Sizes, arch: Arch, backend: str | None) -> dict[Config, float]:
+def estimates_within(
+    op: Operation, upper: Sizes, arch: Arch, backend: str | None, reserves: bool = False
+) -> dict[Config, float]:
     """Candidates for one interval, best first. Where `backend` cannot take it, the others may."""
     fixed = op.typical_up_to(upper)
-    estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None)
+    estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None, reserves)
     bounded = {c: estimate for c, estimate in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}
     if not bounded:
         raise _needs_range(op)
@@ -105,10 +108,11 @@ class Choices:
 
     def fallback(self) -> Config:
         largest = self.op.largest_sizes
-        odd = ranked(self.op.at(odd_sizes(self.op, largest)), self.arch)
+        odd = ranked(self.op.at(odd_sizes(self.op, largest)), self.arch, reserves=self.backend is not None)
         for config in sorted(odd, key=lambda config: self.backend not in (None, config.backend)):
             if self.takes_everything(largest, config):
                 return config
+        usable_forms(self.op.at(self.op.smallest_sizes), self.arch, None)  # Raises if those sizes are the cause.
         raise _needs_range(self.op)
 
     def takes_everything(self, upper: Sizes, config: Config) -> bool:
@@ -132,11 +136,11 @@ def over_whole_range(op: Operation, config: Config, arch: Arch) -> RangedConfig:
 def every_candidate(op: Operation, arch: Arch, backend: str | None) -> dict[AnyConfig, float]:
     """With their estimates. For ranges: the best guess, then each that suits the largest sizes, used throughout."""
     if not op.dims:
-        return dict(with_variants(op, arch, ranked(op, arch, backend)).items())
+        return dict(with_variants(op, arch, ranked(op, arch, backend, reserves=True)).items())
     usable_forms(op, arch, backend)
-    estimates = estimates_within(op, op.largest_sizes, arch, backend)
+    estimates = estimates_within(op, op.largest_sizes, arch, backend, reserves=True)
     fallback = Choices(op, arch, backend).fallback()
-    found = {best_guess(op, arch, backend): min(estimates.values())}
+    found = {best_guess(op, arch, backend): next(iter(estimates.values()))}
     for config, estimate in estimates.items():
         needs_help = not Choices(op, arch, backend).takes_everything(op.largest_sizes, config)
         found.setdefault(RangedConfig.of((op.largest_sizes, c) for c in [config, *[fallback] * needs_help]), estimate)

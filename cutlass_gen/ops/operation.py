@@ -113,11 +113,16 @@ class Operation(metaclass=_CheckedFields):
             found = self._fixed[key] = self._with_dims(dict(zip(self.dims, key, strict=True)))
         return found
 
+    def open_ends(self, upper: Sequence[int]) -> list[bool]:
+        """For each size, whether it is the end of a ?."""
+        ends = zip(self.dims, upper, self.largest_sizes, strict=True)
+        return [dim.high is None and size == largest for dim, size, largest in ends]
+
     def typical_sizes(self, upper: Sequence[int]) -> tuple[int, ...]:
         """What stands for the sizes up to `upper`: nearly the largest, and aligned if they can be."""
         typical = []
-        for dim, size in zip(self.dims, upper, strict=True):
-            near = max(dim.low, TYPICAL_LIMIT) if dim.high is None and size == self.largest_size else size
+        for dim, size, is_open in zip(self.dims, upper, self.open_ends(upper), strict=True):
+            near = min(size, max(dim.low, TYPICAL_LIMIT)) if is_open else size
             typical.append(near - near % 8 if near - near % 8 >= max(dim.low, 8) else near)
         return tuple(typical)
 

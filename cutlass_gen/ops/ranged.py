@@ -72,11 +72,8 @@ def workspace_up_to(op: Operation, upper: Sizes, config: Config, arch: Arch) -> 
     typical = op.typical_sizes(upper)
     if config.plan(op.at(typical), arch).workspace_size == 0:
         return 0
-    is_open = [dim.high is None and size == op.largest_size for dim, size in zip(op.dims, upper, strict=True)]
-    corners = (
-        [growth * near if opened else size for opened, near, size in zip(is_open, typical, upper, strict=True)]
-        for growth in (1, 2)
-    )
+    ends = list(zip(op.open_ends(upper), typical, upper, strict=True))
+    corners = ([min(growth * near, size) if is_open else size for is_open, near, size in ends] for growth in (1, 2))
     need, grown = (config.plan(op.at(corner), arch).workspace_size for corner in corners)
     return need if need == grown else None
 

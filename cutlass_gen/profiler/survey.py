@@ -16,6 +16,7 @@ from cutlass_gen.target import Arch
 _MOST_BYTES = 2 * 2**30
 _MOST_MICROSECONDS = 10_000
 _BINARIES_AN_INTERVAL = 10  # The winners of the intervals before it compete as well.
+_RESERVES_AN_INTERVAL = 3
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,23 @@ def survey(
 ) -> dict[Sizes, Contest | None]:
     """By upper sizes. Without a contest, an interval is left to the cost model."""
     if not op.dims:
-        estimates = ranked(op, arch, backend)
+        estimates = ranked(op, arch, backend, reserves=effort == "max")
         favourite = old_winner if isinstance(old_winner, Config) else None
         return {(): _contest(op, estimates, shortlist(op, arch, estimates, effort, favourite))}
     contests: dict[Sizes, Contest | None] = {}
     for upper in intervals(op, COARSE if effort == "first" else FINE):
-        fixed, estimates = op.typical_up_to(upper), estimates_within(op, upper, arch, backend)
+        fixed = op.typical_up_to(upper)
+        estimates = estimates_within(op, upper, arch, backend)
         if contests and (fixed.bytes_moved > _MOST_BYTES or min(estimates.values()) > _MOST_MICROSECONDS):
             contests[upper] = None
             continue
         most = None if effort == "max" else _BINARIES_AN_INTERVAL
-        contests[upper] = _contest(fixed, estimates, shortlist(fixed, arch, estimates, "default", most=most))
+        contenders = shortlist(fixed, arch, estimates, "default", most=most)
+        if effort == "max":
+            everything = estimates_within(op, upper, arch, backend, reserves=True)
+            if reserves := {config: estimate for config, estimate in everything.items() if config not in estimates}:
+                contenders += shortlist(fixed, arch, reserves, "default", most=_RESERVES_AN_INTERVAL)
+        contests[upper] = _contest(fixed, estimates, contenders)
     return contests
 
 

@@ -27,8 +27,8 @@ def packed_strides(shape: tuple[int, ...], item_bytes: int) -> tuple[int, ...]:
 
 
 def check_type_and_shape(tensor: Tensor, dtype: str, shape: tuple[int, ...]) -> None:
-    if dtype != tensor.dtype.name:
-        raise InputError(f"{tensor.name}: expected {tensor.dtype.name}, got {dtype}")
+    if dtype != (expected := tensor.dtype.array_name):
+        raise InputError(f"{tensor.name}: expected {expected}, got {dtype}")
     if shape != tensor.shape and (tensor.shape, shape) != ((), (1,)):
         raise InputError(f"{tensor.name}: expected shape {tensor.shape}, got {shape}")
 
@@ -75,7 +75,8 @@ class _DLTensor(ctypes.Structure):
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_TYPES = {6: "bool", 10: "float8_e4m3fn"}
 _DLPACK_CUDA_DEVICES = (2, 13)  # Plain and managed memory.
 _LEGACY_STREAM = 1  # How both protocols spell the handle 0.
 
@@ -85,8 +86,8 @@ def read_capsule(capsule: object) -> View:
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     shape, item_bytes = tuple(tensor.shape[: tensor.ndim]), tensor.bits * tensor.lanes // 8
     strides = tuple(s * item_bytes for s in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    dtype = f"{_DLPACK_KINDS.get(tensor.code, 'unknown')}{tensor.bits}{f'x{tensor.lanes}' if tensor.lanes > 1 else ''}"
-    dtype = "bool" if dtype == "bool8" else dtype
+    dtype = _DLPACK_TYPES.get(tensor.code) or f"{_DLPACK_KINDS.get(tensor.code, 'unknown')}{tensor.bits}"
+    dtype += f"x{tensor.lanes}" if tensor.lanes > 1 else ""
     pointer = tensor.data + tensor.byte_offset
     return View(
         pointer, shape, strides or packed_strides(shape, item_bytes), dtype, item_bytes, tensor.device_id, owner=capsule

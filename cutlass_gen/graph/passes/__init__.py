@@ -10,7 +10,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def offload(graph: Graph, fuse: bool = True) -> Graph:
-    """Turns products and attention into tuned operations, with the work around them if `fuse`."""
+    """Turns products, convolutions and attention into tuned operations, with the work around them if `fuse`."""
     if fuse:
         graph = replaced(graph, attention.spelled_out(graph))
     graph = rewritten(graph, attention.offloaded)

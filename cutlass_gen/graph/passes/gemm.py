@@ -1,4 +1,4 @@
-"""Turns each matmul, and the elementwise work after it, into a Gemm or a GemmBatched."""
+"""Turns each matmul or convolution, and the elementwise work after it, into one operation."""
 
 import contextlib
 import dataclasses
@@ -13,11 +13,13 @@ from cutlass_gen.errors import InputError
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Graph, Users, users_in
-from cutlass_gen.graph.nodes import Apply, Cast, Matmul, Node, Reshape, Shape, Stored
+from cutlass_gen.graph.nodes import Apply, Cast, Convolve, Matmul, Node, Reshape, Shape, Stored
 from cutlass_gen.graph.passes.layouts import Ranges, copied, explicit_stride, is_aligned
 from cutlass_gen.graph.passes.rules import number_in
+from cutlass_gen.graph.products import convolution_fields
+from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
-from cutlass_gen.tensor import DTYPES, FLOAT32
+from cutlass_gen.tensor import FLOAT32, OPERAND_DTYPES
 
 # Past these, an epilogue would spill registers, and a kernel of its own is faster.
 _MOST_TERMS, _MOST_OPERANDS, _MOST_MATRICES = 48, 6, 2
@@ -29,13 +31,13 @@ _LARGEST_NUMBER = 3.4e38
 class _Product:
     """The description of a product without its epilogue."""
 
-    description: type[Gemm | GemmBatched]
+    description: type[Gemm | GemmBatched | Conv2d]
     ranges: Ranges
     shape: Shape  # Of the output, along the description's axes.
     fields: dict[str, Any]
     views: dict[str, Strided] = field(default_factory=dict)
 
-    def op(self, **more: Any) -> Gemm | GemmBatched:
+    def op(self, **more: Any) -> Gemm | GemmBatched | Conv2d:
         return self.description(**self.ranges.fields, **self.fields, **more)
 
     def take(self, name: str, view: Strided) -> bool:
@@ -70,6 +72,16 @@ def _product(node: Matmul) -> _Product:
     for name, (side, shape) in sides.items():
         if not product.take(name, strided(side, shape)):
             product.fields[f"transpose_{name}"], product.views[name] = False, copied(side, shape)
+    return product
+
+
+def _convolution(node: Convolve) -> _Product:
+    (x, w), (batch, height, width, channels) = node.inputs, node.shape
+    fields = convolution_fields(x, w) | node.details
+    product = _Product(Conv2d, Ranges(Conv2d, batch=batch), (batch * height * width, channels), fields)
+    for tensor, side in zip(product.op().matrices, node.inputs, strict=False):
+        view = strided(side, side.shape)
+        product.views[tensor.name] = view if product.ranges.fits(tensor, view) else copied(side, side.shape)
     return product
 
 
@@ -121,7 +133,8 @@ class _Epilogue:
         view, all_axes = strided(node, self.product.shape), self.product.description.axes
         varying = [axis for axis, stride in enumerate(view.strides) if stride != 0]
         packed = [math.prod(view.shape[later] for later in varying if later > axis) for axis in varying]
-        if [view.strides[axis] for axis in varying] != packed or not is_aligned(view) or node.dtype.name not in DTYPES:
+        is_packed = [view.strides[axis] for axis in varying] == packed
+        if not (is_packed and is_aligned(view) and node.dtype in OPERAND_DTYPES):
             return False
         axes = "".join(all_axes[axis] for axis in varying)
         name = {"n": "bias", all_axes: "residual"}.get(axes)
@@ -154,9 +167,9 @@ def _is_worth_storing(node: Node, users: Users) -> bool:
     )
 
 
-def _longest_epilogue(start: Matmul, epilogue: _Epilogue, ranks: Mapping[Node, int]) -> tuple[Node, _Epilogue]:
+def _longest_epilogue(start: Node, epilogue: _Epilogue, ranks: Mapping[Node, int]) -> tuple[Node, _Epilogue]:
     """It may end only where nothing but its last node is needed outside it."""
-    last: Node = start
+    last = start
     best = last, epilogue.copy()
     waiting: set[Node | None] = set(epilogue.users[start])
     while None not in waiting and not _rounds(last):
@@ -175,8 +188,9 @@ def offloaded(graph: Graph, fuse: bool) -> dict[Node, Node]:
     users, claimed, replacements = users_in(graph), set[Node](), {}
     ranks = {node: rank for rank, node in enumerate(users)}
     for node in users:
-        if isinstance(node, Matmul):
-            plain = _Epilogue(_product(node), users, claimed, {node: "acc"})
+        if isinstance(node, Matmul | Convolve):
+            product = _product(node) if isinstance(node, Matmul) else _convolution(node)
+            plain = _Epilogue(product, users, claimed, {node: "acc"})
             last, epilogue = _longest_epilogue(node, plain, ranks) if fuse else (node, plain)
             claimed.update(epilogue.computed)
             replacements[last] = epilogue.offloaded(last)

@@ -14,7 +14,7 @@ from cutlass_gen.errors import InputError
 from cutlass_gen.ops.attention.reference import attend
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.sizes import Size, describe, read_size
-from cutlass_gen.tensor import BFLOAT16, DTYPES, FLOAT16, FLOAT32, INT32, DType, Tensor, dtype_named
+from cutlass_gen.tensor import DTYPES, FLOATS, INT32, DType, Tensor, dtype_named
 from cutlass_gen.values import flag, one_of, whole_number
 
 MAX_SIZE = 2**29  # Kernels add lengths and a window in 32 bits.
@@ -71,7 +71,7 @@ class Attention(Operation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        dtype_named("dtype", self.dtype, (FLOAT16, BFLOAT16, FLOAT32))
+        dtype_named("dtype", self.dtype, FLOATS)
         self._check_sizes()
         self._check_layout()
         self._check_mask()

@@ -2,7 +2,7 @@
 
 import math
 
-from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.status import TENSOR_ALIGNMENT
 from cutlass_gen.tensor import Tensor
 
@@ -12,7 +12,7 @@ def vector_width(matrix: Tensor, most: int = TENSOR_ALIGNMENT) -> int:
     return math.gcd(most, TENSOR_ALIGNMENT // matrix.dtype.bytes, matrix.shape[-1], *matrix.strides[:-1])
 
 
-def operand_alignments(op: Matmul, width: int) -> dict[str, int]:
+def operand_alignments(op: Product, width: int) -> dict[str, int]:
     """For an epilogue that reads `width` neighbouring columns at once."""
     return {
         operand.name: min(TENSOR_ALIGNMENT, operand.dtype.bytes * (width if "n" in operand.axes else 1))

@@ -7,9 +7,9 @@ from typing import ClassVar, Self
 
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
-from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.target import Arch
-from cutlass_gen.tensor import BFLOAT16
+from cutlass_gen.tensor import BFLOAT16, FLOAT8
 from cutlass_gen.values import ceil_div
 
 # Rows and columns of a block's tile, then of a warp's.
@@ -37,7 +37,7 @@ class Unit:
         return self.instruction == (1, 1, 1)
 
 
-def _unit(op: Matmul, arch: Arch) -> Unit:
+def _unit(op: Product, arch: Arch) -> Unit:
     turing = arch.capability < 80
     if op.input_type.bytes == 2:
         return Unit((16, 8, 8 if turing else 16), _SMALL + _LARGE, (32, 64), 1)
@@ -51,11 +51,11 @@ def _unit(op: Matmul, arch: Arch) -> Unit:
     return Unit((1, 1, 1), _NARROW_WARPS, (8,), 1 / 16)
 
 
-def _input_widths(op: Matmul, unit: Unit) -> tuple[int, int]:
+def _input_widths(op: Product, unit: Unit) -> tuple[int, int]:
     return (1, 1) if unit.is_scalar else (vector_width(op.matrices[0]), vector_width(op.matrices[1]))
 
 
-def _stage_counts(op: Matmul, arch: Arch, unit: Unit, widths: tuple[int, int]) -> tuple[int, ...]:
+def _stage_counts(op: Product, arch: Arch, unit: Unit, widths: tuple[int, int]) -> tuple[int, ...]:
     # Deeper pipelines use asynchronous copies, which came with sm_80 and move at least 4 bytes.
     if arch.capability < 80 or min(widths) * op.input_type.bytes < 4:
         return (2,)
@@ -80,21 +80,27 @@ class Classic(Config):
     align_out: int
     splits: int = 1  # Parts of k, summed through the workspace by a second launch.
 
-    def _shared_memory(self, op: Matmul) -> int:
+    def _shared_memory(self, op: Product) -> int:
         return self.stages * (self.tile_m + self.tile_n) * self.tile_k * op.input_type.bytes
 
-    def _blocks(self, op: Matmul) -> int:
-        return op.sizes["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
+    def _blocks(self, op: Product) -> int:
+        return op.extents["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
 
-    def _workspace_size(self, op: Matmul) -> int:
+    def _steps(self, op: Product) -> int:
+        """Of one block."""
+        return op.steps(self.tile_k * self.splits)
+
+    def _workspace_size(self, op: Product) -> int:
         return 0 if self.splits == 1 else self.splits * op.out.size * op.sum_type.bytes
 
     @staticmethod
-    def _output_width(op: Matmul, unit: Unit) -> int:
+    def _output_width(op: Product, unit: Unit) -> int:
         return 1 if unit.is_scalar else vector_width(op.out, most=4 if op.input_type.is_integer else 8)
 
     @classmethod
-    def refusal(cls, op: Matmul, arch: Arch) -> str | None:
+    def refusal(cls, op: Product, arch: Arch) -> str | None:
+        if op.input_type == FLOAT8:
+            return f"does not take dtype {op.dtype}"
         if arch.capability < 80 and op.input_type == BFLOAT16:
             return "needs sm_80 or later for dtype bfloat16"
         if arch.capability < 80 and op.math:
@@ -102,7 +108,7 @@ class Classic(Config):
         return None
 
     @classmethod
-    def space(cls, op: Matmul, arch: Arch) -> Iterator[Self]:
+    def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
         unit = _unit(op, arch)
         widths = _input_widths(op, unit)
         for tile_m, tile_n, warp_m, warp_n in unit.shapes:
@@ -115,7 +121,7 @@ class Classic(Config):
                         if 0 < shape._blocks(op) * splits <= 4 * arch.multiprocessors and op.k >= 4 * tile_k * splits:
                             yield dataclasses.replace(shape, splits=splits)
 
-    def flaw(self, op: Matmul, arch: Arch) -> str | None:
+    def flaw(self, op: Product, arch: Arch) -> str | None:
         unit = _unit(op, arch)
         if (self.tile_m, self.tile_n, self.warp_m, self.warp_n) not in unit.shapes or self.tile_k not in unit.depths:
             return "has no such tile and warp shape for this type"
@@ -137,7 +143,7 @@ class Classic(Config):
             return "has too many blocks for one launch"
         return None
 
-    def estimate(self, op: Matmul, arch: Arch) -> float:
+    def estimate(self, op: Product, arch: Arch) -> float:
         unit = _unit(op, arch)
         waves = max(1, ceil_div(self._blocks(op), arch.multiprocessors))
         together = min(waves, arch.shared_memory // self._shared_memory(op), 3)
@@ -148,15 +154,16 @@ class Classic(Config):
         accesses = (self.tile_m / self.align_a + self.tile_n / self.align_b) * self.tile_k
         step = max(products, accesses / 2, 900 / (self.stages - 1) / together) + accesses / 16 + 30
         finish = self.tile_m * self.tile_n * (4 + op.fused.instructions + 16 / self.align_out) / 64
-        clocks = waves * (ceil_div(op.k, self.tile_k * self.splits) * step + (finish + 1000) / together)
+        clocks = waves * (self._steps(op) * step + (finish + 1000) / together)
         moved = op.bytes_moved + 2 * self._workspace_size(op)
         times = (clocks / arch.clocks_per_us, moved / arch.memory_bytes_per_us)
         return (4.0 if self.splits == 1 else 6.5) + max(times) + 0.15 * min(times)
 
-    def plan(self, op: Matmul, arch: Arch) -> Plan:
+    def plan(self, op: Product, arch: Arch) -> Plan:
         unit = _unit(op, arch)
         # The output's type only picks the layout in which CUTLASS passes sums through shared memory.
         staged = op.output_type if self.align_out == 8 else op.sum_type
+        widths = (self.align_a, self.align_b, self.align_out)
         return Plan(
             constants={
                 "unit": unit,
@@ -165,11 +172,7 @@ class Classic(Config):
                 "shared_memory_limit": arch.shared_memory,
             },
             alignments=operand_alignments(op, self.align_out)
-            | {
-                "a": self.align_a * op.input_type.bytes,
-                "b": self.align_b * op.input_type.bytes,
-                "out": self.align_out * op.output_type.bytes,
-            },
+            | {matrix.name: width * matrix.dtype.bytes for matrix, width in zip(op.matrices, widths, strict=True)},
             workspace_size=self._workspace_size(op),
         )
 

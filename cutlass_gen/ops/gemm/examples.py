@@ -8,6 +8,7 @@ from cutlass_gen.ops.operation import Operation
 
 def examples() -> list[Operation]:
     layouts = itertools.product((False, True), repeat=2)
+    scales = {"rows": "m:float32", "columns": "n:float32"}
     return [
         *(Gemm(m=200, n=328, k=136, dtype="bfloat16", transpose_a=a, transpose_b=b) for a, b in layouts),
         Gemm(m=70, n=50, k=99, lda=104, ldb=104, ldd=56, epilogue="bias"),
@@ -47,5 +48,6 @@ def examples() -> list[Operation]:
             operands={"scale": "n:float32"},
         ),
         Gemm(m=33, n=70, k=90, dtype="int8", transpose_b=False, out_dtype="bfloat16"),
+        Gemm(m=70, n=136, k=1200, dtype="float8_e4m3", epilogue="acc * rows * columns", operands=scales),
         Gemm(m=9, n=24, k=0, epilogue="bias"),
     ]

@@ -10,10 +10,9 @@ from typing import ClassVar, Self
 from cutlass_gen.arena import Arena, Buffer, lay_out
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
-from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
-from cutlass_gen.ops.gemm.description import Matmul
-from cutlass_gen.ops.gemm.direct import STEP_K
+from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import LINE_BYTES
 from cutlass_gen.target import Arch
 from cutlass_gen.values import ceil_div, round_up
@@ -24,7 +23,7 @@ _MAX_STAGES = 16
 _PADDING = 4  # Floats after each row of partial sums, which spread a warp's writes over all banks.
 
 
-def _height_unit(op: Matmul) -> int:
+def _height_unit(op: Product) -> int:
     """The narrowest swizzle that a transposed operand can use holds 16 elements."""
     return 16 if op.transpose_a else 8
 
@@ -65,15 +64,15 @@ class Swapped(Config):
     def shared_memory(self) -> Arena:
         return _shared_memory(self.tile_m, self.tile_n, self.stages)
 
-    def _blocks(self, op: Matmul) -> int:
-        return op.sizes["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
+    def _blocks(self, op: Product) -> int:
+        return op.extents["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
 
     @classmethod
-    def refusal(cls, op: Matmul, arch: Arch) -> str | None:
-        return direct.tma_refusal(op, arch, op.matrices[:2])
+    def refusal(cls, op: Product, arch: Arch) -> str | None:
+        return direct.refusal(op, arch)
 
     @classmethod
-    def space(cls, op: Matmul, arch: Arch) -> Iterator[Self]:
+    def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
         heights = [height for height in _HEIGHTS if height % _height_unit(op) == 0]
         covering = next((height for height in heights if height >= op.m), heights[-1])
         # Shorter tiles read `b` again, which pays only while they still fill the instruction. They share m evenly.
@@ -89,23 +88,25 @@ class Swapped(Config):
                 if splits == 1 or shape._blocks(op) * splits <= 4 * arch.multiprocessors:
                     yield next(dataclasses.replace(shape, splits=splits).variants(op, arch))
 
-    def variants(self, op: Matmul, arch: Arch) -> Iterator[Self]:
+    def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
         return (dataclasses.replace(self, overlap=overlap, prefetch=prefetch) for overlap, prefetch in direct.STARTS)
 
-    def flaw(self, op: Matmul, arch: Arch) -> str | None:
+    def flaw(self, op: Product, arch: Arch) -> str | None:
         multiple = _height_unit(op)
         if self.tile_m not in range(multiple, 257, multiple) or self.tile_n not in (64, 128):
             return f"needs a tile_m that is a multiple of {multiple} up to 256, and a tile_n of 64 or 128"
+        if op.promotes_sums and self.tile_m > 128:
+            return "has more sums than fit in registers"
         # A stage is released only once the next one's products have been issued.
         if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
-        if not 1 <= self.splits <= min(_SPLITS[-1], ceil_div(op.k, STEP_K)):
+        if not 1 <= self.splits <= min(_SPLITS[-1], tma.steps(op)):
             return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k"
         if self._blocks(op) > MAX_BLOCKS:
             return "has too many blocks for one launch"
         return None
 
-    def estimate(self, op: Matmul, arch: Arch) -> float:
+    def estimate(self, op: Product, arch: Arch) -> float:
         blocks, fit = self._blocks(op), hopper.blocks_that_fit(self.shared_memory.size)
         places = arch.multiprocessors * fit
         if self.splits > 2:
@@ -115,10 +116,10 @@ class Swapped(Config):
         loaded = (self.tile_m + self.tile_n) * LINE_BYTES * blocks / (waves * arch.multiprocessors)
         step = 60 + direct.step_clocks(self.tile_n, self.tile_m, loaded, (self.stages - 1) * min(waves, fit))
         finish = 1250 + self.tile_m * self.tile_n * (40 + 2 * op.fused.instructions / self.splits) / 128
-        clocks = waves * ceil_div(op.k, STEP_K * self.splits) * step + ceil_div(blocks, places) * finish
+        clocks = waves * ceil_div(tma.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
         return direct.microseconds(op, arch, clocks, leaves_room=2 * blocks <= places)
 
-    def plan(self, op: Matmul, arch: Arch) -> Plan:
+    def plan(self, op: Product, arch: Arch) -> Plan:
         width = vector_width(op.out, most=4)
         return Plan(
             constants={
@@ -128,7 +129,8 @@ class Swapped(Config):
                 "shared_memory": self.shared_memory,
             },
             alignments=operand_alignments(op, width)
-            | {"a": hopper.TMA_ALIGNMENT, "b": hopper.TMA_ALIGNMENT, "out": width * op.output_type.bytes},
+            | dict.fromkeys(op.main_inputs, hopper.TMA_ALIGNMENT)
+            | {"out": width * op.output_type.bytes},
         )
 
     @property

@@ -5,16 +5,15 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import ClassVar
+from functools import cache, lru_cache
+from typing import Any, ClassVar, Self
 
 from cutlass_gen.arena import Arena, Buffer, lay_out
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
-from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
-from cutlass_gen.ops.gemm.description import Matmul
-from cutlass_gen.ops.gemm.direct import STEP_K
+from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 from cutlass_gen.target import Arch
 from cutlass_gen.values import ceil_div
@@ -58,31 +57,27 @@ class Tiled(Config):
     def warpgroups(self) -> int:
         return 2 if self.pingpong or self.tile_m == 256 else self.tile_m // MMA_ROWS
 
-    @property
-    def sums_per_thread(self) -> int:
-        return self.tile_m * self.tile_n // (128 if self.pingpong else 128 * self.warpgroups)
+    def _sums_per_thread(self, op: Product) -> int:
+        """Promoted sums pass through registers of their own, 64 rows at a time."""
+        rows = self.tile_m // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_sums
+        return rows * self.tile_n // 128
 
     @property
     def shared_memory(self) -> Arena:
         return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
 
-    def _cluster_grid(self, op: Matmul) -> tuple[int, int]:
+    def _cluster_grid(self, op: Product) -> tuple[int, int]:
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
 
-    def _tiles(self, op: Matmul) -> int:
-        return op.sizes["batch"] * math.prod(self._cluster_grid(op)) * self.cluster_m * self.cluster_n
+    def _tiles(self, op: Product) -> int:
+        return op.extents["batch"] * math.prod(self._cluster_grid(op)) * self.cluster_m * self.cluster_n
 
     @classmethod
-    def refusal(cls, op: Matmul, arch: Arch) -> str | None:
-        if reason := direct.tma_refusal(op, arch, op.matrices):
-            return reason
-        # The copy engine clips a store only at whole 16 bytes, so it would write into the gap after a ragged row.
-        if op.n * op.output_type.bytes % hopper.TMA_ALIGNMENT:
-            return f"needs the rows of out to be a multiple of {hopper.TMA_ALIGNMENT} bytes long"
-        return None
+    def refusal(cls, op: Product, arch: Arch) -> str | None:
+        return direct.refusal(op, arch) or tma.store_refusal(op)
 
     @classmethod
-    def space(cls, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
+    def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
         for tile_m, tile_n, cluster, pingpong in itertools.product(
             (64, 128, 192, 256), _WIDTHS, _CLUSTERS, (False, True)
         ):
@@ -92,17 +87,17 @@ class Tiled(Config):
                 for config in _pipelines(shape, arch):
                     yield next(config.variants(op, arch))
 
-    def _suits(self, op: Matmul, arch: Arch) -> bool:
+    def _suits(self, op: Product, arch: Arch) -> bool:
         # A tile or cluster that is half outside the matrix multiplies zeros.
         if self.tile_m * self.cluster_m >= max(2 * op.m, 65) or self.tile_n * self.cluster_n >= max(2 * op.n, 17):
             return False
         # An operand of the output's shape takes registers for two strips, so the largest tiles would spill.
-        if self.sums_per_thread > 160 and any(operand.is_matrix for operand in op.fused.operands):
+        if self._sums_per_thread(op) > 160 and any(operand.is_matrix for operand in op.fused.operands):
             return False
         # With one tile a block, the second warpgroup of a ping-pong would idle.
         return not self.pingpong or self._tiles(op) > arch.multiprocessors
 
-    def variants(self, op: Matmul, arch: Arch) -> Iterator["Tiled"]:
+    def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
         rows, _ = self._cluster_grid(op)
         # One wave of tiles reads the fewest bytes when it covers a square of the output.
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
@@ -112,14 +107,14 @@ class Tiled(Config):
             for overlap, prefetch in direct.STARTS:
                 yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
 
-    def flaw(self, op: Matmul, arch: Arch) -> str | None:
+    def flaw(self, op: Product, arch: Arch) -> str | None:
         # A warpgroup multiplies 64 rows by up to 256 columns, and stores 16 columns at a time.
         if self.tile_m not in (64, 128, 192, 256) or self.tile_n not in _WIDTHS:
             return "needs a tile_m of 64, 128, 192 or 256, and a tile_n that is a multiple of 16 up to 256"
         if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
             return "needs a cluster of 1x1, 2x1 or 1x2"
         # A thread has 232 registers, or 160 in a block of three warpgroups.
-        if self.sums_per_thread > (96 if self.warpgroups == 3 else 192) or (self.pingpong and self.tile_m > 128):
+        if self._sums_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and self.tile_m > 128):
             return "has more sums than fit in registers"
         strip = self.store_bytes // op.output_type.bytes
         if self.store_bytes not in (32, 64, 128) or strip < 16 or self.tile_n % strip:
@@ -133,18 +128,21 @@ class Tiled(Config):
             return "has too many tiles to count in 32 bits"
         return None
 
-    def estimate(self, op: Matmul, arch: Arch) -> float:
+    def estimate(self, op: Product, arch: Arch) -> float:
         waves = ceil_div(self._tiles(op), arch.multiprocessors)
         busy = self._tiles(op) / (waves * arch.multiprocessors)
         loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES * busy
         step = direct.step_clocks(self.tile_m, self.tile_n, loaded, self.stages - 1)
-        products = ceil_div(op.k, STEP_K) * (step + 60 * (self.cluster_m * self.cluster_n - 1))
+        if op.promotes_sums:
+            # A warpgroup's additions hide only behind the products of another that shares its tile.
+            step *= 1.5 if self.pingpong or self.warpgroups == 1 else 1.1
+        products = tma.steps(op) * (step + 60 * (self.cluster_m * self.cluster_n - 1))
         stores = 3 + 3 * LINE_BYTES / self.store_bytes
         finish = 550 + self.tile_m * self.tile_n * (stores + op.fused.instructions / 2) / 128
         clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
         return direct.microseconds(op, arch, clocks, leaves_room=2 * self._tiles(op) <= arch.multiprocessors)
 
-    def plan(self, op: Matmul, arch: Arch) -> Plan:
+    def plan(self, op: Product, arch: Arch) -> Plan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
         registers = {2: (40, 232), 3: (32, 160)}.get(self.warpgroups)
         return Plan(
@@ -154,7 +152,7 @@ class Tiled(Config):
                 "registers": registers,
                 "shared_memory": self.shared_memory,
             },
-            alignments=operand_alignments(op, 2) | dict.fromkeys(("a", "b", "out"), hopper.TMA_ALIGNMENT),
+            alignments=operand_alignments(op, 2) | dict.fromkeys((*op.main_inputs, "out"), hopper.TMA_ALIGNMENT),
         )
 
     @property
@@ -166,8 +164,8 @@ class Tiled(Config):
         return ", ".join([*parts, f"band {self.band}", direct.start_label(self.overlap, self.prefetch)])
 
 
-@cache
-def _pipelines(shape: Tiled, arch: Arch) -> list[Tiled]:
+@lru_cache(maxsize=None, typed=True)
+def _pipelines(shape: Tiled, arch: Arch) -> list[Any]:
     """The deepest pipeline and, where that is short, a deeper one bought with narrower stores."""
 
     def depths(store_bytes: int) -> list[Tiled]:

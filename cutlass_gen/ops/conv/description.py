@@ -1,0 +1,207 @@
+"""Describes a forward convolution of NHWC images with OHWI weights."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlass_gen.errors import InputError
+from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
+from cutlass_gen.sizes import Size, describe, read_size
+from cutlass_gen.tensor import FLOATS, DType, Tensor
+from cutlass_gen.values import ceil_div, whole_number
+
+Pair = int | tuple[int, int]  # For both axes, or for the height and then the width.
+
+_MAX_LENGTH = 2**24  # Kernels add lengths, padding and a window's reach in 32 bits.
+_MAX_ELEMENTS = 2**31 - 2**16  # Of one image and of the weights, with room for a step past the end.
+_PAIRS = {"kernel": 1, "stride": 1, "padding": 0, "dilation": 1}  # Each with its lowest value.
+
+
+class Axis(NamedTuple):
+    """How windows move along the height or the width."""
+
+    length: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        """From a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation
+
+    @property
+    def windows(self) -> int:
+        return (self.length + 2 * self.padding - self.reach - 1) // self.stride + 1
+
+    def under(self, tap: int) -> slice:
+        """The padded pixels that one tap meets."""
+        start = tap * self.dilation
+        return slice(start, start + self.windows * self.stride, self.stride)
+
+
+def _read_pair(field: str, value: object, lowest: int) -> Pair:
+    if isinstance(value, str) and (match := re.fullmatch(r"([0-9]{1,20}) *x *([0-9]{1,20})", value)):
+        value = [int(number) for number in match.groups()]
+    numbers = value if isinstance(value, list | tuple) else [value, value]
+    if len(numbers) != 2 or isinstance(value, str):
+        raise InputError(f"{field}: expected a whole number, or two as in (3, 5) or 3x5, got {value!r}")
+    y, x = (whole_number(field, number, lowest, _MAX_LENGTH) for number in numbers)
+    return y if y == x else (y, x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv2d(Product):
+    """A cross-correlation, as in neural networks. In its epilogue `m` is the output's pixels and `n` its channels."""
+
+    kind: ClassVar[str] = "conv2d"
+    family: ClassVar[str] = "conv"
+    axes: ClassVar[str] = "mn"
+    ranged_fields: ClassVar[tuple[str, ...]] = ("batch",)
+    input_types: ClassVar[tuple[DType, ...]] = FLOATS
+    transpose_a = False
+    transpose_b = True
+
+    batch: Size
+    height: int
+    width: int
+    in_channels: int
+    out_channels: int
+    kernel: Pair
+    stride: Pair = 1
+    padding: Pair = 0
+    dilation: Pair = 1
+    dtype: str = "float16"
+    out_dtype: str | None = None
+    math: str | None = None
+    epilogue: str = "acc"
+    operands: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_types()
+        for field in ("height", "width", "in_channels", "out_channels"):
+            self._set(field, whole_number(field, getattr(self, field), 1, _MAX_LENGTH))
+        for field, lowest in _PAIRS.items():
+            self._set(field, _read_pair(field, getattr(self, field), lowest))
+        self._check_geometry()
+        self._set("batch", read_size("batch", self.batch, self._largest_batch))
+        self._check_epilogue()
+
+    def _check_geometry(self) -> None:
+        for name, axis in zip(("height", "width"), self.window_axes, strict=True):
+            if axis.windows < 1:
+                raise InputError(
+                    f"kernel: spans {axis.reach + 1} pixels, but the {name} with its padding is only "
+                    f"{axis.length + 2 * axis.padding}"
+                )
+        if max(self.image_size, self._pixels) > _MAX_ELEMENTS:
+            raise InputError(f"height, width, in_channels: an image may have at most {_MAX_ELEMENTS} elements")
+        if self.n * self.k > _MAX_ELEMENTS:
+            raise InputError(f"kernel, in_channels, out_channels: w may have at most {_MAX_ELEMENTS} elements")
+
+    def _pair(self, field: str) -> tuple[int, int]:
+        value: Pair = getattr(self, field)
+        return (value, value) if isinstance(value, int) else value
+
+    @cached_property
+    def window_axes(self) -> tuple[Axis, ...]:
+        return tuple(map(Axis, (self.height, self.width), *map(self._pair, _PAIRS)))
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self._pair("kernel"))
+
+    @property
+    def image_size(self) -> int:
+        return self.height * self.width * self.in_channels
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Then x is already the matrix of windows."""
+        return (self.kernel, self.stride, self.padding) == (1, 1, 0)
+
+    @property
+    def _pixels(self) -> int:
+        """Of one image of the output."""
+        return math.prod(axis.windows for axis in self.window_axes)
+
+    @property
+    def _largest_batch(self) -> int:
+        return MAX_TMA_SIZE // self._pixels
+
+    @property
+    def largest_sizes(self) -> tuple[int, ...]:
+        return tuple(dim.high or self._largest_batch for dim in self.dims)
+
+    @cached_property
+    def m(self) -> Size:
+        return self.batch * self._pixels
+
+    @cached_property
+    def n(self) -> Size:
+        return self.out_channels
+
+    @cached_property
+    def k(self) -> Size:
+        return self.taps * self.in_channels
+
+    def steps(self, depth: int) -> int:
+        return self.taps * ceil_div(self.in_channels, depth)
+
+    @property
+    def _axis_shapes(self) -> dict[str, tuple[Size, ...]]:
+        return {"m": (self.batch, *(axis.windows for axis in self.window_axes)), "n": (self.n,)}
+
+    @cached_property
+    def matrices(self) -> tuple[Tensor, ...]:
+        return (
+            Tensor.packed("x", self.input_type, (self.batch, self.height, self.width, self.in_channels)),
+            Tensor.packed("w", self.input_type, (self.n, *self._pair("kernel"), self.in_channels)),
+            Tensor.packed("out", self.output_type, (*self._axis_shapes["m"], self.n)),
+        )
+
+    @property
+    def main_inputs(self) -> tuple[str, ...]:
+        return ("x", "w")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """To a kernel, `batch` counts matrix products, of which this is one."""
+        y, x = self.window_axes
+        images = {"images": self.batch, "height": self.height, "width": self.width, "channels": self.in_channels}
+        windows = {f"{field}_{name}": getattr(axis, field) for field in _PAIRS for name, axis in (("y", y), ("x", x))}
+        return self.extents | images | {"out_height": y.windows, "out_width": x.windows} | windows
+
+    @property
+    def strides(self) -> dict[str, int]:
+        rows = {"lda": self.in_channels, "ldb": self.k, "ldd": self.n}
+        return rows | {f"batch_stride_{letter}": 0 for letter in "abd"}
+
+    @property
+    def bytes_moved(self) -> int:
+        """A stride that is longer than the kernel skips pixels."""
+        x = self.matrices[0]
+        return super().bytes_moved - int(max(0, x.size - self.m * self.k)) * x.dtype.bytes
+
+    @property
+    def summary(self) -> str:
+        shown = (field for field, lowest in _PAIRS.items() if field == "kernel" or getattr(self, field) != lowest)
+        windows = ", ".join(f"{field}={'x'.join(map(str, self._pair(field)))}" for field in shown)
+        images = f"{self.height}x{self.width}, {self.in_channels} to {self.out_channels} channels"
+        return f"{describe('batch', self.batch)}, {images}, {windows}, {self._arithmetic}"
+
+    def _sums(self, x: NDArray[np.float64], w: NDArray[np.float64]) -> NDArray[np.float64]:
+        down, across = self.window_axes
+        padded = np.pad(x, [(0, 0), (down.padding,) * 2, (across.padding,) * 2, (0, 0)])
+        sums = np.zeros(self.out.shape)
+        for row, column in np.ndindex(*self._pair("kernel")):
+            sums += padded[:, down.under(row), across.under(column)] @ w[:, row, column].T
+        return sums

@@ -1,0 +1,29 @@
+"""The `direct` GEMM forms, with the copy engine gathering the windows."""
+
+from cutlass_gen.ops.conv.description import Conv2d
+from cutlass_gen.ops.gemm.swapped import Swapped
+from cutlass_gen.ops.gemm.tiled import Tiled
+from cutlass_gen.target import Arch
+
+# The fields of an im2col tensor map are narrow.
+_MAX_STRIDE, _MAX_CORNER = 8, 127
+
+
+def _window_refusal(op: Conv2d) -> str | None:
+    if any(axis.stride > _MAX_STRIDE for axis in op.window_axes):
+        return f"needs a stride of at most {_MAX_STRIDE}"
+    if any(max(axis.padding, axis.reach) > _MAX_CORNER for axis in op.window_axes):
+        return f"needs padding and (kernel - 1) * dilation to be at most {_MAX_CORNER}"
+    return None
+
+
+class TiledConv(Tiled):
+    @classmethod
+    def refusal(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
+        return super().refusal(op, arch) or _window_refusal(op)
+
+
+class SwappedConv(Swapped):
+    @classmethod
+    def refusal(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
+        return super().refusal(op, arch) or _window_refusal(op)

@@ -1,0 +1,169 @@
+"""The `collective` back end: kernels from CUTLASS 3's CollectiveBuilder."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from cutlass_gen.epilogue.binding import Operand
+from cutlass_gen.ops import hopper
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, overlapped
+from cutlass_gen.ops.gemm import direct, tma
+from cutlass_gen.ops.gemm.access import operand_alignments
+from cutlass_gen.ops.gemm.product import Product
+from cutlass_gen.target import BLACKWELL, HOPPER, Arch
+from cutlass_gen.tensor import FLOAT32
+from cutlass_gen.values import ceil_div, round_up
+
+# Each takes a minute to compile, so they are few: tile_m, tile_n, cluster_m, cluster_n, pingpong, stream_k.
+_KERNELS = {
+    HOPPER: (
+        (128, 256, 2, 1, False, False),
+        (128, 256, 1, 1, False, False),
+        (256, 128, 1, 2, False, False),
+        (128, 128, 2, 1, False, False),
+        (128, 128, 1, 1, False, False),
+        (128, 128, 2, 1, True, False),
+        (128, 128, 1, 1, True, False),
+        (64, 256, 1, 1, True, False),
+        (64, 128, 1, 1, True, False),
+        (64, 64, 1, 1, True, False),
+        (128, 256, 2, 1, False, True),
+        (128, 128, 1, 1, False, True),
+        (128, 64, 1, 1, False, True),
+    ),
+    # The two blocks of a cluster issue each instruction together.
+    BLACKWELL: (
+        (128, 256, 2, 1, False, False),
+        (128, 128, 2, 1, False, False),
+        (128, 256, 1, 1, False, False),
+        (128, 128, 1, 1, False, False),
+        (128, 64, 1, 1, False, False),
+    ),
+}
+_SPLITS = (1, 2, 3, 4, 8)
+_SWIZZLES = (1, 2, 4, 8)
+_SHORTEST_SHARE = 8  # CUTLASS gives no block fewer steps of a tile that it shares.
+_MOST_SPLIT_TILES = 1024
+_FLAG_BYTES, _WORKSPACE_PADDING = 8, 256  # For each shared tile, and for rounding the sums and the flags up.
+_MAX_GRID_SIDE = 2**16 - 1
+
+
+def _source(op: Product) -> Operand | None:
+    """The one operand that CUTLASS's epilogue fetches ahead with the copy engine. Others are read as needed."""
+    return next((each for each in op.fused.operands if each.is_matrix and each.dtype == op.output_type), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Collective(Config):
+    backend: ClassVar[str] = "collective"
+    form: ClassVar[str] = "collective"
+    compile_cost: ClassVar[CompileCost] = CompileCost(memory=4 * 2**30, together=1)
+    run_time_fields: ClassVar[tuple[str, ...]] = ("splits", "swizzle", "along_n")
+
+    tile_m: int
+    tile_n: int
+    cluster_m: int
+    cluster_n: int
+    pingpong: bool
+    stream_k: bool  # Blocks share the steps of the last tiles evenly, and pass their sums through the workspace.
+    splits: int = 1  # With `stream_k`: cuts every tile into this many parts instead.
+    swizzle: int = 1  # Tiles are visited in bands of up to this many clusters,
+    along_n: bool = False  # which run along m or along n.
+
+    def _grid(self, op: Product) -> tuple[int, int]:
+        """In tiles, with those that only fill up a cluster."""
+        rows, columns = ceil_div(op.m, self.tile_m), ceil_div(op.n, self.tile_n)
+        return round_up(rows, self.cluster_m), round_up(columns, self.cluster_n)
+
+    def _tiles(self, op: Product) -> int:
+        """At most: CUTLASS also fills up bands."""
+        rows, columns = self._grid(op)
+        padded = round_up(rows, self.swizzle * self.cluster_m) * round_up(columns, self.swizzle * self.cluster_n)
+        return op.extents["batch"] * padded
+
+    def _workspace_size(self, op: Product, arch: Arch) -> int:
+        if not self.stream_k:
+            return 0
+        # Stream-K shares less than two waves of tiles.
+        shared = self._tiles(op) if self.splits > 1 else min(self._tiles(op), 2 * arch.multiprocessors)
+        return shared * (self.tile_m * self.tile_n * op.sum_type.bytes + _FLAG_BYTES) + _WORKSPACE_PADDING
+
+    @classmethod
+    def refusal(cls, op: Product, arch: Arch) -> str | None:
+        if arch not in _KERNELS:
+            return f"needs {' or '.join(known.name for known in _KERNELS)}"
+        if op.input_type == FLOAT32 and op.math != "tf32":
+            return "takes dtype float32 only with math tf32"
+        return tma.load_refusal(op) or tma.store_refusal(op)
+
+    @classmethod
+    def is_reserve(cls, op: Product, arch: Arch) -> bool:
+        return direct.refusal(op, arch) is None
+
+    @classmethod
+    def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
+        for fields in _KERNELS[arch]:
+            # Neighbouring blocks should share the larger operand.
+            kernel = cls(*fields, along_n=op.m > op.n)
+            yield kernel
+            for splits in _SPLITS[1:] if kernel.stream_k else ():
+                if kernel._tiles(op) * splits <= 2 * arch.multiprocessors:
+                    yield dataclasses.replace(kernel, splits=splits)
+
+    def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
+        yield self
+        if self.splits == 1 and self._tiles(op) > arch.multiprocessors:
+            yield dataclasses.replace(self, along_n=not self.along_n)
+            for swizzle in _SWIZZLES[1:]:
+                if swizzle <= min(self._grid(op)):
+                    yield dataclasses.replace(self, swizzle=swizzle)
+
+    def flaw(self, op: Product, arch: Arch) -> str | None:
+        kernel = (self.tile_m, self.tile_n, self.cluster_m, self.cluster_n, self.pingpong, self.stream_k)
+        if kernel not in _KERNELS[arch]:
+            return "has no such tile, cluster and schedule"
+        sums_per_thread = self.tile_m * self.tile_n // (128 if self.pingpong else 256)
+        if arch == HOPPER and op.promotes_sums and sums_per_thread > 64:
+            return "has more sums than fit in registers"
+        if self.swizzle not in _SWIZZLES:
+            return f"needs a swizzle out of {_SWIZZLES}"
+        if not 1 <= self.splits <= (min(_SPLITS[-1], tma.steps(op)) if self.stream_k else 1):
+            return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k, and stream_k for more than one"
+        if self._tiles(op) > (_MOST_SPLIT_TILES if self.splits > 1 else MAX_BLOCKS // 2):
+            return "has too many tiles"
+        if arch == BLACKWELL and max(op.extents["batch"], *self._grid(op)) > _MAX_GRID_SIDE:
+            return "has too many blocks for one launch"
+        return None
+
+    def estimate(self, op: Product, arch: Arch) -> float:
+        tiles, steps = self._tiles(op) * self.splits, ceil_div(tma.steps(op), self.splits)
+        waves: float = ceil_div(tiles, arch.multiprocessors)
+        if self.stream_k and self.splits == 1 and steps > _SHORTEST_SHARE:
+            waves = max(tiles / arch.multiprocessors, _SHORTEST_SHARE / steps)
+        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * hopper.LINE_BYTES
+        step = direct.step_clocks(self.tile_m, self.tile_n, loaded * tiles / (waves * arch.multiprocessors), 4)
+        products = steps * step * HOPPER.half_macs_per_clock / arch.half_macs_per_clock
+        finish = 1000 + self.tile_m * self.tile_n * (8 + op.fused.instructions / 2) / 128
+        clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
+        # Blocks that share a tile add their sums one after another.
+        sharers = max(2.0, self.splits, 1 / waves) if self.stream_k else 0
+        clocks += sharers * (2000 + self.tile_m * self.tile_n / 8)
+        return 3.5 + overlapped(clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
+
+    def plan(self, op: Product, arch: Arch) -> Plan:
+        copied = [*op.main_inputs, "out", *(source.name for source in [_source(op)] if source)]
+        return Plan(
+            constants={"source": _source(op), "is_hopper": arch == HOPPER},
+            alignments=operand_alignments(op, 2) | dict.fromkeys(copied, hopper.TMA_ALIGNMENT),
+            workspace_size=self._workspace_size(op, arch),
+        )
+
+    @property
+    def label(self) -> str:
+        parts = [f"collective {self.tile_m}x{self.tile_n}"]
+        parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
+        parts += ["ping-pong"] * self.pingpong
+        parts += [f"{self.splits} splits" if self.splits > 1 else "stream-K"] * self.stream_k
+        parts += [f"swizzle {self.swizzle}"] * (self.swizzle > 1)
+        return ", ".join([*parts, f"along {'n' if self.along_n else 'm'}"])

@@ -1,0 +1,157 @@
+"""What GEMM kernels need to know of an operation: out[m, n] = epilogue(sum over k)."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlass_gen.epilogue.binding import Epilogue, Operand, bind
+from cutlass_gen.epilogue.expression import evaluate
+from cutlass_gen.errors import InputError
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.sizes import Size
+from cutlass_gen.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
+from cutlass_gen.values import FrozenDict, ceil_div, one_of
+
+MAX_SIZE = 2**31 - 1
+MAX_TMA_SIZE = MAX_SIZE - 1024  # A tile's far edge must still be a 32-bit coordinate.
+
+_MATH_TYPES = {"tf32": FLOAT32, "3xtf32": FLOAT32, "fast": FLOAT8}
+
+
+class Product(Operation):
+    """Not a dataclass: a description may have the attributes below as fields, or derive them from its own."""
+
+    largest_size: ClassVar[int] = MAX_TMA_SIZE
+    axes: ClassVar[str]
+    input_types: ClassVar[tuple[DType, ...]]
+
+    m: Size
+    n: Size
+    k: Size
+    transpose_a: bool
+    transpose_b: bool
+    dtype: str
+    out_dtype: str | None
+    math: str | None
+    epilogue: str
+    operands: Mapping[str, str] | None
+
+    def _check_types(self) -> None:
+        inputs = dtype_named("dtype", self.dtype, self.input_types)
+        if self.out_dtype is None:
+            self._set("out_dtype", {INT8: INT32, FLOAT8: BFLOAT16}.get(inputs, inputs).name)
+        dtype_named("out_dtype", self.out_dtype, (INT32, INT8, *FLOATS) if inputs.is_integer else FLOATS)
+        if self.math is not None and one_of("math", self.math, ("exact", *_MATH_TYPES)) == "exact":
+            self._set("math", None)
+        if self.math is not None and inputs != _MATH_TYPES[self.math]:
+            raise InputError(f"math: {self.math!r} applies to {_MATH_TYPES[self.math].name} inputs, not {self.dtype}")
+
+    def _check_epilogue(self) -> None:
+        if self.operands is not None:
+            if not isinstance(self.operands, Mapping) or not all(isinstance(v, str) for v in self.operands.values()):
+                raise InputError(f"operands: expected names and axes such as {{'scale': 'm'}}, got {self.operands!r}")
+            self._set("operands", FrozenDict(self.operands) or None)
+        self._check_dims()  # Also binds the epilogue, so that its errors are raised here.
+
+    @property
+    def input_type(self) -> DType:
+        return DTYPES[self.dtype]
+
+    @property
+    def output_type(self) -> DType:
+        return DTYPES[str(self.out_dtype)]
+
+    @property
+    def sum_type(self) -> DType:
+        return INT32 if self.input_type.is_integer else FLOAT32
+
+    @property
+    def promotes_sums(self) -> bool:
+        """Hopper adds float8 products in about 14 bits, so kernels move each step's sums into float32."""
+        return self.input_type == FLOAT8 and self.math != "fast"
+
+    @cached_property
+    def fused(self) -> Epilogue:
+        types = {"inputs": self.input_type, "output": self.output_type}
+        return bind(self.epilogue, self.operands or {}, axes=self.axes, factors=self.main_inputs, **types)
+
+    @property
+    def batches(self) -> Size:
+        return 1
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return {"batch": self.batches, "m": self.m, "n": self.n, "k": self.k}
+
+    def steps(self, depth: int) -> int:
+        """How many loads of `depth` neighbouring elements cover k."""
+        return ceil_div(self.k, depth)
+
+    @property
+    def _axis_shapes(self) -> dict[str, tuple[Size, ...]]:
+        """The axes of a tensor that each of the epilogue's axes stands for."""
+        return {"b": (self.batches,), "m": (self.m,), "n": (self.n,)}
+
+    @property
+    @abstractmethod
+    def matrices(self) -> tuple[Tensor, ...]:
+        """The two main inputs, and out."""
+
+    def _operand_tensor(self, operand: Operand) -> Tensor:
+        shape = tuple(extent for axis in operand.axes for extent in self._axis_shapes[axis])
+        if operand.is_matrix:
+            return Tensor(operand.name, operand.dtype, shape, self.matrices[2].strides[-len(shape) :])
+        return Tensor.packed(operand.name, operand.dtype, shape)
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        a, b, out = self.matrices
+        return (a, b, *map(self._operand_tensor, self.fused.operands), out)
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        return self.fused.scalars
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.extents.values())
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        fields = {name: value for name, value in self.to_dict().items() if name != "name"}
+        return fields | {"epilogue": self.fused.text, "operands": self.fused.declarations}
+
+    @property
+    def _arithmetic(self) -> str:
+        """The end of a summary."""
+        types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype} to {self.out_dtype}"
+        return f"{types}{f' ({self.math})' if self.math else ''}, out = {self.fused.text}"
+
+    def may_be_out(self, tensor: Tensor) -> bool:
+        return tensor.name not in self.main_inputs and tensor.has_layout_of(self.out)
+
+    def typical_magnitude(self, tensor: Tensor) -> float:
+        is_weight = tensor.name == self.main_inputs[1]
+        if tensor.dtype.is_integer:
+            return 3.0 if is_weight else 32.0
+        # Weights scaled like this give sums near 1, where activations bend and a bias shows. Float8 ends too soon.
+        return float(max(self.k, 1) ** -0.5) if is_weight and tensor.dtype != FLOAT8 else 1.0
+
+    @abstractmethod
+    def _sums(self, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Of the main inputs, in the output's shape."""
+
+    def reference(self, **arguments: Any) -> NDArray[Any]:
+        sums = self._sums(*(np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs))
+        exact = np.int64 if self.fused.is_integer else np.float64
+        values = {"acc": sums.astype(exact)} | {name: np.asarray(arguments[name], exact) for name in self.scalars}
+        for operand in self.fused.operands:
+            shape = [size if axis in operand.axes else 1 for axis in self.axes for size in self._axis_shapes[axis]]
+            values[operand.name] = np.asarray(arguments[operand.name]).astype(exact).reshape(shape)
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(evaluate(self.fused.expression, values), self.out.shape)
