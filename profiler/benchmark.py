@@ -21,11 +21,11 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import RangedConfig, Sizes
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
-from profiler import attention_peers, gemm_peers
+from profiler import attention_peers, conv_peers, gemm_peers
 from profiler.gemm_peers import Arguments, Contender
 
 OURS = "cutlass-gen"
-FAMILIES: dict[str, Any] = {"gemm": gemm_peers, "attention": attention_peers}
+FAMILIES: dict[str, Any] = {"gemm": gemm_peers, "attention": attention_peers, "conv": conv_peers}
 ROUNDS = 15
 SIZES_IN_A_RANGE = 12
 SAMPLE_MICROSECONDS = 20_000
@@ -60,7 +60,8 @@ class Row:
 
     def markdown(self) -> str:
         op, peaks = self.op, PEAKS.get(torch.cuda.get_device_name())
-        floor = f"{max(op.bytes_moved / peaks[0], op.flops / peaks[1]):.1f}" if peaks else ""
+        half_operations = op.flops * op.tensors[0].dtype.bytes / 2  # The rate goes with the inputs' width.
+        floor = f"{max(op.bytes_moved / peaks[0], half_operations / peaks[1]):.1f}" if peaks else ""
         sizes = FAMILIES[op.family].sizes(op)
         times = (with_spread(self.samples[OURS]), with_spread(self.samples[self.peer]))
         cells = (self.name, sizes, floor, *times, f"**{self.speedup:.2f}**", self.peer, self.config.label)
@@ -71,7 +72,7 @@ def operand_sets(op: Operation) -> list[Arguments]:
     """Normal random operands that add up to three times L2."""
 
     def fill(tensor: Any, magnitude: float) -> Any:
-        values = torch.randn(tensor.span, device="cuda").mul_(magnitude).to(getattr(torch, tensor.dtype.name))
+        values = torch.randn(tensor.span, device="cuda").mul_(magnitude).to(getattr(torch, tensor.dtype.array_name))
         return values.as_strided(tensor.shape, tensor.strides)
 
     count = max(2, math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / op.bytes_moved))
@@ -131,18 +132,27 @@ def unmeasured_sizes(op: Operation) -> list[Sizes]:
     return found
 
 
-def compare(kernel: Kernel, sizes: Sizes) -> Row:
-    op, family = kernel.op.at(sizes), FAMILIES[kernel.op.family]
-    workspace, sets = torch.empty(kernel.workspace_size, dtype=torch.uint8, device="cuda"), operand_sets(op)
-    contenders: dict[str, Contender] = {OURS: lambda arguments: kernel(**arguments, workspace=workspace)}
-    contenders |= family.peers(op, sets[0])
+def _call(kernel: Kernel) -> Contender:
+    workspace = torch.empty(kernel.workspace_size, dtype=torch.uint8, device="cuda")
+    return lambda arguments: kernel(**arguments, workspace=workspace)
+
+
+def race(op: Operation, kernels: Mapping[str, Kernel], keep_all: bool = False) -> dict[str, list[float]]:
+    """Checks the kernels and their peers, then times them all."""
+    family, sets = FAMILIES[op.family], operand_sets(op)
+    contenders = {name: _call(kernel) for name, kernel in kernels.items()} | family.peers(op, sets[0])
     for name, contender in contenders.items():
         sets[0]["out"].fill_(math.nan)
-        family.check(op, sets[0], contender(sets[0]), is_peer=name != OURS)
+        family.check(op, sets[0], contender(sets[0]), is_peer=name not in kernels)
+    return measure(contenders, sets, keep_all=keep_all)
+
+
+def compare(kernel: Kernel, sizes: Sizes) -> Row:
+    op = kernel.op.at(sizes)
     config = kernel.config
     if isinstance(config, RangedConfig):
         config = next(own for upper, own in config if all(map(operator.le, sizes, upper)))
-    return Row(kernel.name, op, config, measure(contenders, sets))
+    return Row(kernel.name, op, config, race(op, {OURS: kernel}))
 
 
 def report(workload: Path) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from cutlass_gen.epilogue.expression import Call, Node, parse, walk
 from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.tensor import FLOAT8
 
 Arguments = Mapping[str, Any]
 Contender = Callable[[Arguments], object]
@@ -44,11 +45,23 @@ def _float64_result(op: Matmul, arguments: Arguments) -> Any:
     return _evaluate(op, op.fused.expression, exact, "acc", torch.matmul(*_factors(op, exact)))
 
 
-def check(op: Matmul, arguments: Arguments, found: Any, is_peer: bool) -> None:
+def assert_close(found: Any, expected: Any, is_peer: bool, lost: float = 0) -> None:
+    """`lost` is what narrow sums may lose."""
     # Peers round between their steps, and may add split sums in 16 bits.
     tolerance = torch.finfo(found.dtype).eps * (8 if is_peer else 0.6)
+    torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=max(tolerance, 2e-4, lost))
+
+
+def check(op: Matmul, arguments: Arguments, found: Any, is_peer: bool) -> None:
     expected = _float64_result(op, arguments)
-    torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=max(tolerance, 2e-4))
+    share = 0 if op.input_type != FLOAT8 else 2**-10 if op.promotes_sums else 2**-6
+    assert_close(found, expected, is_peer, share * float(expected.abs().max()))
+
+
+def _scaled_mm(op: Matmul, arguments: Arguments) -> Any:
+    scales = arguments["scale_a"][:, None], arguments["scale_b"][None]
+    options = {"out_dtype": arguments["out"].dtype, "use_fast_accum": not op.promotes_sums, "out": arguments["out"]}
+    return torch._scaled_mm(*_factors(op, arguments), *scales, **options)
 
 
 def sizes(op: Matmul) -> str:
@@ -58,6 +71,8 @@ def sizes(op: Matmul) -> str:
 def peers(op: Matmul, sample: Arguments) -> dict[str, Contender]:
     """Each returns its result. cuBLASLt's fused GELU is the tanh form, so it does not stand in for the exact one."""
     expression = op.fused.expression
+    if op.input_type == FLOAT8:
+        return {"`_scaled_mm`": lambda arguments: _scaled_mm(op, arguments)}
 
     def separate(arguments: Arguments) -> Any:
         multiply = torch.mm if op.kind == "gemm" else torch.matmul if getattr(op, "broadcast", None) else torch.bmm

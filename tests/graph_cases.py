@@ -235,6 +235,31 @@ class Offload(Cases):
         assert kinds(model) == ["gemm", "gemm_batched"]
         assert "(gelu(acc + bias) * operand2) + residual" in model.steps[0].summary
 
+    def test_convolutions_take_their_epilogues_and_share_kernels(self):
+        def function(xp, x, stem, first, second, bias):
+            x = xp.relu(xp.conv2d(x.transpose(0, 2, 3, 1), stem, stride=2, padding=2) + bias)
+            for w in (first, second):
+                x = xp.relu(xp.relu(xp.conv2d(x, w, padding=1) + bias) * x)
+            return x
+
+        shapes = {"x": (2, 3, 15, 12), "stem": (16, 5, 5, 3), "first": (16, 3, 3, 16), "second": (16, 3, 3, 16)}
+        arrays = {name: normal(*shape, dtype="float16", seed=len(name)) / 8 for name, shape in shapes.items()}
+        model = self.run(function, **arrays | {"x": arrays["x"] * 8}, bias=normal(16, dtype="float16") / 2)
+        assert kinds(model) == ["fused", "conv2d", "conv2d", "conv2d"]
+        assert model.steps[2] == model.steps[3]
+        assert model.steps[2].summary.endswith("relu(relu(acc + bias) * residual)")
+
+    def test_a_convolution_of_a_ranged_batch(self):
+        def function(xp, x, w, gate):
+            return xp.conv2d(x[1:], w) * gate[1:]
+
+        images, w = cg.Dim("images", 1, 20), normal(5, 2, 3, 4)
+        declared = {"x": ((images, 6, 7, 4), "float32"), "w": w, "gate": ((images, 1, 1, 5), "float32")}
+        model = cg.build(graph_of(lambda **values: function(G, **values), **declared), self.arch, tune=False)
+        for count in (1, 2, 20):
+            arrays = {"x": normal(count, 6, 7, 4), "w": w, "gate": normal(count, 1, 1, 5)}
+            assert_close(model(**arrays)["out"], function(graphs.NUMPY, **wide(arrays)))
+
     def test_any_batch_axes(self):
         def function(xp, a, b, v):
             return {"both": a @ b, "left": a[0, 0] @ b, "vector": a @ v, "dot": v @ v}

@@ -11,6 +11,8 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.ops import FAMILIES
+from cutlass_gen.ops.candidates import backends
+from cutlass_gen.target import HOPPER
 from cutlass_gen.toolchain.discovery import cutlass_include, find_nvcc
 
 ROOT = Path(__file__).parents[1]
@@ -40,10 +42,11 @@ def all_examples():
 
 
 def first_of_each_form(op, arch="sm_90a"):
-    """The best guess of each kernel form that takes the operation, split along k where the form can be."""
+    """The best guess of each quickly compiled form that takes the operation, split along k where the form can be."""
     firsts = {}
     for config in sorted(cg.candidates(op, arch), key=lambda config: config.get("splits") == 1):
-        firsts.setdefault(config.form, config)
+        if config.backend != "collective":
+            firsts.setdefault(config.form, config)
     return firsts
 
 
@@ -54,6 +57,15 @@ def on_every_form(ops, arch="sm_90a"):
         for op in ops
         for form, config in first_of_each_form(op, arch).items()
     }
+
+
+def on_collective(ops):
+    """Those that it takes, all on one tile, so that those of one type and epilogue share a compile."""
+    configs = {}
+    for op in (op for op in ops if "collective" in backends(op, HOPPER)):
+        shared = [c for c in cg.candidates(op, "sm_90a", "collective") if c.stream_k and c.tile_n == 64]
+        configs[dataclasses.replace(op, name=f"{op.name}_collective")] = max(shared, key=lambda config: config.splits)
+    return configs
 
 
 def build_each(configs, name, arch="sm_90a"):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -10,9 +12,10 @@ from cutlass_gen import emitter
 from cutlass_gen.epilogue.functions import CALLABLE_NAMES, FUNCTIONS
 from cutlass_gen.ops.candidates import backends
 from cutlass_gen.target import HOPPER, parse_arch
-from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.capacity import parallel_jobs
+from cutlass_gen.toolchain.compiler import Compiler, Unit, scratch_folder
 from cutlass_gen.toolchain.discovery import find_nvcc, find_toolchain
-from tests.support import all_examples, build_each, exported_symbols, on_every_form, run_python
+from tests.support import all_examples, build_each, exported_symbols, on_collective, on_every_form, run_python
 
 CALLS = (f"{name}({', '.join(['acc'] * FUNCTIONS[name].arity)})" for name in CALLABLE_NAMES)
 EVERY_FUNCTION = cg.Gemm(m=512, n=512, k=512, epilogue=" + ".join(CALLS), name="every_function")
@@ -31,6 +34,28 @@ def test_libraries_export_their_functions_and_nothing_else(arch, tmp_path):
     own = {f"{name}{suffix}" for name in module for suffix in ("", "_workspace_size")}
     shared = {"examples_module_workspace_size", "examples_status_string"}
     assert exported_symbols(tmp_path / "libexamples.so") == own | shared
+
+
+def test_collective_kernels_compile_beside_others():
+    """Each takes a minute, so these two stand for all. Nothing in its headers may break a kernel that follows."""
+    every_operand = max(all_examples(), key=lambda op: len(op.tensors))
+    float8 = next(op for op in all_examples() if op.dtype == "float8_e4m3")
+    hopper = on_collective([every_operand]) | on_every_form([float8])
+    sources = [
+        cg.emit(list(hopper), "sm_90a", config={op.name: config for op, config in hopper.items()}),
+        cg.emit(float8, "sm_100a"),
+    ]
+
+    def compile_cleanly(source):
+        command = [find_nvcc().path, *source.flags, *(f"-I{folder}" for folder in source.include_dirs)]
+        with scratch_folder() as folder:
+            Path(folder, "all.cu").write_text(source.code)
+            done = subprocess.run([*command, "-c", "all.cu"], cwd=folder, capture_output=True, text=True)
+        assert "CollectiveBuilder" in source.code
+        assert (done.returncode, done.stderr) == (0, "")
+
+    with ThreadPoolExecutor(parallel_jobs(None, 4 * 2**30)) as pool:
+        list(pool.map(compile_cleanly, sources))
 
 
 def test_checkers_compile():

@@ -42,7 +42,9 @@ def assert_close(op, found, arguments):
     else:
         rounding = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-20}[op.out_dtype]
         summing = 3e-3 if op.math == "tf32" else 2e-5 + op.k * 2e-8
-        np.testing.assert_allclose(found.astype(np.float64), expected, rtol=rounding + summing, atol=summing)
+        # Float8 inputs are not scaled down, so their sums grow with k, and the examples multiply those by operands.
+        lost = 2**-9 * np.abs(expected).max() if op.dtype == "float8_e4m3" else summing
+        np.testing.assert_allclose(found.astype(np.float64), expected, rtol=rounding + summing, atol=lost)
 
 
 class Guarded:

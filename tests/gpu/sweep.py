@@ -22,6 +22,14 @@ def distinct_binaries(ops, counts, chance):
     return [config for form, count in counts.items() for config in chance.sample(by_form[form], count)]
 
 
+def reschedule_product(op, config, chance):
+    choices = {"band": (1, 2, 3, 100), "overlap": (False, True), "prefetch": (0, 3), "splits": (1, 1, 2, 3, 5, 8)}
+    choices |= {"swizzle": (1, 1, 2, 4, 8), "along_n": (False, True)}
+    if config.get("stream_k") is False:
+        choices["splits"] = (1,)
+    return dataclasses.replace(config, **{name: chance.choice(choices[name]) for name in config.run_time_fields})
+
+
 @dataclasses.dataclass
 class Sweep:
     """The binaries of one kind of operation, which differs from `compiled_for` only in its sizes."""

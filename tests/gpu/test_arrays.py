@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
+from cutlass_gen.runtime.views import read_capsule
 from tests.gpu.harness import assert_close, random_arguments
 from tests.support import build_each, first_of_each_form
 
@@ -58,6 +59,20 @@ def test_pytorch_with_out_and_workspace(module, torch):
     out, workspace = torch.empty_like(result), torch.empty(module.workspace_size, dtype=torch.uint8, device="cuda")
     assert module["split"](a, b, **tensors, out=out, workspace=workspace) is out
     assert torch.equal(out, result)
+
+
+def test_float8_arrays(torch):
+    op = cg.Gemm(m=24, n=40, k=160, dtype="float8_e4m3", epilogue="acc * scale", operands={"scale": ":float32"})
+    kernel, arguments = cg.build(op, tune=False), random_arguments(op)
+    result = kernel(**arguments)
+    assert_close(op, result, arguments)
+    a, b = (torch.from_numpy(arguments[name].view(np.uint8)).cuda().view(torch.float8_e4m3fn) for name in "ab")
+    scale = torch.tensor(float(arguments["scale"]), device="cuda")
+    np.testing.assert_array_equal(kernel(a, b, scale=scale).float().cpu(), result.astype(np.float32))
+    assert read_capsule(a.__dlpack__()).dtype == "float8_e4m3fn"
+    for other in (torch.float8_e5m2, torch.uint8):
+        with pytest.raises(ValueError, match=r"^b: expected float8_e4m3fn"):
+            kernel(a, b.view(other), scale=scale)
 
 
 def test_pytorch_views(module, torch):

@@ -15,6 +15,7 @@ from tests.support import (
     all_examples,
     build_each,
     compile_c_example,
+    on_collective,
     on_every_form,
     run_cli,
     run_python,
@@ -22,14 +23,16 @@ from tests.support import (
 
 NULL_POINTER, MISALIGNED, OVERLAP, WORKSPACE_TOO_SMALL, WRONG_ARCHITECTURE = range(1, 6)
 SQUARE = cg.Gemm(m=256, n=256, k=256, epilogue="bias_gelu", name="square")
+DEEP = cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep")
 CONFIGS = on_every_form(
     [
         SQUARE,
-        cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep"),
+        DEEP,
         cg.Gemm(m=128, n=128, k=128, lda=256, ldd=256, name="halves"),
         cg.Attention(batch=2, seq_q=3, seq_kv=3000, heads=4, head_dim=256, kv_lengths=True, name="decode"),
     ]
 )
+CONFIGS |= on_collective([SQUARE, DEEP])
 SQUARES = [op.name for op in CONFIGS if op.name.startswith("square")]
 
 
@@ -93,7 +96,7 @@ def test_waits_for_a_slow_producer_on_a_non_blocking_stream(library, name):
     assert_close(consumer.op, consumer.out.read(stream), consumer.arguments | {"a": producer.out.read(stream)})
 
 
-@pytest.mark.parametrize("name", [*SQUARES, "deep_classic"])
+@pytest.mark.parametrize("name", [*SQUARES, "deep_classic", "deep_collective"])
 def test_the_very_first_call_can_be_captured(library, name, tmp_path):
     call, stream = Library(library.module, tmp_path).call(name), driver.new_stream()
     statuses = []
@@ -108,7 +111,7 @@ def test_the_very_first_call_can_be_captured(library, name, tmp_path):
 def test_two_libraries_with_the_same_kernels_beside_pytorch(library, tmp_path):
     torch = pytest.importorskip("torch")
     assert torch.ones(4, device="cuda").sum() == 4
-    other = Library(build_each(on_every_form([SQUARE]), "other"), tmp_path)
+    other = Library(build_each(on_every_form([SQUARE]) | on_collective([SQUARE]), "other"), tmp_path)
     for name in SQUARES:
         for each in (library, other, library):
             each.call(name).assert_right()
@@ -147,11 +150,11 @@ def test_every_form_is_clean_under_memcheck(tmp_path):
     traits = ("form", "pingpong", "cluster_m", "cluster_n", "counter", "persistent", "store_buffers")
     forms = {}
     for op in (gemm, attention):
-        for config in cg.candidates(op):
+        for config in (config for config in cg.candidates(op) if config.backend != "collective"):
             key = (*map(config.get, traits), config.get("splits", 1) > 1, getattr(config, "warpgroups", 0))
             forms.setdefault((op, key), config)
     configs = {dataclasses.replace(op, name=f"form{i}"): config for i, ((op, _), config) in enumerate(forms.items())}
-    build_each(configs | on_every_form(all_examples()), "sanitised").save(tmp_path)
+    build_each(configs | on_collective([gemm]) | on_every_form(all_examples()), "sanitised").save(tmp_path)
     # Calls on NumPy arrays allocate each tensor separately and exactly, so any stray access is seen.
     script = """if True:
         import sys, cutlass_gen

@@ -5,21 +5,24 @@ import pytest
 
 import cutlass_gen as cg
 from tests.gpu.harness import Library
-from tests.gpu.sweep import assert_chain_needs_no_waits, compiling_sweeps, distinct_binaries
+from tests.gpu.sweep import assert_chain_needs_no_waits, compiling_sweeps, distinct_binaries, reschedule_product
 from tests.support import build_each
 
 SHAPES_PER_KIND = 50
 ALL_OPERANDS = {"epilogue": "acc * row + bias + residual", "operands": {"row": "bm:float32", "bias": "bn"}}
 DIRECT = {"tiled": 18, "swapped": 6}
+SCALES = {"epilogue": "acc * rows * columns", "operands": {"rows": "m:float32", "columns": "n:float32"}}
 KINDS = {
-    "plain": ({"dtype": "bfloat16"}, {"tiled": 48, "swapped": 12, "classic": 3}),
+    "plain": ({"dtype": "bfloat16"}, {"tiled": 48, "swapped": 12, "classic": 3, "collective": 13}),
     "gelu": ({"epilogue": "bias_gelu", "transpose_b": False}, DIRECT | {"classic": 3}),
-    "float32_out": ({"out_dtype": "float32", "transpose_a": True, **ALL_OPERANDS}, DIRECT),
-    "operands": ({"transpose_a": True, "transpose_b": False, **ALL_OPERANDS}, DIRECT | {"classic": 3}),
+    "float32_out": ({"out_dtype": "float32", "transpose_a": True, **ALL_OPERANDS}, DIRECT | {"collective": 1}),
+    "operands": ({"transpose_a": True, "transpose_b": False, **ALL_OPERANDS}, DIRECT | {"classic": 3, "collective": 2}),
     "float32": ({"dtype": "float32", "transpose_a": True}, {"classic": 3}),
-    "tf32": ({"dtype": "float32", "math": "tf32"}, {"classic": 3}),
+    "tf32": ({"dtype": "float32", "math": "tf32"}, {"classic": 3, "collective": 2}),
     "3xtf32": ({"dtype": "float32", "math": "3xtf32", "transpose_b": False}, {"classic": 2}),
-    "int8": ({"dtype": "int8"}, {"classic": 3}),
+    "int8": ({"dtype": "int8"}, {"classic": 3, "collective": 2}),
+    "float8": ({"dtype": "float8_e4m3", **SCALES}, DIRECT | {"collective": 2}),
+    "float8_fast": ({"dtype": "float8_e4m3", "math": "fast", **SCALES}, DIRECT | {"collective": 2}),
 }
 
 
@@ -33,15 +36,10 @@ def ragged(fields, chance):
 
     batch = chance.choice((1, 1, 2, 5, 150))
     most = 200 if batch > 5 else 3000
-    op = cg.GemmBatched(batch=batch, m=size(most), n=size(most), k=size(1200), **fields)
+    op = cg.GemmBatched(batch=batch, m=size(most), n=size(most), k=size(chance.choice((1200, 1200, 4000))), **fields)
     padded = [-(-matrix.shape[-1] // 16) * 16 + chance.choice((0, 0, 32)) for matrix in op.matrices]
     shared = chance.choice((None, None, "a", "b"))
     return dataclasses.replace(op, lda=padded[0], ldb=padded[1], ldd=padded[2], broadcast=shared)
-
-
-def reschedule(op, config, chance):
-    choices = {"band": (1, 2, 3, 100), "overlap": (False, True), "prefetch": (0, 3), "splits": (1, 1, 2, 3, 5, 8)}
-    return dataclasses.replace(config, **{name: chance.choice(choices[name]) for name in config.run_time_fields})
 
 
 def seeds(fields):
@@ -56,7 +54,7 @@ def sweep_of():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_candidates_on_ragged_shapes(sweep_of, kind):
-    sweep_of(kind).run(SHAPES_PER_KIND, ragged, reschedule)
+    sweep_of(kind).run(SHAPES_PER_KIND, ragged, reschedule_product)
 
 
 def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):

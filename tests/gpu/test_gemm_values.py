@@ -8,7 +8,7 @@ import pytest
 
 import cutlass_gen as cg
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, on_every_form
+from tests.support import build_each, on_collective, on_every_form
 
 
 def common_layers():
@@ -47,16 +47,17 @@ RANDOM = on_every_form(
         cg.Gemm(m=64, n=64, k=64, out_dtype="float32", epilogue=EVERY_FUNCTION, name="every_function"),
     ]
 )
-SPECIAL = on_every_form(
-    [
-        cg.Gemm(m=200, n=136, k=1024, epilogue="relu(acc) + residual", name="in_place"),
-        cg.Gemm(m=65600, n=32768, k=16, name="huge"),
-        cg.Gemm(m=16, n=16, k=16384, name="tenths"),
-        cg.Gemm(m=16, n=16, k=1056, dtype="int8", name="integers"),
-        cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep"),
-        GELU,
-    ]
-)
+# The examples and the sweep give it the other layouts and epilogues.
+RANDOM |= on_collective(op for op in awkward_cases() if op.epilogue == "acc" and op.transpose_b and not op.transpose_a)
+SPECIAL_CASES = [
+    cg.Gemm(m=200, n=136, k=1024, epilogue="relu(acc) + residual", name="in_place"),
+    cg.Gemm(m=65600, n=32768, k=16, name="huge"),
+    cg.Gemm(m=16, n=16, k=16384, name="tenths"),
+    cg.Gemm(m=16, n=16, k=1056, dtype="int8", name="integers"),
+    cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep"),
+    cg.Gemm(m=64, n=64, k=65536, dtype="float8_e4m3", out_dtype="float32", name="narrow"),
+]
+SPECIAL = on_every_form([*SPECIAL_CASES, GELU]) | on_collective(SPECIAL_CASES)
 
 
 def forms_of(case):
@@ -95,7 +96,8 @@ def test_last_rows_of_over_two_billion_outputs(library, name):
     a, b, out = (Guarded(tensor.span_bytes, tensor) for tensor in op.tensors)
     a.write(arguments["a"])
     b.write(arguments["b"])
-    assert library.function(name)(a.pointer, b.pointer, out.pointer, None, 0, 0) == 0
+    workspace = Guarded(library.module[name].workspace_size)
+    assert library.function(name)(a.pointer, b.pointer, out.pointer, workspace.pointer, workspace.size, 0) == 0
     rows = 128  # They span element 2^31.
     tail = out.buffer.download(0, GUARD + (op.m - rows) * op.n * 2, rows * op.n * 2).view(np.float16)
     assert_close(dataclasses.replace(op, m=rows), tail.reshape(rows, op.n), arguments | {"a": arguments["a"][-rows:]})
@@ -106,6 +108,15 @@ def test_last_rows_of_over_two_billion_outputs(library, name):
 def test_long_sums_are_kept_in_float32(library, name):
     tenths = np.full((16, 16384), 0.1, np.float16)
     assert (library.call(name, {"a": tenths, "b": tenths}).result() == 163.75).all()
+
+
+@pytest.mark.parametrize("name", forms_of("narrow"))
+def test_long_float8_sums_keep_their_small_terms(library, name):
+    """In 14 bits the sum would stall long before its end."""
+    op = library.module[name].op
+    values = np.abs(random_arguments(op)["a"])
+    found = library.call(name, {"a": values, "b": values[::-1]}).result()
+    np.testing.assert_allclose(found, op.reference(a=values, b=values[::-1]), rtol=2**-10)
 
 
 @pytest.mark.parametrize("name", forms_of("integers"))

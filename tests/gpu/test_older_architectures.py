@@ -16,7 +16,7 @@ LARGE = cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="large")
 
 def cases(arch):
     # sm_86 and sm_89 differ from sm_80 only in which tiles fit.
-    examples = all_examples() if arch in ARCHS[:2] else [all_examples()[0], all_examples()[-2]]
+    examples = all_examples() if arch in ARCHS[:2] else {op.family: op for op in all_examples()}.values()
     if arch == "sm_75":
         examples = [dataclasses.replace(op, dtype="float16") if op.dtype == "bfloat16" else op for op in examples]
     ops = [op for op in (*examples, LARGE) if backends(op, target.parse_arch(arch))]

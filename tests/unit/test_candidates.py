@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
-from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.reading import legal_config
-from cutlass_gen.profiler.shortlist import shortlist
+from cutlass_gen.profiler.survey import survey
 from cutlass_gen.target import HOPPER, parse_arch
 
 LAYER = cg.Gemm(m=1820, n=768, k=768)
@@ -78,16 +77,55 @@ def test_a_bad_configuration_is_refused_before_any_source(change, cause):
         cg.emit(LAYER, config=cg.candidates(LAYER)[0] | change)
 
 
+def searched(op, effort, backend=None):
+    contests = survey(op, HOPPER, backend, effort, None).values()
+    return [config for contest in contests for each in contest.contenders for group in each.groups for config in group]
+
+
 def test_a_wider_effort_covers_more():
-    estimates = ranked(LAYER, HOPPER)
-    default, widest = (
-        [
-            config
-            for contender in shortlist(LAYER, HOPPER, estimates, effort)
-            for group in contender.groups
-            for config in group
-        ]
-        for effort in ("default", "max")
-    )
-    assert default[0] == next(iter(estimates))
+    default, widest = searched(LAYER, "default"), searched(LAYER, "max")
+    assert default[0] == cg.candidates(LAYER, 90)[0]
     assert set(default) < set(widest) == set(cg.candidates(LAYER, 90))
+
+
+@pytest.mark.parametrize("m", [4096, "4000..4096"])
+@pytest.mark.parametrize(
+    ("fields", "by_default"),
+    [
+        ({}, False),
+        ({"dtype": "float8_e4m3"}, False),
+        ({"dtype": "int8"}, True),
+        ({"dtype": "float32", "math": "tf32"}, True),
+    ],
+)
+def test_collective_competes_by_default_only_for_types_that_direct_lacks(m, fields, by_default):
+    op = cg.Gemm(m=m, n=4096, k=4096, **fields)
+    assert ("collective" in {config.backend for config in searched(op, "default")}) == by_default
+    assert "collective" in {config.backend for config in searched(op, "max")}
+    assert {config.backend for config in searched(op, "default", "collective")} == {"collective"}
+    assert ("CollectiveBuilder" in cg.emit(op, "sm_90a").code) == by_default
+    assert "CollectiveBuilder" in cg.emit(op, "sm_100a").code
+
+
+def test_collective_offers_every_schedule():
+    found = cg.candidates(cg.GemmBatched(batch=2, m=256, n=512, k=8192), "sm_90a", "collective")
+    assert {(c.pingpong, c.stream_k, c.splits > 1) for c in found} == {(1, 0, 0), (0, 0, 0), (0, 1, 0), (0, 1, 1)}
+    assert {(c.cluster_m, c.cluster_n) for c in found} == {(1, 1), (2, 1), (1, 2)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "backend", "message"),
+    [
+        ({"dtype": "int8"}, "direct", "backend: .*not dtype int8. Use classic or collective"),
+        ({"dtype": "float32"}, "collective", "backend: .*only with math tf32. Use classic"),
+        ({"dtype": "int8", "transpose_b": False}, "collective", "backend: .*transpose_b=True.*Use classic"),
+        ({"n": 61, "ldd": 64}, "collective", "backend: .*rows of out.*Use classic or direct"),
+        ({"dtype": "float8_e4m3"}, "classic", "backend: .*float8_e4m3. Use collective or direct"),
+        ({"dtype": "float8_e4m3", "k": 40}, None, "arch: .*strides of a to be multiples of 16 bytes"),
+        ({"dtype": "float8_e4m3", "k": "0..64", "lda": 64, "ldb": 64}, None, "arch: .*every size to be from 1"),
+        ({"dtype": "float8_e4m3", "transpose_a": True}, None, "arch: .*transpose_a=False"),
+    ],
+)
+def test_a_refusal_names_the_back_ends_that_can(fields, backend, message):
+    with pytest.raises(ValueError, match=f"^{message}"):
+        cg.emit(cg.Gemm(**{"m": 64, "n": 64, "k": 64} | fields), "sm_90a", backend)

@@ -1,9 +1,10 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.runtime import staging
-from cutlass_gen.runtime.views import check_view, protocol_view, read_capsule
+from cutlass_gen.runtime.views import check_type_and_shape, check_view, protocol_view, read_capsule
 
 A = cg.Gemm(m=4, n=1, k=6, lda=8).tensors[0]
 BUFFER = np.zeros((4, 8), np.float16)
@@ -39,3 +40,10 @@ def test_a_numpy_batch_that_cannot_overlap_as_described_is_refused():
 def test_host_memory_is_never_taken_for_device_memory():
     with pytest.raises(ValueError, match=r"^a: expected an array in GPU memory"):
         protocol_view("a", BUFFER, 0)
+
+
+def test_the_float8_with_infinities_is_not_taken_for_the_one_without():
+    a = cg.Gemm(m=2, n=8, k=16, dtype="float8_e4m3").tensors[0]
+    check_type_and_shape(a, np.dtype(ml_dtypes.float8_e4m3fn).name, (2, 16))
+    with pytest.raises(ValueError, match=r"^a: expected float8_e4m3fn, got float8_e4m3$"):
+        check_type_and_shape(a, np.dtype(ml_dtypes.float8_e4m3).name, (2, 16))

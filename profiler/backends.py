@@ -1,0 +1,55 @@
+"""Compares `direct` with `collective`, in speed and compile time: python -m profiler.backends WORKLOAD"""
+
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import cutlass_gen as cg
+from profiler.benchmark import describe_machine, race, with_spread
+from profiler.tuning_time import run
+
+BACKENDS = ("direct", "collective")
+BUILD_ONE = """
+import resource, sys, time, cutlass_gen as cg
+op, start = cg.read_workload(sys.argv[1])[0], time.monotonic()
+cg.build(op, backend=sys.argv[2], tune=False)
+print(f"{time.monotonic() - start:.0f} s | {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.1f} GB")
+"""
+
+
+def compile_cost(workload: str, backend: str) -> str:
+    with tempfile.TemporaryDirectory() as cache:
+        return run("-c", BUILD_ONE, workload, backend, env={"CUTLASS_GEN_CACHE": cache})[1].strip()
+
+
+def main(workload: str) -> None:
+    torch.manual_seed(0)
+    ops = cg.read_workload(workload)
+    for backend in BACKENDS:
+        cg.profile(ops, backend=backend)
+    with ThreadPoolExecutor() as pool:
+        costs = [pool.submit(compile_cost, workload, backend) for backend in BACKENDS]
+        modules = dict(zip(BACKENDS, pool.map(lambda backend: cg.build(ops, backend=backend), BACKENDS), strict=True))
+
+    print(f"{describe_machine()}\n")
+    print("| Name | cuBLAS, µs | `direct`, µs | `collective`, µs | `direct` is faster by | Best `collective` |")
+    print("|---|--:|--:|--:|--:|---|")
+    medians = []
+    for op in ops:
+        samples = race(op, {backend: module[op.name] for backend, module in modules.items()}, keep_all=True)
+        medians.append(own := {name: statistics.median(times) for name, times in samples.items()})
+        times = " | ".join(with_spread(samples[name]) for name in ("cuBLAS", *BACKENDS))
+        label = modules["collective"][op.name].config.label
+        print(f"| {op.name} | {times} | **{own['collective'] / own['direct']:.2f}** | {label} |", flush=True)
+
+    print("\n| Back end | Against cuBLAS | Worst row | One kernel compiles in | Memory |\n|---|--:|--:|--:|--:|")
+    for backend, cost in zip(BACKENDS, costs, strict=True):
+        ratios = [own["cuBLAS"] / own[backend] for own in medians]
+        print(f"| `{backend}` | {statistics.geometric_mean(ratios):.3f} | {min(ratios):.3f} | {cost.result()} |")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
