@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from cutlass_gen.emitter import Entry
 from cutlass_gen.errors import DeviceError, Error, InputError, StaleWinnerWarning, not_one_of
-from cutlass_gen.ops.candidates import usable_forms
-from cutlass_gen.ops.config import check_backend
+from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.operation import DefaultName, Operation
 from cutlass_gen.ops.ranged import AnyConfig
@@ -106,9 +105,7 @@ def select(
 ) -> list[Entry]:
     if not ops and config is not None:
         raise InputError(f"config: nothing here takes one on {arch.name}")
-    check_backend(backend)
-    for op in ops:
-        usable_forms(op, arch, backend)
+    check_runnable(ops, arch, backend)
     given = _given_configs(ops, arch, backend, config)
     entries = {op.name: Entry(op, given[op.name], arch) for op in ops if op.name in given}
     open_ops = [op for op in ops if op.name not in entries]

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from cutlass_gen.errors import InputError, not_one_of
@@ -73,8 +74,17 @@ def reading(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error.strerror}") from error
     except KeyError as error:
         raise InputError(f"{where}: lacks the field {error}") from error
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(f"{where}: {error}") from error
+
+
+def read_limited(path: Path, most_bytes: int) -> bytes:
+    """Reads no further than the limit, since the path may be a pipe or a device."""
+    with path.open("rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise InputError(f"is larger than {most_bytes // 2**20} MB")
+    return data
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

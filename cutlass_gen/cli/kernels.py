@@ -20,6 +20,7 @@ from cutlass_gen.profiler.progress import log
 from cutlass_gen.profiler.results import EFFORTS
 from cutlass_gen.selection import named_operations, target_arch, winners_model
 from cutlass_gen.workload import parse_inline, read_workload
+from cutlass_gen.workload.spelling import keyword
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -48,7 +49,7 @@ def _module_options(command: Command) -> Command:
 def _read(words: Sequence[str]) -> tuple[list[Operation], str | None]:
     """The operations, and the module name that their file suggests."""
     first = words[0]
-    if first in DESCRIPTIONS:
+    if keyword(first) in DESCRIPTIONS:
         return [parse_inline(words)], None
     if not Path(first).suffix and not Path(first).exists():
         raise not_one_of("op", first, DESCRIPTIONS)

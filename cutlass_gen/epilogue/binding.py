@@ -13,6 +13,8 @@ from cutlass_gen.tensor import OPERAND_DTYPES, DType, dtype_named
 
 # The generated function's other parameters, and its one local variable.
 _TAKEN = frozenset({"out", "batch", "m", "n", "k", "workspace", "workspace_bytes", "stream", "status"})
+# They need no declaration. None stands for all of the output's axes.
+STANDARD_OPERANDS = {"bias": "n", "residual": None, "alpha": "scalar", "beta": "scalar"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def bind(
     names = sorted({node for node in walk(expression) if isinstance(node, str)} - {"acc"}, key=_alphabetical)
     if unused := [name for name in declared if name not in names]:
         raise InputError(f"operands: {unused[0]!r} is not an operand of the epilogue {unparse(expression)!r}")
-    specifications = {"bias": "n", "residual": axes, "alpha": "scalar", "beta": "scalar", **declared}
+    specifications = {name: own or axes for name, own in STANDARD_OPERANDS.items()} | dict(declared)
     for name in names:
         if name in _TAKEN or name in factors:
             raise InputError(f"epilogue: {name!r} is taken by the generated function; choose another name")

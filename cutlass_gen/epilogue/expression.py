@@ -17,7 +17,7 @@ from cutlass_gen.values import one_of
 MAX_LENGTH = 4096
 MAX_DEPTH = 100
 
-_SHORTHANDS = {"bias": "acc + bias", "bias_relu": "relu(acc + bias)", "bias_gelu": "gelu(acc + bias)"}
+SHORTHANDS = {"bias": "acc + bias", "bias_relu": "relu(acc + bias)", "bias_gelu": "gelu(acc + bias)"}
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -42,7 +42,7 @@ def parse(text: object) -> Node:
         raise InputError(f"epilogue: {text!r} holds a comment")
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(_SHORTHANDS.get(stripped, stripped), mode="eval")
+            tree = ast.parse(SHORTHANDS.get(stripped, stripped), mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"epilogue: {text!r} is not an expression: {getattr(error, 'msg', error)}") from None
     return _convert(tree.body, depth=0)

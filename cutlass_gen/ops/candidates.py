@@ -1,6 +1,6 @@
 """Lists an operation's legal configurations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from cutlass_gen.errors import InputError
 from cutlass_gen.ops import FAMILIES
@@ -26,6 +26,19 @@ def usable_forms(op: Operation, arch: Arch, backend: str | None) -> list[type[Co
         reasons = reasons or f"there are no {backend} kernels for {op.kind}"
         raise InputError(f"backend: cannot run {op.name} on {arch.name}: {reasons}. Use {' or '.join(others)}.")
     raise InputError(f"arch: cannot run {op.name} on {arch.name}: {reasons}")
+
+
+def check_runnable(ops: Iterable[Operation], arch: Arch, backend: str | None) -> None:
+    """The error lists every operation that cannot run."""
+    check_backend(backend)
+    problems = []
+    for op in ops:
+        try:
+            usable_forms(op, arch, backend)
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
 
 
 def ranked(op: Operation, arch: Arch, backend: str | None = None, reserves: bool = False) -> dict[Config, float]:

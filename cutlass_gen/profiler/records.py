@@ -22,9 +22,10 @@ from cutlass_gen.profiler.results import EFFORTS, Result, Trial
 from cutlass_gen.storage import cache_root, digest, publish, writing_to
 from cutlass_gen.target import Arch, parse_arch
 from cutlass_gen.toolchain.discovery import find_nvcc
-from cutlass_gen.values import check_format, flag, one_of, reading
+from cutlass_gen.values import check_format, flag, one_of, read_limited, reading
 
 FORMAT = 1
+MAX_EXPORT_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ def export_text(records: Iterable[Record]) -> str:
 def read_export(path: Path) -> list[Record]:
     """All of its records, or an error: nothing is imported from a file that is partly wrong."""
     with reading(str(path)):
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(read_limited(path, MAX_EXPORT_BYTES))
         check_format(fields["format"], FORMAT)
         records = []
         for number, entry in enumerate(fields["records"], start=1):

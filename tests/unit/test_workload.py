@@ -1,8 +1,17 @@
+import json
+import re
+import time
+
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import cutlass_gen as cg
+from cutlass_gen import ops
+from cutlass_gen.errors import InputError
 from cutlass_gen.workload import parse_inline
-from tests.support import FIXTURES, ROOT
+from tests.support import FIXTURES, ROOT, all_examples, run_cli
 
 EXPECTED = [
     cg.Gemm(name="ffn", m=1820, n=768, k=768, epilogue="clamp(acc * scale, 0, 6)", operands={"scale": "m:float32"}),
@@ -41,7 +50,7 @@ def test_shipped_workloads_emit(path):
         ("w.json", "[]", "ops: expected a list"),
         ("w.json", '{"ops": [3]}', "operation 1: expected an operation"),
         ("w.json", '{"format": 2, "ops": []}', "later version"),
-        ("w.yaml", "", r"\.csv, \.toml, \.json"),
+        ("w.yaml", "", r"\.csv, .*\.toml, \.json"),
     ],
 )
 def test_errors_name_the_file_the_place_and_the_field(tmp_path, name, text, message):
@@ -49,3 +58,192 @@ def test_errors_name_the_file_the_place_and_the_field(tmp_path, name, text, mess
     with pytest.raises(ValueError, match=message) as raised:
         cg.read_workload(tmp_path / name)
     assert name in str(raised.value)
+
+
+CLEAN = "op,name,m,n,k,dtype,transpose_b,epilogue\ngemm,Up,4096,3072,768,float16,false,gelu(acc + bias)\n"
+UP = cg.Gemm(name="Up", m=4096, n=3072, k=768, transpose_b=False, epilogue="gelu(acc + bias)")
+
+
+def read(folder, content, name="w.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return cg.read_workload(folder / name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *(CLEAN.replace("\n", ending) for ending in ("\r\n", "\r", ",,\n", "\n\n,,,\n")),
+        *(CLEAN.replace(",", delimiter) for delimiter in (";", "\t", " , ", "\xa0,")),
+        "sep=;\n" + CLEAN.replace(",", ";").replace("4096", "4096,0"),
+        "Größen für März, 2 Karten\n\n".encode("cp1252") + CLEAN.encode(),
+        'An "unclosed title\n# op,m,n\n' + CLEAN + "# The end\n" + CLEAN.splitlines()[0],
+        CLEAN.upper().replace("UP", "Up").replace("TRANSPOSE_B", "Transpose B"),
+        *(CLEAN.replace("4096", number) for number in ('"4,096"', "4096.0", '"4,096.00"', "4 096", "4_096")),
+        *(CLEAN.replace("float16", name) for name in ("fp16", "half", "F16", "torch.float16", "np.half")),
+    ],
+    ids=repr,
+)
+def test_a_file_as_people_write_it_equals_the_clean_one(tmp_path, content):
+    assert read(tmp_path, content) == [UP]
+
+
+def test_other_formats_take_the_same_spellings(tmp_path):
+    fields = {"OP": "Gemm", "m": 4096.0, "n": "3,072", "k": " tokens = 1..1,024", "dtype": "FP8", "lda": None}
+    fields |= {"epilogue": "ACC * Scale + Bias", "operands": {"Scale": "M:fp32", "BIAS": "n: bf16"}}
+    operands = {"Scale": "m:float32", "bias": "n:bfloat16"}
+    sizes = {"m": 4096, "n": 3072, "k": "tokens=1..1024"}
+    expected = cg.Gemm(**sizes, dtype="float8_e4m3", epilogue="acc * Scale + bias", operands=operands)
+    assert read(tmp_path, json.dumps({"ops": [fields]}).encode("utf-16"), "w.JSON") == [expected]
+    assert parse_inline(["GEMM", "M=1,024", "n=8", "k=8", "dtype=bf16"]) == cg.Gemm(m=1024, n=8, k=8, dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("op,m,n,k\ngemm,4.096,8,8", "line 2: m: 4.096 is ambiguous"),
+        ("op,m,n,k\ngemm,4.000,8,8", "line 2: m: 4.000 is ambiguous"),
+        ("op;m;n;k\ngemm;4,000;8;8", "line 2: m: 4,000 is ambiguous"),
+        ("op,m,n,k,lda\ngemm,4,096,8,8", "line 2: 4,096 is ambiguous"),
+        ("op,m,n,k,lda\ngemm,8,8,8,\ngemm,8,192,8,8,", "line 3: 8,192 is ambiguous"),
+        ("op,m,n,k\ngemm,1.2E+06,8,8", "line 2: m: expected a whole number"),
+        ("op;batch;seq_q;heads;head_dim;scale\nattention;1;8;1;8;1,250", "line 2: scale: 1,250 is ambiguous"),
+        ("gemm,8,8,8\nop,m,n,k\ngemm,8,8,8", "line 1: an operation comes before any header"),
+    ],
+)
+def test_nothing_ambiguous_is_guessed(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)
+
+
+def test_every_mistake_is_listed_at_once(tmp_path):
+    rows = ["Title", "op,name,m,n,k,dtyp,out_dtype", "gemm,a,x,8,y,,flaot16", "gemm,b,8,8,8", "", "gemm,b,8,8,8"]
+    (tmp_path / "w.csv").write_text("\n".join(rows))
+    done = run_cli("build", tmp_path / "w.csv", "-o", tmp_path / "out")
+    expected = [
+        "line 2: column: 'dtyp' .* Did you mean 'dtype'",
+        "line 3: m: ",
+        "line 3: k: ",
+        "line 3: out_dtype: .* Did you mean 'float16'",
+        "line 6: name: 'b' is given twice, first in line 4",
+    ]
+    assert done.returncode == 2 and not (tmp_path / "out").exists()
+    for line, pattern in zip(done.stderr.splitlines(), expected, strict=True):
+        assert re.search(rf"w\.csv, {pattern}", line)
+
+
+def test_every_operation_that_cannot_run_is_listed_at_once():
+    ops = [cg.Gemm(m=8, n=8, k=8, dtype=dtype, name=f"in_{dtype}") for dtype in ("bfloat16", "float16", "float8_e4m3")]
+    with pytest.raises(ValueError, match=r"^arch: cannot run in_bfloat16.*\narch: cannot run in_float8_e4m3.*$"):
+        cg.emit(ops, "sm_75")
+
+
+def test_documents_give_lines(tmp_path):
+    with pytest.raises(ValueError, match="line 7, operation 2: m: "):
+        read(tmp_path, "[[ops]]\nop = 'gemm'\nm = 1\nn = 1\nk = 1\n\n[[ops]]\nop = 'gemm'\nm = 1.5", "w.toml")
+
+
+PROFILER_HEADER = "Problem,Provider,OperationKind,Operation,Disposition,Status,"
+
+
+def test_the_gemm_problems_of_cutlass_profiler(tmp_path):
+    rows = [
+        PROFILER_HEADER + "gemm_kind,m,n,k,A,B,C,D,alpha,beta,split_k_slices,batch_count,op_class,accum,Runtime",
+        "1,CUTLASS,gemm,one,passed,success,universal,64,32,16,f16:row,f16:column,f16:row,f16:row,1,0,1,1,tensorop,f32,1",
+        "1,cuBLAS,gemm,two,passed,success,universal,64,32,16,f16:row,f16:column,f16:row,f16:row,1,0,2,1,simt,f32,2",
+        "2,CUTLASS,gemm,x,passed,success,universal,64,32,16,tf32:row,tf32:row,void:row,f32:column,2,1,1,3,tensorop,f32,1",
+    ]
+    batched = {"batch": 3, "m": 32, "n": 64, "k": 16, "dtype": "float32", "math": "tf32", "transpose_a": True}
+    plain, transposed = read(tmp_path, "\n".join(rows))
+    assert plain == cg.Gemm(m=64, n=32, k=16)
+    assert transposed.key == cg.GemmBatched(**batched, epilogue="alpha * acc + beta * residual").key
+    # The same memory gives the column-major product.
+    a, b = np.arange(3 * 64 * 16).reshape(3, 64, 16), np.arange(3 * 16 * 32).reshape(3, 16, 32)
+    np.testing.assert_array_equal(transposed.reference(a=b, b=a, alpha=1, beta=0, residual=(a @ b).mT).mT, a @ b)
+
+
+def test_the_convolutions_of_cutlass_profiler(tmp_path):
+    header = PROFILER_HEADER + "conv_kind,n,h,w,c,k,r,s,p,q,g,pad_h,pad_w,stride_h,stride_w,dilation_h,dilation_w,"
+    header += "Activation,Filter,Output,conv_mode,alpha,beta\n"
+    row = "1,CUTLASS,conv2d,one,passed,success,{},8,20,30,16,24,3,5,10,30,1,1,2,2,1,1,1,"
+    row += "f16:nhwc,f16:nhwc,f32:nhwc,cross,1,0\n"
+    sizes = {"batch": 8, "height": 20, "width": 30, "in_channels": 16, "out_channels": 24}
+    expected = cg.Conv2d(**sizes, kernel=(3, 5), padding=(1, 2), stride=(2, 1), out_dtype="float32")
+    assert read(tmp_path, header + 2 * row.format("fprop")) == [expected]
+    with pytest.raises(ValueError, match=r"line 3: conv_kind: 'dgrad' is not one of fprop\.$"):
+        read(tmp_path, header + row.format("fprop") + 2 * row.format("dgrad"))
+
+
+def test_limits_are_refused_before_any_operation_is_read(tmp_path):
+    with pytest.raises(ValueError, match=r"more than 100000 operations$"):
+        read(tmp_path, "op,m,n,k\n" + "gemm,x,8,8\n" * 100_001)
+    (tmp_path / "endless.csv").symlink_to("/dev/zero")
+    with pytest.raises(ValueError, match="larger than 64 MB"):
+        cg.read_workload(tmp_path / "endless.csv")
+
+
+def test_ten_times_the_operations_cost_about_ten_times_as_much(tmp_path):
+    def seconds(count):
+        rows = "".join(f"gemm,{index % 50 + 1},64,64\n" for index in range(count))
+        start = time.process_time()
+        header = cg.emit(read(tmp_path, "op,m,n,k\n" + rows), "sm_75").header
+        assert header.count("_workspace_size(void)") == count + 1
+        return time.process_time() - start
+
+    assert seconds(10_000) < 20 * seconds(1000)
+
+
+PIECES = [
+    "op",
+    "m",
+    "gemm",
+    "conv2d",
+    "4,096",
+    "1..",
+    "?",
+    "=",
+    ":",
+    "0",
+    "-1",
+    "1e999",
+    "(",
+    '"',
+    "\0",
+    "\n",
+    ",",
+    ";",
+]
+pieces = st.sampled_from(PIECES) | st.text(max_size=3)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.lists(pieces, max_size=3).map("".join),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(pieces, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def assert_read_or_refused(folder, content, name):
+    try:
+        operations = read(folder, content, name)
+    except InputError as error:
+        assert name in str(error)
+    else:
+        assert [ops.from_dict(op.to_dict()).key for op in operations] == [op.key for op in operations]
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["csv", "toml", "json"]), st.data())
+def test_a_damaged_file_is_read_or_refused(tmp_path_factory, suffix, data):
+    content = (FIXTURES / f"workload_1.{suffix}").read_bytes()
+    for _ in range(data.draw(st.integers(1, 3))):
+        start = data.draw(st.integers(0, len(content)))
+        patch = data.draw(pieces.map(str.encode) | st.binary(max_size=3))
+        content = content[:start] + patch + content[start + data.draw(st.integers(0, 6)) :]
+    assert_read_or_refused(tmp_path_factory.getbasetemp(), content, f"damaged.{suffix}")
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(all_examples()), st.data())
+def test_any_value_of_any_field_is_read_or_refused(tmp_path_factory, op, data):
+    field = data.draw(st.sampled_from(["op", *op.__dataclass_fields__]))
+    content = json.dumps({"ops": [op.to_dict() | {field: data.draw(values)}]})
+    assert_read_or_refused(tmp_path_factory.getbasetemp(), content, "any.json")

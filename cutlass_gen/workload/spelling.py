@@ -1,0 +1,145 @@
+"""The ways in which people and spreadsheets write names, numbers and types."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from cutlass_gen.epilogue import expression
+from cutlass_gen.epilogue.binding import STANDARD_OPERANDS
+from cutlass_gen.epilogue.functions import CALLABLE_NAMES
+from cutlass_gen.errors import InputError
+from cutlass_gen.names import function_name
+from cutlass_gen.sizes import Size, read_size
+from cutlass_gen.tensor import DTYPES
+from cutlass_gen.values import flag, one_of, whole_number
+
+Value = TypeVar("Value")
+
+_FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
+_OTHER_TYPE_NAMES = {
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16",
+    "float32": "fp32 f32 float single",
+    "int8": "i8 s8",
+    "int32": "i32 s32",
+    "float8_e4m3": "float8_e4m3fn fp8_e4m3 e4m3 fe4m3 fp8",
+}
+_TYPE_NAMES = {other: name for name, others in _OTHER_TYPE_NAMES.items() for other in others.split()}
+_EPILOGUE_WORDS = {"acc", *STANDARD_OPERANDS, *CALLABLE_NAMES, *expression.SHORTHANDS}
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([,_'\s])[0-9]{3}(\1[0-9]{3})*")
+_LARGEST = 2**63
+
+
+def keyword(text: Any) -> Any:
+    """`Head dim` is head_dim."""
+    return re.sub(r"[\s-]+", "_", text.strip()).lower() if isinstance(text, str) else text
+
+
+def assignment(field: str, word: str) -> tuple[str, str]:
+    name, equals, value = word.partition("=")
+    if not equals:
+        raise InputError(f"{field}: expected name=value, got {word!r}")
+    return name.strip(), value.strip()
+
+
+def unique(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
+    fields: dict[str, Value] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise InputError(f"{name}: given twice")
+        fields[name] = value
+    return fields
+
+
+def type_name(field: str, text: object) -> str:
+    name = re.sub(r"^(torch|numpy|np|jnp|ml_dtypes)\.", "", keyword(text)) if isinstance(text, str) else text
+    return one_of(field, _TYPE_NAMES.get(name, name) if isinstance(name, str) else name, DTYPES)
+
+
+def _whole(field: str, text: str, decimal_comma: bool) -> int | None:
+    if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text) or (
+        decimal_comma and re.fullmatch(r"[1-9][0-9]{0,2},000", text)
+    ):
+        raise InputError(f"{field}: {text} is ambiguous, since the mark may stand for thousands; write only digits")
+    if _GROUPED.fullmatch(digits := re.sub(r"\.0*$", "", text)):
+        digits = re.sub(r"[^0-9]", "", digits)
+    digits = re.sub(r",0+$", "", digits)
+    return int(digits) if re.fullmatch(r"[+-]?[0-9]{1,30}", digits) else None
+
+
+def _real(field: str, text: str) -> float:
+    if re.fullmatch(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}", text):
+        raise InputError(f"{field}: {text} is ambiguous, since the comma may stand for thousands; use a point or none")
+    if not re.fullmatch(r"[+-]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", text):
+        raise InputError(f"{field}: expected a number, got {text!r}")
+    return float(text.replace(",", "."))
+
+
+def _size(field: str, given: object, types: Collection[object], decimal_comma: bool) -> object:
+    if isinstance(given, float) and math.isfinite(given) and given.is_integer() and abs(given) < 2**53:
+        given = int(given)
+    if isinstance(given, str) and (number := _whole(field, given, decimal_comma)) is not None:
+        given = number
+    if isinstance(given, str) and Size in types:
+        return read_size(
+            field,
+            _GROUPED.sub(lambda match: re.sub(r"[^0-9]", "", match[0]), given) if ".." in given else given,
+            _LARGEST,
+        )
+    if tuple[int, int] in types and not isinstance(given, int):
+        return given.lower() if isinstance(given, str) else given
+    return whole_number(field, given, 0, _LARGEST)
+
+
+def _operands(given: object) -> object:
+    if isinstance(given, str):
+        words = re.findall(r"[^\s,;]+", re.sub(r" ?([=:]) ?", r"\1", " ".join(given.split())))
+        given = unique(assignment("operands", word) for word in words)
+    if not isinstance(given, Mapping) or not all(isinstance(own, str) for own in given.values()):
+        return given
+    parts = {
+        name.lower() if name.lower() in STANDARD_OPERANDS else name: own.partition(":") for name, own in given.items()
+    }
+    if len(parts) < len(given):
+        raise InputError("operands: a name is given twice, in different letter cases")
+    return {
+        name: keyword(axes) + (f":{type_name(f'operands: {name}', dtype)}" if colon else "")
+        for name, (axes, colon, dtype) in parts.items()
+    }
+
+
+def _epilogue(given: object, declared: object) -> object:
+    """The language's own words may have any case. Users' names are C identifiers, and keep theirs."""
+
+    def standard(word: re.Match[str]) -> str:
+        is_declared = isinstance(declared, Mapping) and word[0] in declared
+        return word[0].lower() if word[0].lower() in _EPILOGUE_WORDS and not is_declared else word[0]
+
+    text = re.sub(r"\w+", standard, given) if isinstance(given, str) and len(given) <= expression.MAX_LENGTH else given
+    expression.parse(text)
+    return text
+
+
+def value(
+    field: str, given: object, types: Collection[object], earlier: Mapping[str, Any], decimal_comma: bool
+) -> object:
+    """As a description takes it. What is wrong by itself is refused here, so that each bad field gets listed."""
+    given = given.strip() if isinstance(given, str) else given
+    if field == "name":
+        return function_name(field, given)
+    if field in ("dtype", "out_dtype"):
+        return type_name(field, given)
+    if field == "operands":
+        return _operands(given)
+    if field == "epilogue":
+        return _epilogue(given, earlier.get("operands"))
+    if int in types or Size in types:
+        return _size(field, given, types, decimal_comma)
+    if float in types:
+        return _real(field, given) if isinstance(given, str) else given
+    word = keyword(given)
+    if bool in types:
+        word = _FLAGS.get(re.sub(r"\.0$", "", str(word)), word)
+        return word if str in types else flag(field, word)
+    return word
