@@ -18,5 +18,5 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[nvcc,test,lint]"
+	$(BIN)/pip install --quiet --editable ".[nvcc,ray,test,lint]"
 	touch $@

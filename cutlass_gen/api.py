@@ -1,27 +1,25 @@
 """The public functions."""
 
-import math
-import numbers
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, overload
 
 from cutlass_gen.building import draft, operations_in
-from cutlass_gen.errors import DeviceError, InputError
+from cutlass_gen.errors import InputError
 from cutlass_gen.graph import Graph
-from cutlass_gen.ops.config import check_backend
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
-from cutlass_gen.profiler.results import EFFORTS, Result
+from cutlass_gen.profiler.executor import executor_for
+from cutlass_gen.profiler.results import Result
 from cutlass_gen.profiler.search import Search
-from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.runtime.model import Model
 from cutlass_gen.runtime.module import Module
-from cutlass_gen.selection import arch_of, select, target_arch
+from cutlass_gen.selection import select, target_arch
 from cutlass_gen.source import Source
-from cutlass_gen.values import flag, one_of, whole_number
+from cutlass_gen.toolchain.capacity import check_jobs
+from cutlass_gen.values import flag
 
 What = Operation | Sequence[Operation] | Graph
 ArchName = str | int | None
@@ -53,7 +51,15 @@ def emit(
 
 @overload
 def profile(
-    what: Operation, effort: str = ..., backend: str | None = ..., jobs: int | None = ..., budget: float | None = ...
+    what: Operation,
+    effort: str = ...,
+    backend: str | None = ...,
+    jobs: int | None = ...,
+    budget: float | None = ...,
+    *,
+    devices: Sequence[int] | None = ...,
+    ray: str | None = ...,
+    gpu: str | None = ...,
 ) -> Result: ...
 @overload
 def profile(
@@ -64,6 +70,9 @@ def profile(
     budget: float | None = ...,
     *,
     fuse: bool = ...,
+    devices: Sequence[int] | None = ...,
+    ray: str | None = ...,
+    gpu: str | None = ...,
 ) -> dict[str, Result]: ...
 def profile(
     what: What,
@@ -73,19 +82,15 @@ def profile(
     budget: float | None = None,
     *,
     fuse: bool = True,
+    devices: Sequence[int] | None = None,
+    ray: str | None = None,
+    gpu: str | None = None,
 ) -> Result | dict[str, Result]:
-    """Compiles, checks and times candidates on the current GPU, and caches the best. `budget` is in seconds."""
+    """Compiles, checks and times candidates, and caches the best. `budget` is in seconds."""
     ops = operations_in(what, fuse)
-    one_of("effort", effort, EFFORTS)
-    check_backend(backend)
-    _check_jobs(jobs)
-    if budget is not None and not (isinstance(budget, numbers.Real) and 0 <= budget < math.inf):
-        raise InputError(f"budget: expected a number of seconds, got {budget!r}")
-    try:
-        gpu = driver.current_gpu()
-    except DeviceError as error:
-        raise DeviceError(f"profiling needs a GPU, and {error}. `generate` and `build` work without one.") from None
-    results = Search(gpu, arch_of(gpu), effort, backend, jobs, budget).run(ops)
+    search = Search(effort, backend, jobs, budget)
+    with executor_for(devices, ray, gpu) as executor:
+        results = search.run(ops, executor)
     return results[ops[0].name] if isinstance(what, Operation) else results
 
 
@@ -143,7 +148,7 @@ def build(
     fuse: bool = True,
 ) -> Any:
     """A kernel, a module of them, or a graph's model. Profiles first where a GPU is present and nothing is cached."""
-    _check_jobs(jobs)
+    check_jobs(jobs)
     options: dict[str, Any] = {
         "backend": backend,
         "config": config,
@@ -153,8 +158,3 @@ def build(
     }
     module = draft(what, arch, name, fuse, partial(select, **options, tune=flag("tune", tune))).compile(jobs)
     return module[what.name] if isinstance(what, Operation | Graph) else module
-
-
-def _check_jobs(jobs: int | None) -> None:
-    if jobs is not None:
-        whole_number("jobs", jobs, 1, 4096)

@@ -1,7 +1,8 @@
 """Every error and warning that the package raises."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class Error(Exception):
@@ -29,7 +30,14 @@ class DeviceError(Error):
 
 
 class ProfileError(Error):
-    """No candidate passed its check."""
+    """Some operations got no winner. It holds the reason for each by name, and the results of the others."""
+
+    def __init__(self, failures: Mapping[str, str], results: Mapping[str, Any] | None = None) -> None:
+        super().__init__(failures, results)
+        self.failures, self.results = dict(failures), dict(results or {})
+
+    def __str__(self) -> str:
+        return "\n".join(f"{name}: {reason}" for name, reason in self.failures.items())
 
 
 class StaleWinnerWarning(UserWarning):

@@ -6,18 +6,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from cutlass_gen.emitter import Entry
-from cutlass_gen.errors import DeviceError, Error, InputError, StaleWinnerWarning, not_one_of
+from cutlass_gen.errors import Error, InputError, StaleWinnerWarning, not_one_of
 from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.operation import DefaultName, Operation
 from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.ops.reading import legal_config
 from cutlass_gen.profiler import records
+from cutlass_gen.profiler.executor import LocalExecutor
 from cutlass_gen.profiler.progress import log
 from cutlass_gen.profiler.search import Search
 from cutlass_gen.profiler.survey import is_measurable
 from cutlass_gen.runtime import driver
-from cutlass_gen.target import ARCHS, HOPPER, Arch, Gpu, parse_arch
+from cutlass_gen.target import HOPPER, Arch, Gpu, arch_of, parse_arch
 
 
 def named_operations(what: object) -> list[Operation]:
@@ -37,13 +38,6 @@ def named_operations(what: object) -> list[Operation]:
                 numbers[op.name] += 1
             ops[index] = dataclasses.replace(op, name=name)
     return ops
-
-
-def arch_of(gpu: Gpu) -> Arch:
-    if gpu.arch is None:
-        supported = ", ".join(arch.name for arch in ARCHS)
-        raise DeviceError(f"{gpu.model} is sm_{gpu.capability}, and there are kernels only for {supported}")
-    return gpu.arch
 
 
 def target_arch(arch: object) -> Arch:
@@ -113,10 +107,12 @@ def select(
     found = {op.name: records.find(op, arch, model, backend) if model else None for op in open_ops}
 
     can_measure = tune and present and present.model == model
-    unmeasured = [op for op in open_ops if can_measure and ((record := found[op.name]) is None or record.stale)]
+    unmeasured = [
+        op for op in open_ops if can_measure and ((record := found[op.name]) is None or record.is_provisional)
+    ]
     unmeasured = [op for op in unmeasured if not _only_guessed(op)]
     if present and unmeasured:
-        for result in Search(present, arch, backend=backend, jobs=jobs).run(unmeasured).values():
+        for result in Search(backend=backend, jobs=jobs).run(unmeasured, LocalExecutor([present])).values():
             entries[result.op.name] = Entry(result.op, result.config, arch, tuned=True)
 
     for op in open_ops:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,6 +42,15 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+@contextmanager
+def caching() -> Iterator[None]:
+    """A cache that is full or read-only costs the next run its time, and this one nothing."""
+    try:
+        yield
+    except Error as error:
+        warnings.warn(f"{error}; going on without caching. CUTLASS_GEN_CACHE chooses another folder", stacklevel=1)
 
 
 def publish(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cutlass_gen.errors import not_one_of
+from cutlass_gen.errors import DeviceError, not_one_of
 
 
 @dataclass(frozen=True)
@@ -61,3 +61,10 @@ class Gpu:
     @property
     def arch(self) -> Arch | None:
         return next((arch for arch in ARCHS if arch.capability == self.capability), None)
+
+
+def arch_of(gpu: Gpu) -> Arch:
+    if gpu.arch is None:
+        supported = ", ".join(arch.name for arch in ARCHS)
+        raise DeviceError(f"{gpu.model} is sm_{gpu.capability}, and there are kernels only for {supported}")
+    return gpu.arch

@@ -10,8 +10,9 @@ from torch.nn import functional
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
+from cutlass_gen.baseline.timing import OURS, measure
 from cutlass_gen.runtime.model import Model
-from profiler.benchmark import OURS, describe_machine, measure
+from profiler.benchmark import describe_machine
 
 ELEMENTS = 2**26
 # Each takes the graph's functions or PyTorch's, then the inputs that it names.

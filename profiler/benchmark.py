@@ -10,29 +10,43 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import cutlass_gen as cg
+from cutlass_gen.baseline.timing import OURS, measure, operand_sets, peers_of, with_workspace
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.intervals import FINE, intervals
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import RangedConfig, Sizes
+from cutlass_gen.report.rates import rates_of
 from cutlass_gen.runtime.kernel import Kernel
+from cutlass_gen.target import HOPPER
 from cutlass_gen.toolchain.discovery import find_nvcc
-from profiler import attention_peers, conv_peers, gemm_peers
-from profiler.gemm_peers import Arguments, Contender
+from profiler.checks import CHECKS
 
-OURS = "cutlass-gen"
-FAMILIES: dict[str, Any] = {"gemm": gemm_peers, "attention": attention_peers, "conv": conv_peers}
-ROUNDS = 15
 SIZES_IN_A_RANGE = 12
-SAMPLE_MICROSECONDS = 20_000
-LAUNCHES_IN_A_GRAPH = 32
-HOPELESS = 1.5  # A peer that is this much slower than another is not timed again.
-# Datasheet rates, in bytes and in dense 16-bit operations per microsecond.
-PEAKS = {"NVIDIA H100 80GB HBM3": (3.35e6, 989e6), "NVIDIA H200": (4.8e6, 989e6)}
+# The fields that a row shows, by their headings.
+COLUMNS = {
+    "gemm": {field: field for field in ("batch", "m", "n", "k")},
+    "attention": {
+        "batch": "batch",
+        "queries": "seq_q",
+        "keys": "seq_kv",
+        "heads": "heads",
+        "key heads": "kv_heads",
+        "width": "head_dim",
+    },
+    "conv": {
+        "batch": "batch",
+        "height": "height",
+        "width": "width",
+        "in": "in_channels",
+        "out": "out_channels",
+        "kernel": "kernel",
+        "stride": "stride",
+    },
+}
 
 
 def with_spread(samples: Sequence[float]) -> str:
@@ -59,63 +73,11 @@ class Row:
         return self.median(self.peer) / self.median(OURS)
 
     def markdown(self) -> str:
-        op, peaks = self.op, PEAKS.get(torch.cuda.get_device_name())
-        half_operations = op.flops * op.tensors[0].dtype.bytes / 2  # The rate goes with the inputs' width.
-        floor = f"{max(op.bytes_moved / peaks[0], half_operations / peaks[1]):.1f}" if peaks else ""
-        sizes = FAMILIES[op.family].sizes(op)
+        floor = f"{rates_of(torch.cuda.get_device_name(), HOPPER).floor(self.op):.1f}"
+        sizes = ", ".join(str(getattr(self.op, field, 1)) for field in COLUMNS[self.op.family].values())
         times = (with_spread(self.samples[OURS]), with_spread(self.samples[self.peer]))
         cells = (self.name, sizes, floor, *times, f"**{self.speedup:.2f}**", self.peer, self.config.label)
         return f"| {' | '.join(cells)} |"
-
-
-def operand_sets(op: Operation) -> list[Arguments]:
-    """Normal random operands that add up to three times L2."""
-
-    def fill(tensor: Any, magnitude: float) -> Any:
-        values = torch.randn(tensor.span, device="cuda").mul_(magnitude).to(getattr(torch, tensor.dtype.array_name))
-        return values.as_strided(tensor.shape, tensor.strides)
-
-    count = max(2, math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / op.bytes_moved))
-    scalars = dict.fromkeys(op.scalars, 0.75)
-    return [{t.name: fill(t, op.typical_magnitude(t)) for t in op.tensors} | scalars for _ in range(count)]
-
-
-def measure(
-    contenders: Mapping[str, Contender],
-    sets: Sequence[Arguments],
-    calls: int = LAUNCHES_IN_A_GRAPH,
-    keep_all: bool = False,
-) -> dict[str, list[float]]:
-    launches = len(sets) * math.ceil(calls / len(sets))
-    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
-    for name, graph in graphs.items():
-        with torch.cuda.graph(graph):
-            for index in range(launches):
-                contenders[name](sets[index % len(sets)])
-
-    def sample(name: str, replays: int) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graphs[name].replay()  # Keeps the card busy while the timed replays are queued.
-        start.record()
-        for _ in range(replays):
-            graphs[name].replay()
-        end.record()
-        end.synchronize()
-        return 1000 * float(start.elapsed_time(end)) / (replays * launches)
-
-    first = {name: sample(name, 1) for name in graphs}
-    replays = math.ceil(SAMPLE_MICROSECONDS / (min(first.values()) * launches))
-    fastest_peer = min(time for name, time in first.items() if name != OURS)
-    if not keep_all:
-        graphs = {
-            name: graph for name, graph in graphs.items() if name == OURS or first[name] < HOPELESS * fastest_peer
-        }
-    samples: dict[str, list[float]] = {name: [] for name in graphs}
-    order = random.Random(0)
-    for _ in range(ROUNDS):
-        for name in order.sample(list(graphs), len(graphs)):
-            samples[name].append(sample(name, replays))
-    return samples
 
 
 def unmeasured_sizes(op: Operation) -> list[Sizes]:
@@ -132,19 +94,15 @@ def unmeasured_sizes(op: Operation) -> list[Sizes]:
     return found
 
 
-def _call(kernel: Kernel) -> Contender:
-    workspace = torch.empty(kernel.workspace_size, dtype=torch.uint8, device="cuda")
-    return lambda arguments: kernel(**arguments, workspace=workspace)
-
-
 def race(op: Operation, kernels: Mapping[str, Kernel], keep_all: bool = False) -> dict[str, list[float]]:
     """Checks the kernels and their peers, then times them all."""
-    family, sets = FAMILIES[op.family], operand_sets(op)
-    contenders = {name: _call(kernel) for name, kernel in kernels.items()} | family.peers(op, sets[0])
-    for name, contender in contenders.items():
-        sets[0]["out"].fill_(math.nan)
-        family.check(op, sets[0], contender(sets[0]), is_peer=name not in kernels)
-    return measure(contenders, sets, keep_all=keep_all)
+    sets = operand_sets(op)
+    with peers_of(op, sets[0]) as peers:
+        contenders = {name: with_workspace(kernel) for name, kernel in kernels.items()} | peers
+        for name, contender in contenders.items():
+            sets[0]["out"].fill_(math.nan)
+            CHECKS[op.family](op, sets[0], contender(sets[0]), is_peer=name in peers)
+        return measure(contenders, sets, keep_all=keep_all)
 
 
 def compare(kernel: Kernel, sizes: Sizes) -> Row:
@@ -158,7 +116,7 @@ def compare(kernel: Kernel, sizes: Sizes) -> Row:
 def report(workload: Path) -> None:
     print(f"\n### {workload.name}\n")
     ops = cg.read_workload(workload)
-    sizes = FAMILIES[ops[0].family].SIZES
+    sizes = ", ".join(COLUMNS[ops[0].family])
     print(f"| Name | {sizes} | Floor, µs | Ours, µs | Peer, µs | Speed-up | Fastest peer | Winner |")
     print("|---|---|--:|--:|--:|--:|---|---|")
     rows = []

@@ -10,10 +10,11 @@ import transformers
 from torch.nn import functional
 
 import cutlass_gen as cg
+from cutlass_gen.baseline.epilogue import Contender
+from cutlass_gen.baseline.timing import OURS, measure
 from cutlass_gen.runtime.model import Model
 from examples import bert
-from profiler.benchmark import OURS, describe_machine, measure, with_spread
-from profiler.gemm_peers import Contender
+from profiler.benchmark import describe_machine, with_spread
 
 SHAPES = ((1, 128), (8, 384), (32, 512))
 CALLS_IN_A_GRAPH = 4

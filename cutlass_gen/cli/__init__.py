@@ -1,6 +1,7 @@
 """The command line. Results go to standard output, progress and errors to standard error."""
 
 import logging
+import signal
 import sys
 import warnings
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import click
 
 import cutlass_gen
-from cutlass_gen.cli import cache, doctor, kernels
+from cutlass_gen.cli import cache, doctor, kernels, profile
 from cutlass_gen.errors import Error, InputError
 from cutlass_gen.profiler.progress import log
 
@@ -26,6 +27,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         log.addHandler(_HANDLER)
         log.setLevel(logging.INFO)
+        # A scheduler's SIGTERM then stops the children and keeps the measurements, as Ctrl-C does.
+        earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, earlier))
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: log.warning("Warning: %s", message)
@@ -46,5 +50,5 @@ def main() -> None:
     """
 
 
-for command in (kernels.generate, kernels.profile, kernels.build, kernels.candidates, cache.cache, doctor.doctor):
+for command in (kernels.generate, profile.profile, kernels.build, kernels.candidates, cache.cache, doctor.doctor):
     main.add_command(command)

@@ -8,8 +8,8 @@ import click
 from cutlass_gen.cli.tables import print_table
 from cutlass_gen.errors import DeviceError, Error
 from cutlass_gen.runtime import driver
-from cutlass_gen.selection import arch_of
 from cutlass_gen.storage import cache_root, writing_to
+from cutlass_gen.target import arch_of
 from cutlass_gen.toolchain import capacity
 from cutlass_gen.toolchain.discovery import cutlass_include, find_host_compiler, find_nvcc
 

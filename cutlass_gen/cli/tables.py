@@ -1,7 +1,7 @@
 """Prints tables. Cells are plain text, never markup."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import click
 from rich import box
@@ -11,8 +11,10 @@ from rich.text import Text
 
 from cutlass_gen.ops.ranged import RangedConfig
 from cutlass_gen.profiler.results import Result
+from cutlass_gen.report.baselines import Baseline
 
 _SPEED = ("microseconds", "TFLOP/s")
+_COMPARED = ("baseline", "speed-up")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()) -> None:
@@ -29,8 +31,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numer
 
 def _print_by_size(result: Result, intervals: RangedConfig) -> None:
     """Each interval's winner, at the last sizes where it was measured."""
-    shipped = {trial.sizes: trial for trial in reversed(result.trials)}
-    rows = []
+    shipped, rows = result.shipped, []
     for upper, config in intervals:
         trial = shipped.get(sizes := result.op.typical_sizes(upper))
         time = trial.microseconds if trial and trial.config == config else None
@@ -41,19 +42,27 @@ def _print_by_size(result: Result, intervals: RangedConfig) -> None:
     print_table((f"{result.op.name}: {names} up to", "winner", *_SPEED), rows, _SPEED)
 
 
-def print_results(results: Collection[Result], show_cached: bool = True) -> None:
+def print_results(
+    results: Collection[Result], show_cached: bool = True, baselines: Mapping[str, Baseline] | None = None
+) -> None:
     def search(result: Result) -> str:
         timed = sum(trial.error is None for trial in result.trials)
         notes = {f"{timed} timed": True, "cut short": not result.complete, "cached": result.cached and show_cached}
         return ", ".join(note for note, applies in notes.items() if applies)
 
-    rows = [(r.op.name, r.config.label, f"{r.microseconds:.1f}", f"{r.tflops:.1f}", search(r)) for r in results]
-    print_table(("operation", "winner", *_SPEED, "search"), rows, _SPEED)
+    def row(result: Result) -> tuple[str, ...]:
+        baseline, compared = baselines.get(result.op.name) if baselines else None, ("", "", "none")
+        if baseline:
+            result = dataclasses.replace(result, microseconds=baseline.winner_microseconds)
+            compared = (f"{baseline.microseconds:.1f}", f"{baseline.speedup:.2f}", baseline.peer)
+        speed = (f"{result.microseconds:.1f}", f"{result.tflops:.1f}", *(compared if baselines is not None else ()))
+        return result.op.name, result.config.label, *speed, search(result)
+
+    headings = (*_SPEED, *((*_COMPARED, "against") if baselines is not None else ()))
+    print_table(("operation", "winner", *headings, "search"), map(row, results), (*_SPEED, *_COMPARED))
     for result in results:
         if isinstance(result.config, RangedConfig) and result.trials:
             _print_by_size(result, result.config)
-        dropped = [trial for trial in result.trials if trial.error]
-        examples = {trial.error: trial.config.label for trial in reversed(dropped)}
-        for reason, count in Counter(trial.error for trial in dropped).items():
-            others = f" and {count - 1} more" if count > 1 else ""
-            click.echo(f"{result.op.name}: dropped {examples[reason]}{others}: {reason}")
+        for reason, configs in result.dropped.items():
+            others = f" and {len(configs) - 1} more" if len(configs) > 1 else ""
+            click.echo(f"{result.op.name}: dropped {configs[0].label}{others}: {reason}")

@@ -78,7 +78,7 @@ class Choices:
             if is_legal and workspace_up_to(self.op, upper, config, self.arch) is not None:
                 yield config
 
-    def choose(self, upper: Sizes, times: Mapping[Config, float], tolerance: float) -> Config:
+    def best(self, times: Mapping[Config, float], tolerance: float) -> Config:
         """The fastest, except that a new kernel must win by `tolerance`, and a new interval by half as much."""
         kernels = {config.compiled_fields for _, config in self.pairs}
         previous = self.pairs[-1][1] if self.pairs else None
@@ -87,13 +87,13 @@ class Choices:
             novelty = 0 if config == previous else 0.5 if config.compiled_fields in kernels else 1
             return times[config] * math.pow(tolerance, novelty)
 
-        self.pairs.append((upper, min(times, key=cost)))
-        return self.pairs[-1][1]
+        return min(times, key=cost)
 
     def guess(self, upper: Sizes) -> None:
         fixed = self.op.typical_up_to(upper)
         earlier = {config: config.estimate(fixed, self.arch) for config in self.usable_in(upper)}
-        self.choose(upper, estimates_within(self.op, upper, self.arch, self.backend) | earlier, _GUESS_TOLERANCE)
+        estimates = estimates_within(self.op, upper, self.arch, self.backend) | earlier
+        self.pairs.append((upper, self.best(estimates, _GUESS_TOLERANCE)))
 
     def finish(self) -> RangedConfig:
         """Joins neighbours that agree, and adds a kernel for the sizes that none of the chosen takes."""

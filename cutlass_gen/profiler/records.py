@@ -61,11 +61,20 @@ class Record:
         """An interrupted search ranks with "first": it promises a correct kernel and no more."""
         return EFFORTS.index(self.result.effort) if self.result.complete else 0
 
+    @property
+    def is_provisional(self) -> bool:
+        """Whether a build measures again where it can."""
+        return self.stale or self.result.interrupted
+
     def covers(self, backend: str | None) -> bool:
         return backend in (None, self.backend, self.result.config.backend)
 
     def answers(self, effort: str) -> bool:
         return self.width >= EFFORTS.index(effort) and not self.stale
+
+    def can_resume(self, effort: str, backend: str | None) -> bool:
+        """Whether its trials are the beginning of this search."""
+        return self.result.interrupted and not self.stale and (self.result.effort, self.backend) == (effort, backend)
 
     def replaces(self, old: "Record") -> bool:
         if self.stale != old.stale:
@@ -73,7 +82,9 @@ class Record:
             fresh, stale = (old, self) if self.stale else (self, old)
             return (fresh.width >= min(stale.width, 1)) == (fresh is self)
         if self.width == old.width == 0:
-            return len(self.result.trials) > len(old.result.trials)
+            # Among equals, one that ended by itself replaces one that was interrupted.
+            own, other = ((len(each.result.trials), not each.result.interrupted) for each in (self, old))
+            return own > other
         return self.width >= old.width
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,6 +97,7 @@ class Record:
             "backend": self.backend,
             "effort": result.effort,
             "complete": result.complete,
+            **({"interrupted": True} if result.interrupted else {}),
             "templates": self.templates,
             "compiler": self.compiler,
             "config": result.config,
@@ -117,6 +129,7 @@ class Record:
             trials,
             effort,
             complete,
+            flag("interrupted", fields.get("interrupted", False)),
             cached=True,
         )
         backend = None if fields["backend"] is None else one_of("backend", fields["backend"], BACKENDS)

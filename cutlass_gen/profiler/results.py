@@ -31,12 +31,31 @@ class Result:
     trials: tuple[Trial, ...]
     effort: str
     complete: bool  # False if a budget or a lack of memory cut the search short.
+    interrupted: bool = False  # Then it is incomplete too, and the next search goes on from its trials.
     cached: bool = False
 
     @property
+    def measured_op(self) -> Operation:
+        """At the sizes that `microseconds` is for. Only where there are trials."""
+        return self.op.at(self.trials[-1].sizes)
+
+    @property
+    def shipped(self) -> dict[Sizes, Trial]:
+        """The winner's trial at each of the sizes that were measured."""
+        firsts: dict[Sizes, Trial] = {}
+        for trial in self.trials:
+            firsts.setdefault(trial.sizes, trial)
+        return firsts
+
+    @property
+    def dropped(self) -> dict[str, list[Config]]:
+        """The candidates that failed, by the reason."""
+        reasons: dict[str, list[Config]] = {}
+        for trial in self.trials:
+            if trial.error:
+                reasons.setdefault(trial.error, []).append(trial.config)
+        return reasons
+
+    @property
     def tflops(self) -> float:
-        return (
-            self.op.at(self.trials[-1].sizes).flops / self.microseconds / 1e6
-            if self.microseconds and self.trials
-            else 0.0
-        )
+        return self.measured_op.flops / self.microseconds / 1e6 if self.microseconds and self.trials else 0.0

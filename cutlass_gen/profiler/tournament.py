@@ -1,10 +1,11 @@
 """Narrows one operation's candidates down to a winner."""
 
 import statistics
+import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from cutlass_gen.errors import CompileError, CompilerKilledError, ProfileError
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.bench import Binary, Launch
+from cutlass_gen.profiler.channel import CandidateError
 from cutlass_gen.profiler.progress import Advance
 from cutlass_gen.profiler.results import Result, Trial
 from cutlass_gen.profiler.shortlist import Contender
-from cutlass_gen.profiler.supervisor import CandidateError, Supervisor
+from cutlass_gen.profiler.supervisor import Supervisor
 from cutlass_gen.target import Arch
 
 
@@ -50,8 +52,19 @@ class Compiling:
 
 
 class Tournament:
-    def __init__(self, op: Operation, arch: Arch, effort: str, worker: Supervisor, deadline: float | None) -> None:
-        self._op, self._arch, self._effort, self._worker, self._deadline = op, arch, effort, worker, deadline
+    """All workers screen. Only the first holds the heats, since two cards of one model differ a little."""
+
+    def __init__(
+        self,
+        op: Operation,
+        arch: Arch,
+        effort: str,
+        workers: Sequence[Supervisor],
+        deadline: float | None,
+        screened: Iterable[Trial] = (),
+    ) -> None:
+        self._op, self._arch, self._effort, self._workers, self._deadline = op, arch, effort, workers, deadline
+        self._screened = {trial.config: trial.microseconds for trial in screened}  # By an earlier search.
         self._binaries: dict[object, Binary] = {}
         self._groups: dict[Config, Sequence[Config]] = {}
         self._passed: dict[Config, Launch] = {}
@@ -75,18 +88,27 @@ class Tournament:
 
     def screen(self, entrants: Sequence[Compiling], advance: Advance) -> None:
         """Times each contender as soon as its compile ends."""
-        waiting = list(entrants)
-        while waiting and not self._out_of_time():
-            ready = next((entrant for entrant in waiting if entrant.library.done()), None)
-            if ready is None:
-                advance(f"{self._op.name}: compiling", 0)
-                wait([entrant.library for entrant in waiting], self._seconds_left(), FIRST_COMPLETED)
-                continue
-            waiting.remove(ready)
-            self._screen(ready)
-            advance(f"{self._op.name}: timing", 1)
+        waiting, lock = list(entrants), threading.Lock()
 
-    def _screen(self, entrant: Compiling) -> None:
+        def next_ready() -> Compiling | None:
+            with lock:
+                while waiting and not self._out_of_time():
+                    if ready := next((entrant for entrant in waiting if entrant.library.done()), None):
+                        waiting.remove(ready)
+                        return ready
+                    advance(f"{self._op.name}: compiling", 0)
+                    wait([entrant.library for entrant in waiting], self._seconds_left(), FIRST_COMPLETED)
+            return None
+
+        def serve(worker: Supervisor) -> None:
+            while ready := next_ready():
+                self._screen(ready, worker)
+                advance(f"{self._op.name}: timing", 1)
+
+        with ThreadPoolExecutor(len(self._workers)) as pool:
+            list(pool.map(serve, self._workers))
+
+    def _screen(self, entrant: Compiling, worker: Supervisor) -> None:
         first = entrant.contender.best_guess
         try:
             self._binaries[first.compiled_fields] = Binary(str(entrant.library.result()), entrant.scope)
@@ -99,7 +121,10 @@ class Tournament:
             for config in group if self._effort == "max" else group[:1]:
                 if (self._effort == "first" and self._times) or self._out_of_time():
                     return
-                self._race([config], _SCREENING)
+                if microseconds := self._screened.get(config):
+                    self._times[config] = microseconds
+                else:
+                    self._race([config], _SCREENING, worker)
 
     def _run(self, course: Sequence[tuple[Heat, int]], seeded: Sequence[Config] = ()) -> dict[Config, float]:
         """The times of the last heat. The fastest `seeded` candidates enter every heat, unless clearly slower."""
@@ -118,7 +143,7 @@ class Tournament:
 
     def _failure(self) -> ProfileError:
         reasons = "".join(f"\n  {count} x {reason}" for reason, count in Counter(self._errors.values()).most_common(5))
-        return ProfileError(f"{self._op.name}: every candidate failed:{reasons}")
+        return ProfileError({self._op.name: f"every candidate failed:{reasons}"})
 
     def decide(self, gpu: str) -> Result:
         # The time that won is flattered by luck, so the one reported is taken afresh.
@@ -131,6 +156,12 @@ class Tournament:
                 )
         raise self._failure()
 
+    def so_far(self, gpu: str) -> Result:
+        """After an interruption, and with a winner."""
+        trials = tuple(Trial(config, self._times[config]) for config in self._fastest(self._times))
+        best = trials[0].config
+        return Result(self._op, gpu, best, self._times[best], trials, self._effort, complete=False, interrupted=True)
+
     def finalists(self, seeded: Sequence[Config]) -> dict[Config, float]:
         """Times from a short course, for a caller that makes the choice itself."""
         if times := self._run(_SHORT_COURSE, seeded) or dict(self._times):
@@ -140,7 +171,7 @@ class Tournament:
     def time_afresh(self, config: Config) -> float:
         if fresh := self._race([config], _SEMIFINAL):
             return fresh[config]
-        raise ProfileError(f"{self._op.name}: {config.label} passed once, then {self._errors[config]}")
+        raise ProfileError({self._op.name: f"{config.label} passed once, then {self._errors[config]}"})
 
     @property
     def dropped(self) -> list[Trial]:
@@ -156,12 +187,12 @@ class Tournament:
         self._passed.pop(config, None)
         self._times.pop(config, None)
 
-    def _passes(self, config: Config) -> bool:
+    def _passes(self, config: Config, worker: Supervisor) -> bool:
         if config not in self._passed and config not in self._errors:
             workspace_size = config.plan(self._op, self._arch).workspace_size
             launch = Launch(self._binaries[config.compiled_fields], tuple(config.schedule.values()), workspace_size)
             try:
-                problem = self._worker.check(launch)
+                problem = worker.check(launch)
             except CandidateError as error:
                 problem = str(error)
             if problem:
@@ -170,13 +201,14 @@ class Tournament:
                 self._passed[config] = launch
         return config in self._passed
 
-    def _race(self, configs: Sequence[Config], heat: Heat) -> dict[Config, float]:
+    def _race(self, configs: Sequence[Config], heat: Heat, worker: Supervisor | None = None) -> dict[Config, float]:
         """Median times of those that pass their check, taken interleaved."""
-        runners = [config for config in dict.fromkeys(configs) if self._passes(config)]
+        worker = worker or self._workers[0]
+        runners = [config for config in dict.fromkeys(configs) if self._passes(config, worker)]
         if not runners:
             return {}
         try:
-            samples = self._worker.time([self._passed[config] for config in runners], heat.rounds, heat.sample)
+            samples = worker.time([self._passed[config] for config in runners], heat.rounds, heat.sample)
         except CandidateError as error:
             if len(runners) == 1:
                 self._drop(runners[0], str(error))

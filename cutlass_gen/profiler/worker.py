@@ -33,6 +33,8 @@ def serve(device: int, runtime: str) -> None:
             reply: dict[str, object] = {"result": None}
             try:
                 match json.loads(line):
+                    case {"describe": _}:
+                        reply["result"] = vars(driver.current_gpu())
                     case {"prepare": fields, "checker": checker}:
                         bench = None  # Frees the previous operation's memory first.
                         bench = Bench(ops.from_dict(fields), Binary(**checker), stream, l2_bytes)

@@ -49,8 +49,15 @@ def current_device() -> int:
     return int(_call("cuCtxGetDevice")) if int(_call("cuCtxGetCurrent")) else 0
 
 
+def device_count() -> int:
+    return int(_call("cuDeviceGetCount"))
+
+
 def current_gpu() -> Gpu:
-    ordinal = current_device()
+    return gpu_at(current_device())
+
+
+def gpu_at(ordinal: int) -> Gpu:
     device = _call("cuDeviceGet", ordinal)
 
     def attribute(name: str) -> int:

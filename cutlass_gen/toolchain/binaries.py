@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from cutlass_gen.storage import cache_root, digest, publish, writing_to
+from cutlass_gen.storage import cache_root, caching, digest, writing_to
 
 _CHECKSUM_BYTES = len(digest())
 
@@ -29,20 +29,26 @@ def read(key: str) -> bytes | None:
     return binary if checksum == digest(binary).encode() else None
 
 
-def store(keys: Sequence[str], binary: bytes) -> None:
-    """Sources that were compiled together share one file under several keys."""
+def store(keys: Sequence[str], binary: bytes) -> bool:
+    """Whether the cache could take it. Sources that were compiled together share one file under several keys."""
     first, *others = map(path_of, keys)
     own = folder() / f".{uuid.uuid4().hex}.draft"
-    publish(folder(), {own.name: binary + digest(binary).encode()})
-    with writing_to(folder()):
-        for path in others:
-            alias = own.with_suffix(".link")
-            try:
-                os.link(own, alias)
-            except OSError:
-                shutil.copyfile(own, alias)
-            alias.replace(path)
-        own.replace(first)
+    alias = own.with_suffix(".link")
+    with caching(), writing_to(folder()):
+        try:
+            own.write_bytes(binary + digest(binary).encode())
+            for path in others:
+                try:
+                    os.link(own, alias)
+                except OSError:
+                    shutil.copyfile(own, alias)
+                alias.replace(path)
+            own.replace(first)
+            return True
+        finally:
+            own.unlink(missing_ok=True)
+            alias.unlink(missing_ok=True)
+    return False
 
 
 def usage() -> tuple[int, int]:

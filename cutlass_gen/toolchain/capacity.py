@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from cutlass_gen.values import whole_number
+
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -42,6 +44,11 @@ def usable_memory() -> int:
     limits = (*_limits("memory.max"), *_limits("memory.limit_in_bytes"))
     own = psutil.Process().memory_info().rss
     return int(min([psutil.virtual_memory().available, *(limit - own for (limit,) in limits)]))
+
+
+def check_jobs(requested: object) -> None:
+    if requested is not None:
+        whole_number("jobs", requested, 1, 4096)
 
 
 def parallel_jobs(requested: int | None, memory_each: int) -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from cutlass_gen.errors import CompileError, CompilerKilledError
-from cutlass_gen.storage import digest
+from cutlass_gen.storage import digest, writing_to
 from cutlass_gen.target import Arch
 from cutlass_gen.toolchain import binaries
 from cutlass_gen.toolchain.capacity import MemoryBudget, parallel_jobs
@@ -43,13 +43,17 @@ class Compiler:
     def __init__(self, toolchain: Toolchain, arch: Arch, jobs: int | None = None) -> None:
         self._toolchain = toolchain
         self._flags = [*compile_flags(arch), *_HIDE_SYMBOLS]
-        self._jobs = parallel_jobs(jobs, _SMALL_COMPILE)
+        self._jobs = self._job_count(jobs)
         self._memory = MemoryBudget()
         self._pool = ThreadPoolExecutor(self._jobs)
         self._probes: dict[str, Future[Path]] = {}
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[str]] = set()
         self._stopped = False
+        self._uncached = contextlib.ExitStack()
+
+    def _job_count(self, requested: int | None) -> int:
+        return parallel_jobs(requested, _SMALL_COMPILE)
 
     def __enter__(self) -> Self:
         return self
@@ -61,19 +65,26 @@ class Compiler:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         self._pool.shutdown(cancel_futures=True)
+        for future in self._probes.values():
+            if not future.done():
+                future.set_exception(cancelled())
+        self._uncached.close()
 
     def probes(self, units: Sequence[Unit]) -> list[Future[Path]]:
         """Starts compiling, in order, those that are not cached. Each future gives a library that holds its unit."""
-        missing = []
-        for unit in units:
-            if unit.code not in self._probes:
-                future = self._probes[unit.code] = Future()
-                if binaries.read(key := self._key(unit.code, *_PROBE_FLAGS)) is None:
-                    missing.append(unit)
-                else:
-                    future.set_result(binaries.path_of(key))
-        for bundle in self._bundles(missing):
-            self._pool.submit(self._compile_probes, bundle)
+        with self._lock:
+            if self._stopped:
+                raise cancelled()
+            missing = []
+            for unit in units:
+                if unit.code not in self._probes:
+                    future = self._probes[unit.code] = Future()
+                    if binaries.read(key := self._key(unit.code, *_PROBE_FLAGS)) is None:
+                        missing.append(unit)
+                    else:
+                        future.set_result(binaries.path_of(key))
+            for bundle in self._bundles(missing):
+                self._pool.submit(self._compile_probes, bundle)
         return [self._probes[unit.code] for unit in units]
 
     def library(self, name: str, units: Sequence[Unit]) -> bytes:
@@ -81,7 +92,7 @@ class Compiler:
         flags = (*_LIBRARY_FLAGS, "-Xlinker", f"-soname={name}")
         key = self._key(*(unit.code for unit in units), *flags)
         if (binary := binaries.read(key)) is None:
-            objects = self._pool.map(lambda bundle: self._compile(bundle, "-c"), self._bundles(units))
+            objects = self._pool.map(lambda bundle: self.compile(bundle, "-c"), self._bundles(units))
             folders = (f"-L{folder}" for folder in self._toolchain.nvcc.library_folders)
             binary = self._run_nvcc({f"{index}.o": data for index, data in enumerate(objects)}, *flags, *folders)
             binaries.store([key], binary)
@@ -108,7 +119,10 @@ class Compiler:
     def _compile_probes(self, bundle: Sequence[Unit]) -> None:
         keys = [self._key(unit.code, *_PROBE_FLAGS) for unit in bundle]
         try:
-            binaries.store(keys, self._compile(bundle, *_PROBE_FLAGS))
+            binary = self.compile(bundle, *_PROBE_FLAGS)
+            paths = (
+                list(map(binaries.path_of, keys)) if binaries.store(keys, binary) else [self._keep(binary)] * len(keys)
+            )
         except Exception as error:
             if len(bundle) == 1:
                 self._probes[bundle[0].code].set_exception(error)
@@ -116,10 +130,17 @@ class Compiler:
                 for unit in bundle:  # Alone, each fails or succeeds on its own merits.
                     self._compile_probes([unit])
         else:
-            for unit, key in zip(bundle, keys, strict=True):
-                self._probes[unit.code].set_result(binaries.path_of(key))
+            for unit, path in zip(bundle, paths, strict=True):
+                self._probes[unit.code].set_result(path)
 
-    def _compile(self, bundle: Sequence[Unit], *flags: str) -> bytes:
+    def _keep(self, binary: bytes) -> Path:
+        """For as long as this compiler lives, where the cache cannot."""
+        path = Path(self._uncached.enter_context(scratch_folder()), "probe.so")
+        with writing_to(path.parent):
+            path.write_bytes(binary)
+        return path
+
+    def compile(self, bundle: Sequence[Unit], *flags: str) -> bytes:
         code = "\n".join(unit.code for unit in bundle)
         with self._memory.reserve(max(unit.memory for unit in bundle)):
             # nvcc derives internal symbols from the file's name, and objects that are linked must not share them.
@@ -131,7 +152,7 @@ class Compiler:
                 Path(scratch, name).write_bytes(data)
             with self._lock:
                 if self._stopped:
-                    raise CompilerKilledError("the compile was cancelled")
+                    raise cancelled()
                 process = subprocess.Popen(
                     [self._toolchain.nvcc.path, *self._flags, *flags, *inputs, "-o", "output"],
                     cwd=scratch,
@@ -160,6 +181,10 @@ def scratch_folder() -> Iterator[str]:
             yield scratch
     except OSError as error:
         raise CompilerKilledError(f"the compiler could not run in TMPDIR: {error.strerror or error}") from error
+
+
+def cancelled() -> CompileError:
+    return CompilerKilledError("the compile was cancelled")
 
 
 def failure(compiler: str, status: int, messages: str) -> CompileError:

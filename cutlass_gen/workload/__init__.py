@@ -41,7 +41,7 @@ def read_workload(path: str | os.PathLike[str]) -> list[Operation]:
     """The operations in a file. The error for a bad file lists every mistake, one a line."""
     with reading(str(path)):
         entries = _entries(Path(path))
-    operations, problems, places = [], [], dict[str, str]()
+    operations, problems, places = [], list[str](), dict[str, str]()
     for entry in entries:
         op, own = entry.read()
         if op and not isinstance(op.name, DefaultName):

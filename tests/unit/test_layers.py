@@ -16,11 +16,11 @@ LAYERS = (
     {"epilogue"},
     {"ops"},
     {"emitter", "toolchain", "runtime", "workload"},
-    {"profiler", "source"},
+    {"profiler", "source", "baseline"},
     {"selection", "graph"},
     {"building"},
     {"api"},
-    {"__init__", "torch"},
+    {"__init__", "torch", "report"},
     {"cli"},
     {"__main__"},
 )
@@ -42,6 +42,8 @@ def test_imports_point_down():
     assert {(part, used) for part, used in edges if used != part and HEIGHTS[used] >= HEIGHTS[part]} == set()
 
 
-@pytest.mark.parametrize(("library", "importer"), [("jinja2", "emitter"), ("cuda", "runtime"), ("click", "cli")])
+@pytest.mark.parametrize(
+    ("library", "importer"), [("jinja2", "emitter"), ("cuda", "runtime"), ("click", "cli"), ("ray", "profiler")]
+)
 def test_one_importer(library, importer):
     assert {part for part, name in imports() if name[0] == library} == {importer}

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import signal
+import threading
 import types
 import zlib
 from concurrent.futures import Future
@@ -12,44 +14,69 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen.cli.tables import print_results
 from cutlass_gen.profiler import records, search
-from cutlass_gen.target import HOPPER, Gpu
+from cutlass_gen.profiler.channel import CandidateError
+from cutlass_gen.target import Gpu
 
 GPU = Gpu(0, "Test card", 90, 0)
 OP = cg.Gemm(m="tokens=1..700", n=1024, k="depth=1..64", name="layer")
 
 
 class Machine(contextlib.nullcontext):
-    """Each binary has its own speed at each size."""
+    """An executor that is its own compiler and worker. Each binary has its own speed at each size."""
 
-    def __init__(self, *arguments):
+    gpu = GPU
+
+    def __init__(self, patience=None):
         super().__init__(self)
+        self.patience, self.prepared, self.killed = patience, [], threading.Event()
+
+    def compiler(self, arch, jobs):
+        return self
+
+    def workers(self):
+        return [lambda: self]
 
     def probes(self, units):
         future = Future()
         future.set_result("library")
         return [future] * len(units)
 
-    def turn_to(self, op, checker, expected_microseconds):
-        self.op = op
+    def ask(self, request, seconds):
+        if "prepare" in request:
+            if len(self.prepared) == self.patience:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                self.killed.wait()
+                raise CandidateError("killed")
+            self.prepared.append((request["prepare"]["m"], request["prepare"]["k"]))
+        speeds = (
+            zlib.crc32(f"{each['binary']['scope']}{self.prepared[-1][0]}".encode()) for each in request.get("time", ())
+        )
+        return [[10 + speed % 50 / 10] * request["options"]["rounds"] for speed in speeds] or None
 
-    def check(self, launch):
-        return None
+    def kill(self):
+        self.killed.set()
 
-    def time(self, launches, rounds, sample):
-        return [[10 + zlib.crc32(f"{each.binary.scope}{self.op.m}".encode()) % 50 / 10] * rounds for each in launches]
+    close = kill
 
 
 @pytest.fixture(autouse=True)
-def machine(monkeypatch, empty_cache):
-    nvcc = types.SimpleNamespace(shared_runtime="", version="13.0.0")
-    monkeypatch.setattr(search, "Supervisor", Machine)
-    monkeypatch.setattr(search, "Compiler", Machine)
-    monkeypatch.setattr(search, "find_toolchain", lambda: types.SimpleNamespace(nvcc=nvcc))
-    monkeypatch.setattr(records, "find_nvcc", lambda: nvcc)
+def no_nvcc(monkeypatch, empty_cache):
+    monkeypatch.setattr(records, "find_nvcc", lambda: types.SimpleNamespace(version="13.0.0"))
 
 
-def profile(op, **options):
-    return search.Search(GPU, HOPPER, **options).run([op])[op.name]
+def profile(op, machine=None, **options):
+    return search.Search(**options).run([op], machine or Machine())[op.name]
+
+
+def test_an_interrupted_range_goes_on_from_the_interval_that_it_was_in():
+    op, first, second = dataclasses.replace(OP, k=64), Machine(patience=5), Machine()
+    with pytest.raises(KeyboardInterrupt):
+        profile(op, first)
+    (kept,) = records.all_records()
+    assert kept.result.interrupted and kept.legal and len(kept.result.shipped) == 5
+    result = profile(op, second)
+    assert result.complete and result.trials[: len(kept.result.trials)] == kept.result.trials
+    assert [(m,) for m, _ in first.prepared + second.prepared] == list(result.shipped)
 
 
 def test_each_interval_ships_one_of_its_fastest_and_the_winners_travel(tmp_path, capsys):

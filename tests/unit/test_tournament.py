@@ -1,6 +1,7 @@
 """The tournament and its supervisor, over real worker processes that follow a script."""
 
 from concurrent.futures import Future
+from functools import partial
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import cutlass_gen as cg
 from cutlass_gen.errors import CompileError, CompilerKilledError
 from cutlass_gen.profiler import supervisor
 from cutlass_gen.profiler.bench import Binary
+from cutlass_gen.profiler.channel import WorkerProcess
 from cutlass_gen.profiler.shortlist import Contender
 from cutlass_gen.profiler.tournament import Compiling, Tournament
 from cutlass_gen.target import HOPPER
@@ -19,7 +21,6 @@ CONFIGS = list({config.compiled_fields: config for config in cg.candidates(OP, H
 
 @pytest.fixture(autouse=True)
 def scripted_worker(monkeypatch):
-    monkeypatch.setattr(supervisor, "WORKER_MODULE", "tests.unit.scripted_worker")
     monkeypatch.setattr(supervisor, "PATIENCE_SECONDS", 2.0)
     before = set(psutil.Process().children())
     yield
@@ -32,9 +33,9 @@ def hold(*scripts, effort="default", deadline=None):
         library = Future()
         (library.set_exception if isinstance(script, Exception) else library.set_result)(script)
         entrants.append(Compiling(Contender(((config,),)), "scope", library))
-    with supervisor.Supervisor(0, "") as worker:
+    with supervisor.Supervisor(partial(WorkerProcess, "tests.unit.scripted_worker", 0, "")) as worker:
         worker.turn_to(OP, Binary("", ""), 1.0)
-        tournament = Tournament(OP, HOPPER, effort, worker, deadline)
+        tournament = Tournament(OP, HOPPER, effort, [worker], deadline)
         tournament.screen(entrants, lambda activity, steps: None)
         return tournament.decide("Test card")
 

@@ -108,6 +108,10 @@ class Product(Operation):
             return Tensor(operand.name, operand.dtype, shape, self.matrices[2].strides[-len(shape) :])
         return Tensor.packed(operand.name, operand.dtype, shape)
 
+    def broadcast_shape(self, operand: Operand) -> list[Size]:
+        """With as many axes as the output."""
+        return [size if axis in operand.axes else 1 for axis in self.axes for size in self._axis_shapes[axis]]
+
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         a, b, out = self.matrices
@@ -151,7 +155,8 @@ class Product(Operation):
         exact = np.int64 if self.fused.is_integer else np.float64
         values = {"acc": sums.astype(exact)} | {name: np.asarray(arguments[name], exact) for name in self.scalars}
         for operand in self.fused.operands:
-            shape = [size if axis in operand.axes else 1 for axis in self.axes for size in self._axis_shapes[axis]]
-            values[operand.name] = np.asarray(arguments[operand.name]).astype(exact).reshape(shape)
+            values[operand.name] = (
+                np.asarray(arguments[operand.name]).astype(exact).reshape(self.broadcast_shape(operand))
+            )
         with np.errstate(all="ignore"):
             return np.broadcast_to(evaluate(self.fused.expression, values), self.out.shape)

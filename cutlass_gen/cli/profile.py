@@ -1,0 +1,88 @@
+"""The command that tunes and explains."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cutlass_gen.cli import options
+from cutlass_gen.cli.tables import print_results
+from cutlass_gen.errors import Error, ProfileError
+from cutlass_gen.profiler.executor import executor_for
+from cutlass_gen.profiler.progress import log
+from cutlass_gen.profiler.results import EFFORTS, Result
+from cutlass_gen.profiler.search import Search
+from cutlass_gen.report import page
+from cutlass_gen.report.baselines import Baseline, measure_baselines, why_no_baselines
+from cutlass_gen.runtime import driver
+from cutlass_gen.selection import named_operations
+from cutlass_gen.target import arch_of
+
+
+def _as_json(results: Mapping[str, Result], baselines: Mapping[str, Baseline] | None) -> str:
+    def fields(result: Result) -> dict[str, Any]:
+        trials = [trial.to_dict() for trial in result.trials]
+        own = vars(result) | {"op": result.op.to_dict(), "tflops": result.tflops, "trials": trials}
+        return (
+            own if baselines is None else own | {"baseline": (found := baselines.get(result.op.name)) and vars(found)}
+        )
+
+    return json.dumps({name: fields(result) for name, result in results.items()}, indent=1)
+
+
+@click.command()
+@options.workload
+@click.option("--effort", type=click.Choice(EFFORTS), default="default", help="One candidate, the promising, or all.")
+@options.backend
+@options.jobs
+@click.option("--budget", type=float, help="Seconds after which each operation keeps its best so far.")
+@options.devices
+@options.ray
+@click.option("--gpu", help="The model to time on, where a cluster has several.")
+@click.option("--baseline", is_flag=True, help="Time PyTorch's fastest form beside each winner.")
+@click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page of the results.")
+@options.as_json
+def profile(
+    workload: Sequence[str],
+    devices: list[int] | None,
+    ray: str | None,
+    gpu: str | None,
+    baseline: bool,
+    report: Path | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Compile, check and time candidates on the GPU, and cache the best."""
+    ops, stem = options.read(workload)
+    search = Search(**settings)
+    if report:
+        page.check_writable(report)
+    with executor_for(devices, ray, gpu) as executor:
+        timed_on, arch = executor.gpu, arch_of(executor.gpu)
+        here = driver.gpu_if_present() if ray else timed_on
+        obstacle = None
+        if baseline or report:
+            obstacle = (
+                why_no_baselines() if here and here.model == timed_on.model else f"this machine has no {timed_on.model}"
+            )
+        if baseline and obstacle:
+            raise Error(f"baseline: {obstacle}")
+        try:
+            results, failures = search.run(named_operations(ops), executor), {}
+        except ProfileError as error:
+            results, failures = error.results, error.failures
+
+    baselines = (
+        measure_baselines(results, arch.name, here.ordinal) if here and (baseline or report) and not obstacle else None
+    )
+    if as_json:
+        click.echo(_as_json(results, baselines))
+    elif results:
+        print_results(results.values(), baselines=baselines)
+    if report:
+        page.write(report, stem or ops[0].name, timed_on.model, arch, results, failures, baselines or {}, obstacle)
+        log.info("Wrote the report to %s", report)
+    if failures:
+        raise ProfileError(failures)

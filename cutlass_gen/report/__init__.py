@@ -1,0 +1,1 @@
+"""Explains the results of a search."""
