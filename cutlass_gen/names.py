@@ -5,6 +5,7 @@ import ctypes
 import errno
 import functools
 import re
+from pathlib import Path
 
 from cutlass_gen.errors import InputError
 
@@ -41,6 +42,12 @@ _CUDA_GLOBALS = re.compile(
 
 
 @functools.cache
+def _listed(kind: str) -> frozenset[str]:
+    """What the headers take beyond the patterns above. tests/compile/test_names.py finds any that are missing."""
+    return frozenset((Path(__file__).parent / "reserved" / f"{kind}.txt").read_text().split())
+
+
+@functools.cache
 def _c_library() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("libm.so.6")  # Lookups reach libc through it.
@@ -54,14 +61,14 @@ def parameter_name(field: str, name: object) -> str:
             f"{field}: {name!r} is not a C identifier: use up to 100 letters, digits and underscores, "
             "starting with a letter"
         )
-    if name in _KEYWORDS or _RESERVED_SPELLING.fullmatch(name):
+    if name in _KEYWORDS or name in _listed("macros") or _RESERVED_SPELLING.fullmatch(name):
         raise InputError(f"{field}: {name!r} is reserved in C, C++ or CUDA")
     return name
 
 
 def function_name(field: str, name: object) -> str:
     checked = parameter_name(field, name)
-    if _CUDA_GLOBALS.fullmatch(checked) or hasattr(_c_library(), checked):
+    if _CUDA_GLOBALS.fullmatch(checked) or checked in _listed("declared") or hasattr(_c_library(), checked):
         raise InputError(f"{field}: {name!r} is already a name in the C library or CUDA; try '{checked}_op'")
     return checked
 

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import signal
+import threading
+import time
 
 import psutil
 import pytest
@@ -9,6 +12,8 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen import emitter
 from cutlass_gen.profiler import records, shortlist, supervisor
+from cutlass_gen.profiler.executor import LocalExecutor
+from cutlass_gen.profiler.search import Search
 from tests.gpu.harness import assert_close, random_arguments
 from tests.support import NO_GPU, run_cli
 
@@ -52,6 +57,7 @@ def sabotage(monkeypatch, replacements):
         return dataclasses.replace(original, code=code)
 
     monkeypatch.setattr(emitter, "candidate_probe", probe)
+    return assigned
 
 
 def test_bad_candidates_are_dropped_and_the_rest_timed(monkeypatch):
@@ -89,6 +95,31 @@ def test_efforts_widen_and_the_winner_ships():
     kernel, arguments = cg.build(OP, require_tuned=True), random_arguments(OP)
     assert kernel.config == default.config
     assert_close(OP, kernel(**arguments), arguments)
+
+
+def test_two_workers_share_a_search(gpu):
+    """On one card, where they spoil each other's times but nothing else."""
+    result = Search().run([OP], LocalExecutor([gpu, gpu]))[OP.name]
+    assert result.complete and len(result.trials) > 8 and not result.dropped
+
+
+def test_ctrl_c_stops_a_kernel_that_hangs(monkeypatch):
+    monkeypatch.setattr(shortlist, "_MOST_BINARIES", 2)
+    scopes = sabotage(monkeypatch, [None, SABOTAGE["hung"]])
+    before, checks, honest = set(psutil.Process().children(recursive=True)), [], supervisor.Supervisor.check
+
+    def check(worker, launch):
+        if launch.binary.scope == list(scopes)[1]:
+            threading.Timer(1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+        checks.append(time.monotonic())
+        return honest(worker, launch)
+
+    monkeypatch.setattr(supervisor.Supervisor, "check", check)
+    with pytest.raises(KeyboardInterrupt):
+        cg.profile(OP, jobs=1)
+    assert time.monotonic() < checks[-1] + 1 + 2
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert [record.result.interrupted for record in records.all_records()] == [True]
 
 
 def test_results_that_are_not_numbers_fail_no_candidate():

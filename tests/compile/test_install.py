@@ -1,0 +1,55 @@
+"""Installs into a new environment, away from the checkout and from any CUDA toolkit. It needs a package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import NO_GPU, ROOT, exported_symbols
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def wheel(folder):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    return f"{next(folder.glob('*.whl'))}[nvcc]"
+
+
+def git_url(folder):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    return f"cutlass-gen[nvcc] @ git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_build_works_with_nvcc_only_from_the_extra(source, tmp_path):
+    tools, home = tmp_path / "tools", tmp_path / "venv"
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("CUDA", "PYTHON", "LD_", "NVCC"))}
+    run(sys.executable, "-m", "venv", "--without-pip", home)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        home / "bin/python",
+        "install",
+        "--no-compile",
+        source(tmp_path),
+        env=env,
+    )
+
+    tools.mkdir()
+    for name in ("gcc", "g++", "as", "ld"):
+        (tools / name).symlink_to(shutil.which(name))
+    env |= NO_GPU | {"PATH": str(tools), "CUTLASS_GEN_CACHE": str(tmp_path / "cache")}
+    command = home / "bin/cutlass-gen"
+    assert f"{home}/lib" in next(line for line in run(command, "doctor", env=env).splitlines() if "nvcc" in line)
+    run(command, "build", "gemm", "name=ffn", "m=64", "n=64", "k=64", "-o", "out", env=env, cwd=tmp_path)
+    assert "ffn" in exported_symbols(tmp_path / "out/libffn.so")
+    shutil.rmtree(home)  # Half a gigabyte.

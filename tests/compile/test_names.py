@@ -1,0 +1,53 @@
+"""Every name that the generated sources' headers take is refused in Python."""
+
+import re
+import subprocess
+
+import pytest
+
+from cutlass_gen.emitter import TEMPLATES
+from cutlass_gen.errors import InputError
+from cutlass_gen.names import function_name, parameter_name
+from cutlass_gen.target import HOPPER
+from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include, find_nvcc
+
+
+def accepted(check, names):
+    def passes(name):
+        try:
+            return check("name", name)
+        except InputError:
+            return False
+
+    return sorted(filter(passes, set(names)))
+
+
+@pytest.fixture(scope="module")
+def headers():
+    lines = (line for path in sorted(TEMPLATES.rglob("*.j2")) for line in path.read_text().splitlines())
+    includes = dict.fromkeys(line for line in lines if line.startswith("#include <") and "{" not in line)
+    return "\n".join(["#include <cutlass/cutlass.h>", "#include <cute/tensor.hpp>", *includes, ""])
+
+
+def nvcc(code, folder, *flags):
+    (folder / "names.cu").write_text(code)
+    command = [find_nvcc().path, *compile_flags(HOPPER), f"-I{cutlass_include()}", *flags, "names.cu"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_no_macro_can_name_a_parameter(headers, tmp_path):
+    # One with arguments is replaced only before a bracket, and so only as the name of a function.
+    macros = re.findall(r"^#define (\w+)(\(?)", nvcc(headers, tmp_path, "-E", "-Xcompiler=-dM").stdout, re.MULTILINE)
+    assert len(macros) > 1000
+    assert accepted(parameter_name, (name for name, bracket in macros if not bracket)) == []
+    assert accepted(function_name, (name for name, _ in macros)) == []
+
+
+def test_nothing_that_is_declared_can_name_a_function(headers, tmp_path):
+    names = accepted(function_name, re.findall(r"\b[A-Za-z]\w*", nvcc(headers, tmp_path, "-E").stdout))
+    assert len(names) > 10_000
+    # Unlike a function, an enumerator cannot overload what has its name.
+    code = headers + '#line 1 "mine"\n' + "".join(f"enum {{ {name} }};\n" for name in names)
+    done = nvcc(code, tmp_path, "--cuda", "-Xcudafe=--error_limit=100000")
+    assert [names[int(line) - 1] for line in re.findall(r"^mine\((\d+)\): error", done.stderr, re.MULTILINE)] == []
+    assert done.returncode == 0, done.stderr[-2000:]

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+import cutlass_gen as cg
+from tests.gpu.harness import random_arguments
+from tests.support import all_examples, run_cli
+
+torch = pytest.importorskip("torch")
+USUAL = [
+    cg.Gemm(m=64, n=64, k=64, epilogue="bias_relu"),
+    cg.Gemm(m=64, n=64, k=64, epilogue="2 - 1 / (2 + abs(acc + bias)) + max(0.5, residual)"),
+    cg.Gemm(
+        m=64, n=64, k=64, dtype="float8_e4m3", epilogue="relu(acc * s * t)", operands=dict.fromkeys("st", ":float32")
+    ),
+    cg.Gemm(m=64, n=64, k=64, dtype="float8_e4m3", epilogue="acc * alpha"),
+    cg.Gemm(m=64, n=64, k=64, dtype="int8", out_dtype="float16", epilogue="acc / 1000"),
+    cg.Conv2d(batch=2, height=9, width=8, in_channels=8, out_channels=16, kernel=3, epilogue="bias_relu"),
+    cg.Attention(batch=2, seq_q=64, heads=4, head_dim=64, layout="stacked", causal=True),
+]
+
+
+def on_gpu(tensor, array):
+    memory = torch.zeros(tensor.span, dtype=getattr(torch, tensor.dtype.array_name), device="cuda")
+    return memory.as_strided(tensor.shape, tensor.strides).copy_(
+        torch.tensor(array.astype("float64")).reshape(tensor.shape)
+    )
+
+
+@pytest.mark.parametrize("op", [*USUAL, *all_examples()], ids=lambda op: op.summary)
+def test_every_peer_computes_the_same(op):
+    from cutlass_gen.baseline.timing import peers_of
+
+    arguments = random_arguments(op)
+    if op.call_sizes:
+        sample = {}
+    else:
+        expected = op.reference(**arguments)
+        arrays = arguments | {"out": expected * 0}
+        sample = arguments | {tensor.name: on_gpu(tensor, arrays[tensor.name]) for tensor in op.tensors}
+    with peers_of(op, sample) as peers:
+        assert peers or op not in USUAL
+        for peer in peers.values():
+            difference = abs(peer(sample).double().cpu().numpy() - expected)
+            assert difference.max() <= 0.03 * abs(expected).max()
+
+
+def test_the_command_times_a_baseline_beside_each_winner(tmp_path):
+    rows = [
+        "name,op,m,n,k,batch,seq_q,heads,head_dim,kv_lengths",
+        "layer,gemm,1..8,512,512",
+        "cache,attention,,,,2,64,2,64,true",
+    ]
+    (tmp_path / "layers.csv").write_text("\n".join(rows))
+    words = ("profile", tmp_path / "layers.csv", "--effort=first", "--baseline", "--devices=0")
+    done = run_cli(*words, "--json", "--report", tmp_path / "report.html")
+    assert done.returncode == 0, done.stderr
+    layer, cache = (result["baseline"] for result in json.loads(done.stdout).values())
+    assert cache is None and layer["peer"] == "cuBLAS" and min(layer["microseconds"], layer["winner_microseconds"]) > 0
+    assert f">{layer['microseconds'] / layer['winner_microseconds']:.2f}x<" in (tmp_path / "report.html").read_text()
+    assert "cuBLAS" in run_cli(*words).stdout

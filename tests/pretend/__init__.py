@@ -1,0 +1,1 @@
+"""Runs the real command line, compilers and processes on a machine without a GPU."""
