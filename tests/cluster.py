@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -13,12 +14,12 @@ from tests.pretend.session import can_unshare
 from tests.support import run_python
 
 # Every process in these namespaces dies with the first.
-NAMESPACES = ("--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+NAMESPACES = ("--map-root-user", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
 ADDRESS = "127.0.0.1:6379"
-SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # The latter means loopback.
 RAISE_LOOPBACK = """if True:
     import fcntl, socket, struct, subprocess, sys
     fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+    socket.sethostname("localhost")  # Ray takes its address from this name.
     sys.exit(subprocess.run(sys.argv[1:]).returncode)
 """
 
@@ -32,8 +33,13 @@ def isolated(test):
             return test(tmp_path)
         if not can_unshare(*NAMESPACES):
             pytest.skip("needs unshare, and leave to make namespaces")
-        inner = (sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path / "in", request.node.nodeid)
-        env = SETTINGS | {"TEST_IS_ISOLATED": "1"}
+        inner = (sys.executable, "-m", "pytest", "-q", "--tb=short", "--basetemp", tmp_path / "in", request.node.nodeid)
+        env = {
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "TEST_IS_ISOLATED": "1",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
+        }
         done = run_python(
             "-c", RAISE_LOOPBACK, *inner, env=env, launcher=("unshare", *NAMESPACES), cwd=request.config.rootpath
         )

@@ -28,6 +28,9 @@ def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc"
     is_free = product.is_floating_point() and list(walk(op.fused.expression)).count("acc") == 1
     shapes = {operand.name: op.broadcast_shape(operand) for operand in op.fused.operands}
 
+    def as_tensor(value: Any) -> Any:
+        return value if torch.is_tensor(value) else torch.full((), value, device=product.device)
+
     def evaluate(node: Node) -> Any:
         if node == done:
             return product
@@ -38,6 +41,6 @@ def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc"
         first, *others = map(evaluate, node.arguments)
         name = _TORCH_NAMES.get(node.function.name, node.function.name) + "_" * (is_free and first is product)
         options = {"approximate": "tanh"} if node.function.name == "gelu_tanh" else {}
-        return getattr(torch.ops.aten, name)(torch.as_tensor(first), *others, **options)
+        return getattr(torch.ops.aten, name)(as_tensor(first), *others, **options)
 
-    return torch.as_tensor(evaluate(op.fused.expression)).to(arguments["out"].dtype)
+    return as_tensor(evaluate(op.fused.expression)).to(arguments["out"].dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -206,9 +207,10 @@ def connected(address: str, model: str | None) -> Iterator[ClusterExecutor]:
     find_toolchain()
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints there when a worker dies.
             try:
                 ray.init(address, log_to_driver=False, configure_logging=False)
-            except (ConnectionError, RuntimeError, ValueError) as error:
+            except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
                 raise DeviceError(f"ray: cannot connect to {address}: {error}") from error
             stack.callback(ray.shutdown)
         yield _executor(model)

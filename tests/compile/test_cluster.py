@@ -11,11 +11,11 @@ from tests.pretend.worker import MODEL
 
 
 def ray_process_above(process):
-    return next(parent for parent in process.parents() if "ray::" in " ".join(parent.cmdline()))
+    return next(parent for parent in process.parents() if parent.parent().name() == "raylet")
 
 
 def compiler_on_a_node():
-    return wait_for(lambda: descendants(1, "cicc"))[0]
+    return wait_for(lambda: running(descendants(1, "cicc")))[0]
 
 
 @isolated

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from urllib.parse import quote
 
 import pytest
 
@@ -24,7 +25,7 @@ def wheel(folder):
 def git_url(folder):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    return f"cutlass-gen[nvcc] @ git+{ROOT.as_uri()}"
+    return f"cutlass-gen[nvcc] @ git+file://localhost{quote(str(ROOT))}"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
