@@ -36,7 +36,7 @@ def peers_of(op: Operation, sample: Arguments) -> Iterator[dict[str, Contender]]
     try:
         with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=use_tf32):
             found = {}
-            for name, peer in _PEERS[op.family](op).items():
+            for name, peer in (_PEERS[op.family](op) if op.family in _PEERS else {}).items():
                 with contextlib.suppress(RuntimeError, ValueError), warnings.catch_warnings(action="ignore"):
                     peer(sample)
                     found[name] = peer

@@ -48,6 +48,9 @@ def ranked(op: Operation, arch: Arch, backend: str | None = None, reserves: bool
     space = (config for form in usable if reserves or form not in held_back for config in form.space(op, arch))
     estimates = {config: config.estimate(op, arch) for config in space if config.flaw(op, arch) is None}
     if not estimates:
+        if backend is not None:
+            others = sorted({config.backend for config in ranked(op, arch)})
+            raise InputError(f"backend: {op.name} is too large for one {backend} launch. Use {' or '.join(others)}.")
         raise InputError(f"{', '.join(op.sizes)}: {op.name} is too large for one launch")
     return dict(sorted(estimates.items(), key=lambda item: (type(item[0]) in held_back, item[1])))
 

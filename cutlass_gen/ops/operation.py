@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
@@ -29,14 +29,17 @@ def _as_text(fields: Mapping[str, Any]) -> dict[str, Any]:
 class _CheckedFields(ABCMeta):
     """Reports unknown and missing fields as InputError, where a dataclass would raise TypeError."""
 
+    def missing_fields(cls, given: Collection[str]) -> list[str]:
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        return [field.name for field in fields if field.name not in given and field.default is dataclasses.MISSING]
+
     def __call__(cls, /, *args: object, **given: object) -> Any:
-        fields = cls.__dataclass_fields__  # type: ignore[attr-defined]
         names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
         if args:
             raise InputError(f"{cls.__name__} takes keyword arguments only: {', '.join(names)}")
         if unknown := [name for name in given if name not in names]:
             raise not_one_of("field", unknown[0], names)
-        if missing := [name for name in names if name not in given and fields[name].default is dataclasses.MISSING]:
+        if missing := cls.missing_fields(given):
             raise InputError(f"{', '.join(missing)}: required by {cls.__name__}")
         return super().__call__(**given)
 

@@ -106,7 +106,12 @@ def _case(op: Operation, upper: Sizes, sizes: Sizes, config: Config, arch: Arch)
         options = range(low + -low % step, sizes[index], step)
 
         def is_legal(size: int) -> bool:
-            return takes(_replaced(sizes, index, size))
+            trial = _replaced(sizes, index, size)
+            if takes(trial):
+                return True
+            # A better aligned size may have a plan of its own, and still suits this one.
+            is_better = size > 0 and size % (2 * step) == 0 and config.objection(op.at(trial), arch) is None
+            return is_better and takes(_replaced(sizes, index, size + step))
 
         if not options or is_legal(options[0]):
             return low

@@ -22,7 +22,7 @@ from cutlass_gen.target import Arch, Gpu
 from cutlass_gen.toolchain.compiler import Compiler, Unit, cancelled
 from cutlass_gen.toolchain.discovery import find_toolchain
 
-PATIENCE_SECONDS = 120.0  # For a node to start a process, or to free a GPU.
+PATIENCE_SECONDS = 60.0  # For a node to start a process, or to free a GPU.
 _RETRIES = 3
 _POLL_SECONDS = 0.1
 
@@ -89,13 +89,13 @@ class _Relay:
 
 
 def _result(reference: Any, seconds: float | None, stopped: Callable[[], bool]) -> Any:
-    """Raises WorkerLostError for whatever went wrong in Ray."""
+    """Ray's own errors all count as a lost worker."""
     start = time.monotonic()
     try:
         while not ray.wait([reference], timeout=_POLL_SECONDS)[0]:
             if stopped() or (seconds is not None and time.monotonic() > start + seconds):
                 ray.cancel(reference)
-                raise WorkerLostError("the cluster did not answer in time")
+                raise DeviceError("the cluster did not answer in time")
         value = ray.get(reference)
     except ray.exceptions.RayError as error:
         raise WorkerLostError(f"a worker of the cluster failed: {str(error).strip().splitlines()[-1]}") from error
@@ -121,7 +121,7 @@ class _RemoteCompiler(Compiler):
         task = self._task.options(memory=int(min(most, max(unit.memory for unit in bundle))))
         try:
             binary: bytes = _result(task.remote(self._arch, bundle, flags), None, lambda: self._stopped)
-        except WorkerLostError as error:
+        except DeviceError as error:
             raise CompilerKilledError(str(error)) from error
         return binary
 
@@ -130,10 +130,13 @@ class _RemoteWorker:
     def __init__(self, nodes: Sequence[Node], stopped: Callable[[], bool] = bool) -> None:
         actor: Any = ray.remote(num_cpus=0, num_gpus=1, label_selector=_on(nodes))(_Relay)
         self._relay = actor.remote(channel.WORKER_MODULE)
+        self._placed = self._relay.__ray_ready__.remote()
         self._sent: set[str] = set()
         self._stopped = stopped
 
     def ask(self, request: dict[str, Any], seconds: float) -> Any:
+        if not self._sent:
+            _result(self._placed, PATIENCE_SECONDS, self._stopped)
         new = {own["path"] for own in _binaries_in(request)} - self._sent
         self._sent |= new
         reference = self._relay.ask.remote(request, seconds, {path: Path(path).read_bytes() for path in new})

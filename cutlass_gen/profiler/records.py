@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,10 +71,6 @@ class Record:
     def answers(self, effort: str) -> bool:
         return self.width >= EFFORTS.index(effort) and not self.stale
 
-    def can_resume(self, effort: str, backend: str | None) -> bool:
-        """Whether its trials are the beginning of this search."""
-        return self.result.interrupted and not self.stale and (self.result.effort, self.backend) == (effort, backend)
-
     def replaces(self, old: "Record") -> bool:
         if self.stale != old.stale:
             # Fresh knowledge outranks old as soon as it compared candidates, or if the old never did.
@@ -113,7 +108,7 @@ class Record:
             Trial(
                 read_plain_config(op, trial["config"]),
                 None if trial["microseconds"] is None else _duration(trial["microseconds"]),
-                None if trial["error"] is None else str(trial["error"]),
+                None if trial["error"] is None else _printable(str(trial["error"])),
                 read_sizes("sizes", op, trial.get("sizes", ())),
             )
             for trial in fields["trials"]
@@ -136,8 +131,12 @@ class Record:
         return cls(result, parse_arch(fields["arch"]), backend, str(fields["templates"]), str(fields["compiler"]))
 
 
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+
+
 def _duration(value: Any) -> float:
-    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+    if not isinstance(value, int | float) or not (value == 0 or 1e-3 <= value <= 1e12):
         raise InputError(f"microseconds: expected a time, got {value!r}")
     return float(value)
 
@@ -184,6 +183,27 @@ def store(record: Record) -> bool:
             return False
         publish(path.parent, {path.name: json.dumps(record.to_dict()).encode()})
     return True
+
+
+def _progress_path(op: Operation, arch: Arch, gpu: str, backend: str | None, effort: str) -> Path:
+    return _path(op, arch, gpu, backend).with_suffix(f".{effort}.interrupted")
+
+
+def progress(op: Operation, arch: Arch, gpu: str, backend: str | None, effort: str) -> tuple[Trial, ...]:
+    """What an interrupted search of just this width has measured."""
+    record = _read(_progress_path(op, arch, gpu, backend, effort))
+    return record.result.trials if record and record.legal and not record.stale else ()
+
+
+def note_progress(record: Record) -> None:
+    """Apart from the winner, which may be from a narrower search that ended, and so stay."""
+    result = record.result
+    search = (result.op, record.arch, result.gpu, record.backend, result.effort)
+    with writing_to((path := _progress_path(*search)).parent):
+        if not result.interrupted:
+            path.unlink(missing_ok=True)
+        elif len(result.trials) > len(progress(*search)):
+            publish(path.parent, {path.name: json.dumps(record.to_dict()).encode()})
 
 
 def all_records() -> list[Record]:

@@ -16,6 +16,14 @@ _SLOWDOWN = 100
 _RETRIES = 3
 
 
+class UnusableWorkerError(DeviceError):
+    """No candidate is to blame, so another worker may do better."""
+
+    def __init__(self, worker: "Supervisor", reason: str) -> None:
+        super().__init__(reason)
+        self.worker = worker
+
+
 class Supervisor:
     """Use it in a `with`. The worker starts at once, so that it is ready when the first compile ends."""
 
@@ -84,16 +92,15 @@ class Supervisor:
                 channel.ask(self._preparation, 120 + self._expected_microseconds / 100)
                 self._prepared = True
             return channel.ask(request, PATIENCE_SECONDS + _SLOWDOWN * expected_microseconds / 1e6)
-        except WorkerLostError:
-            self._discard()
-            if retries:
-                return self._ask(request, expected_microseconds, retries - 1)
-            raise
-        except CandidateError as error:
+        except DeviceError as error:
             was_prepared = self._prepared
             self._discard()
             if self._stopped:
                 raise DeviceError("the search was stopped") from None
-            if was_prepared:
-                raise
-            raise DeviceError(f"the inputs and the reference could not be set up: {error}") from None
+            if isinstance(error, WorkerLostError) and retries:
+                return self._ask(request, expected_microseconds, retries - 1)
+            if not isinstance(error, CandidateError):
+                raise UnusableWorkerError(self, str(error)) from None
+            if not was_prepared:
+                raise UnusableWorkerError(self, f"the inputs and the reference could not be set up: {error}") from None
+            raise

@@ -50,4 +50,6 @@ class Entry:
                 values[name] = spelling.value(name, given[name], types[name], values, self.decimal_comma)
             except InputError as error:
                 problems.append(str(error))
+        if missing := description.missing_fields(given):
+            problems.append(f"{', '.join(missing)}: required by {description.kind}")
         return description, values, problems

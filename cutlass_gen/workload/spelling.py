@@ -64,7 +64,7 @@ def _whole(field: str, text: str, decimal_comma: bool) -> int | None:
         raise InputError(f"{field}: {text} is ambiguous, since the mark may stand for thousands; write only digits")
     if _GROUPED.fullmatch(digits := re.sub(r"\.0*$", "", text)):
         digits = re.sub(r"[^0-9]", "", digits)
-    digits = re.sub(r",0+$", "", digits)
+    digits = re.sub(r",0+$", "", digits) if decimal_comma else digits
     return int(digits) if re.fullmatch(r"[+-]?[0-9]{1,30}", digits) else None
 
 
@@ -76,7 +76,18 @@ def _real(field: str, text: str) -> float:
     return float(text.replace(",", "."))
 
 
+def _pair(field: str, text: str, decimal_comma: bool) -> list[int] | None:
+    if decimal_comma and re.fullmatch(r"[0-9]+,0+", text):
+        raise InputError(f"{field}: {text} is ambiguous, since it may be one number or two; write 3 or 3x0")
+    match = re.fullmatch(r"[(\[]? *([0-9]{1,20}) *[xX,] *([0-9]{1,20}) *[)\]]?", text)
+    return [int(number) for number in match.groups()] if match else None
+
+
 def _size(field: str, given: object, types: Collection[object], decimal_comma: bool) -> object:
+    if tuple[int, int] in types:
+        given = (_pair(field, given, decimal_comma) or given) if isinstance(given, str) else given
+        if isinstance(given, list):
+            return given
     if isinstance(given, float) and math.isfinite(given) and given.is_integer() and abs(given) < 2**53:
         given = int(given)
     if isinstance(given, str) and (number := _whole(field, given, decimal_comma)) is not None:
@@ -87,8 +98,6 @@ def _size(field: str, given: object, types: Collection[object], decimal_comma: b
             _GROUPED.sub(lambda match: re.sub(r"[^0-9]", "", match[0]), given) if ".." in given else given,
             _LARGEST,
         )
-    if tuple[int, int] in types and not isinstance(given, int):
-        return given.lower() if isinstance(given, str) else given
     return whole_number(field, given, 0, _LARGEST)
 
 

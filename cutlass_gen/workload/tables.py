@@ -1,6 +1,7 @@
 """Workloads as tables, with commas, semicolons or tabs between their cells."""
 
 import csv
+import dataclasses
 import io
 import itertools
 import re
@@ -8,24 +9,26 @@ from collections.abc import Iterator, Sequence
 
 from cutlass_gen import ops
 from cutlass_gen.errors import InputError, not_one_of
+from cutlass_gen.values import reading
 from cutlass_gen.workload import cutlass_profiler
 from cutlass_gen.workload.entries import Entry
 from cutlass_gen.workload.spelling import keyword, unique
 
 _DELIMITERS = ",;\t"
-_COLUMNS = ["op", *dict.fromkeys(name for own in ops.DESCRIPTIONS.values() for name in own.__dataclass_fields__)]
+_COLUMNS = ["op", *dict.fromkeys(field.name for own in ops.DESCRIPTIONS.values() for field in dataclasses.fields(own))]
+_COMMENT = re.compile(r"""\s*"?#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])""")  # Unlike a spreadsheet's #REF! or ####.
 _MOST_TITLE_LINES = 1000
 
 Row = tuple[int, list[str]]  # Its line, and its cells.
 
 
 def _rows(lines: Sequence[str], delimiter: str, skipped: int = 0) -> Iterator[Row]:
-    """Those that are neither blank nor comments."""
+    """Those that are not blank."""
     reader, start = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True), skipped + 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells):
                 yield start, cells
             start = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -37,8 +40,6 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
     for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             words = [keyword(cell.strip().strip('"')) for cell in line.split(delimiter)]
-            if words[0].startswith("#"):
-                continue
             if len(set(words) & set(_COLUMNS)) >= (2 if "op" in words else 3) or cutlass_profiler.wrote(words):
                 return index, delimiter
             if set(words) & ops.DESCRIPTIONS.keys() and sum(word.isdigit() for word in words) >= 3:
@@ -59,17 +60,22 @@ def _misalignment(cells: Sequence[str], header: Sequence[str], delimiter: str, u
 
 
 def entries(text: str) -> Iterator[Entry]:
-    lines = list(io.StringIO(text, newline=""))
+    # Files that were joined repeat their byte-order mark and their header.
+    lines = ["\n" if _COMMENT.match(line) else line for line in io.StringIO(text.replace("\ufeff", ""), newline="")]
     skipped, delimiter = _find_header(lines)
     rows = list(_rows(lines, delimiter, skipped))
     header_line, header = rows[0][0], [keyword(cell) for cell in rows[0][1]]
-    # Files that were joined repeat their header.
-    body = [(line, cells) for line, cells in rows[1:] if cells != rows[0][1]]
+    body = [
+        (line, cells)
+        for line, cells in rows[1:]
+        if keyword(cells[0]) != header[0] or list(map(keyword, cells)) != header
+    ]
     if cutlass_profiler.wrote(header):
         yield from cutlass_profiler.entries((line, dict(zip(header, cells, strict=False))) for line, cells in body)
         return
 
-    unique((name, None) for name in header if name)
+    with reading(f"line {header_line}"):
+        unique((name, None) for name in header if name)
     unknown = [name for name in header if name and name not in _COLUMNS]
     if problems := [
         *(str(not_one_of("column", name, _COLUMNS)) for name in unknown),

@@ -53,6 +53,16 @@ def test_an_interrupted_search_keeps_its_times_and_the_next_goes_on(session, tmp
     assert all(result["complete"] and result["cached"] for result in session.profile(words[1]).values())
 
 
+@pytest.mark.parametrize("names", [["one"], ["one", "two", "three"]])
+def test_a_gpu_that_cannot_be_used_is_left_out(session, tmp_path, names):
+    (tmp_path / "full0").touch()
+    done = session.run("profile", session.workload(*names), "--devices=0,1", "--json")
+    assert done.stderr.count("Leaving out a GPU") == 1 and list(json.loads(done.stdout)) == names
+    (tmp_path / "full1").touch()
+    done = session.run("profile", *GEMM[:-1], "k=264", "--devices=0,1")
+    assert done.returncode == 1 and "Error: gemm: the inputs and the reference could not be set up" in done.stderr
+
+
 def test_ctrl_c_stops_the_compilers_and_leaves_no_scratch_files(tmp_path):
     session = Session(tmp_path, cold=True)
     process = session.start("profile", *GEMM)

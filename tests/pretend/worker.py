@@ -1,7 +1,7 @@
 """Answers as a worker does, from a hash of each candidate. It notes each request in the folder PRETEND_LOGS.
 
 An operation's name says how it behaves: every candidate of `broken` is wrong, and `stuck` hangs at its fourth
-candidate for as long as that folder has a file named `hold`.
+candidate for as long as that folder has a file named `hold`. A file named `full1` makes GPU 1 useless.
 """
 
 import json
@@ -51,7 +51,8 @@ def serve(device):
             result = [
                 [10 + zlib.crc32(own.encode()) % 100 / 10] * request["options"]["rounds"] for own in event["launches"]
             ]
-        print(json.dumps({"result": result}), flush=True)
+        is_full = (folder / f"full{device}").exists()
+        print(json.dumps({"error": "OUT_OF_MEMORY"} if is_full else {"result": result}), flush=True)
 
 
 if __name__ == "__main__":

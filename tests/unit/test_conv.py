@@ -60,9 +60,10 @@ def test_shapes_and_parameters():
     assert cg.emit(op, "sm_80").arguments[:-3] == ["x", "w", "mask", "residual", "out", "images"]
 
 
-def test_spellings_of_pairs():
-    words = ["conv2d", *(f"{name}={value}" for name, value in (FIELDS | {"kernel": "3x5", "stride": "2x2"}).items())]
-    assert parse_inline(words) == cg.Conv2d(**FIELDS | {"kernel": [3, 5], "stride": 2})
+@pytest.mark.parametrize("text", ["3x0", "3 X 0", "3,0", "(3, 0)", "[3,0]"])
+def test_spellings_of_pairs(text):
+    words = ["conv2d", *(f"{name}={value}" for name, value in (FIELDS | {"padding": text, "stride": "2x2"}).items())]
+    assert parse_inline(words) == cg.Conv2d(**FIELDS, padding=[3, 0], stride=2)
 
 
 def test_an_open_batch_ends_where_pixels_outgrow_32_bits():

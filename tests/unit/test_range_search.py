@@ -79,6 +79,17 @@ def test_an_interrupted_range_goes_on_from_the_interval_that_it_was_in():
     assert [(m,) for m, _ in first.prepared + second.prepared] == list(result.shipped)
 
 
+def test_a_wider_search_goes_on_too_and_leaves_the_earlier_winner_meanwhile():
+    op, first, second = dataclasses.replace(OP, m="1..32", k=64), Machine(patience=2), Machine()
+    narrower = profile(op)
+    with pytest.raises(KeyboardInterrupt):
+        profile(op, first, effort="max")
+    assert profile(op).trials == narrower.trials
+    assert profile(op, second, effort="max").complete
+    assert first.prepared + second.prepared == [(8, 64), (16, 64), (32, 64)]
+    assert not list(records.folder().rglob("*.interrupted"))
+
+
 def test_each_interval_ships_one_of_its_fastest_and_the_winners_travel(tmp_path, capsys):
     result = profile(OP)
     measured = {trial.sizes for trial in result.trials}

@@ -149,3 +149,8 @@ def test_sizes_come_from_shapes_or_by_name():
     assert (tensors[-1].shape, sizes) == ((50, 2, 8), [3, 20, 50, 70])
     with pytest.raises(ValueError, match=r"^tokens: must be from 1 to 8192, got 8193"):
         fit(LAYER, [(8193, 4096), (4096, 4096)], {})
+
+
+@pytest.mark.parametrize("low", [0, 1, 16, 17, 128])
+def test_float8_needs_no_other_back_end_for_a_ranged_n(low):
+    assert f"n: from {low} to 4096" in cg.emit(cg.Gemm(m=64, n=f"{low}..4096", k=256, dtype="float8_e4m3"), 90).header

@@ -156,3 +156,14 @@ def test_caches_of_format_1_are_found(empty_cache):
     shutil.copytree(FIXTURES / "winners_1", empty_cache / "winners")
     for stored in records.read_export(FIXTURES / "export_1.json"):
         assert records.find(stored.result.op, stored.arch, stored.result.gpu, stored.backend) == stored
+
+
+def test_an_export_cannot_bring_control_characters_or_absurd_times(tmp_path):
+    export = json.loads((FIXTURES / "export_1.json").read_text())
+    export["records"][0]["trials"][0]["error"] = "\x1b[2J\ud800 failed"
+    (tmp_path / "export.json").write_text(json.dumps(export))
+    assert records.read_export(tmp_path / "export.json")[0].result.trials[0].error == "?[2J? failed"
+    export["records"][0]["microseconds"] = 1e-320
+    (tmp_path / "export.json").write_text(json.dumps(export))
+    with pytest.raises(ValueError, match="record 1: microseconds: expected a time"):
+        records.read_export(tmp_path / "export.json")

@@ -78,6 +78,7 @@ def read(folder, content, name="w.csv"):
         "sep=;\n" + CLEAN.replace(",", ";").replace("4096", "4096,0"),
         "Größen für März, 2 Karten\n\n".encode("cp1252") + CLEAN.encode(),
         'An "unclosed title\n# op,m,n\n' + CLEAN + "# The end\n" + CLEAN.splitlines()[0],
+        CLEAN.replace("\ngemm", '\n# A screen of 27, "wide\ngemm') + "\ufeff" + CLEAN.upper().splitlines()[0],
         CLEAN.upper().replace("UP", "Up").replace("TRANSPOSE_B", "Transpose B"),
         *(CLEAN.replace("4096", number) for number in ('"4,096"', "4096.0", '"4,096.00"', "4 096", "4_096")),
         *(CLEAN.replace("float16", name) for name in ("fp16", "half", "F16", "torch.float16", "np.half")),
@@ -108,6 +109,10 @@ def test_other_formats_take_the_same_spellings(tmp_path):
         ("op,m,n,k,lda\ngemm,8,8,8,\ngemm,8,192,8,8,", "line 3: 8,192 is ambiguous"),
         ("op,m,n,k\ngemm,1.2E+06,8,8", "line 2: m: expected a whole number"),
         ("op;batch;seq_q;heads;head_dim;scale\nattention;1;8;1;8;1,250", "line 2: scale: 1,250 is ambiguous"),
+        ('op,m,n,k\ngemm,"4,00",8,8', "line 2: m: expected a whole number"),
+        ("m,op,n,k\n#REF!,gemm,8,8\n#N/A,gemm,8,8\n####,gemm,8,8", r"(?s)line 2: m: .*line 3: m: .*line 4: m: "),
+        ("op,m,n,k,dtype\ngemm,,8,8,fp17", r"line 2: dtype: .*\n.*line 2: m: required"),
+        ("op;kernel;padding\nconv2d;3;3,0", "line 2: padding: 3,0 is ambiguous"),
         ("gemm,8,8,8\nop,m,n,k\ngemm,8,8,8", "line 1: an operation comes before any header"),
     ],
 )

@@ -1,7 +1,6 @@
 """Describes a forward convolution of NHWC images with OHWI weights."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,11 +47,9 @@ class Axis(NamedTuple):
 
 
 def _read_pair(field: str, value: object, lowest: int) -> Pair:
-    if isinstance(value, str) and (match := re.fullmatch(r"([0-9]{1,20}) *x *([0-9]{1,20})", value)):
-        value = [int(number) for number in match.groups()]
     numbers = value if isinstance(value, list | tuple) else [value, value]
     if len(numbers) != 2 or isinstance(value, str):
-        raise InputError(f"{field}: expected a whole number, or two as in (3, 5) or 3x5, got {value!r}")
+        raise InputError(f"{field}: expected a whole number, or two as in (3, 5), got {value!r}")
     y, x = (whole_number(field, number, lowest, _MAX_LENGTH) for number in numbers)
     return y if y == x else (y, x)
 

@@ -46,7 +46,6 @@ _SWIZZLES = (1, 2, 4, 8)
 _SHORTEST_SHARE = 8  # CUTLASS gives no block fewer steps of a tile that it shares.
 _MOST_SPLIT_TILES = 1024
 _FLAG_BYTES, _WORKSPACE_PADDING = 8, 256  # For each shared tile, and for rounding the sums and the flags up.
-_MAX_GRID_SIDE = 2**16 - 1
 
 
 def _source(op: Product) -> Operand | None:
@@ -132,8 +131,6 @@ class Collective(Config):
             return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k, and stream_k for more than one"
         if self._tiles(op) > (_MOST_SPLIT_TILES if self.splits > 1 else MAX_BLOCKS // 2):
             return "has too many tiles"
-        if arch == BLACKWELL and max(op.extents["batch"], *self._grid(op)) > _MAX_GRID_SIDE:
-            return "has too many blocks for one launch"
         return None
 
     def estimate(self, op: Product, arch: Arch) -> float:

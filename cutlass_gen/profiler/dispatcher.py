@@ -1,0 +1,71 @@
+"""Deals operations to workers."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from cutlass_gen.errors import Error, ProfileError
+from cutlass_gen.profiler.progress import log
+from cutlass_gen.profiler.results import Result
+from cutlass_gen.profiler.supervisor import Supervisor, UnusableWorkerError
+from cutlass_gen.profiler.venue import Task, Team
+from cutlass_gen.values import ceil_div
+
+Outcome = Result | str  # Or why there is none.
+
+
+class Dispatcher:
+    """Each worker takes whole operations in turn. Where there are too few of those, workers form teams."""
+
+    def __init__(
+        self,
+        tasks: Mapping[str, Task],
+        workers: Sequence[Supervisor],
+        measure: Callable[[Task, Team, float | None], Result],
+        deadline: float | None,
+        stopped: threading.Event,
+    ) -> None:
+        self._tasks, self._measure, self._deadline, self._stopped = tasks, measure, deadline, stopped
+        self._workers, self._waiting, self._lock = list(workers), deque(tasks), threading.Lock()
+        self._outcomes: dict[str, Outcome] = {}
+
+    def run(self, threads: ThreadPoolExecutor) -> dict[str, Outcome]:
+        while self._waiting:  # Again, if a worker gave its operation back after the others had ended.
+            count = min(len(self._waiting), len(self._workers))
+            list(threads.map(self._serve, [self._workers[first::count] for first in range(count)]))
+        return self._outcomes
+
+    def _next(self) -> tuple[str, float | None] | None:
+        """An operation, and the end of its share of the budget."""
+        with self._lock:
+            if self._stopped.is_set() or not self._waiting:
+                return None
+            now, turns = time.monotonic(), ceil_div(len(self._waiting), len(self._workers))
+            return self._waiting.popleft(), None if self._deadline is None else now + (self._deadline - now) / turns
+
+    def _gives_back(self, key: str, error: UnusableWorkerError) -> bool:
+        """The last worker stays, since the fault may be the operation's."""
+        with self._lock:
+            if len(self._workers) == 1:
+                return False
+            self._workers.remove(error.worker)
+            self._waiting.append(key)
+        error.worker.stop()
+        log.warning("Leaving out a GPU that failed at %s: %s", self._tasks[key].op.name, error)
+        return True
+
+    def _serve(self, team: Team) -> None:
+        while found := self._next():
+            key, share = found
+            name = self._tasks[key].op.name
+            try:
+                self._outcomes[key] = result = self._measure(self._tasks[key], team, share)
+            except Error as error:
+                if isinstance(error, UnusableWorkerError) and self._gives_back(key, error):
+                    return
+                self._outcomes[key] = error.failures[name] if isinstance(error, ProfileError) else str(error)
+            else:
+                if not result.interrupted:
+                    log.info("[%d/%d] %s: %.1f us", len(self._outcomes), len(self._tasks), name, result.microseconds)
