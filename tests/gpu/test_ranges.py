@@ -86,3 +86,11 @@ def test_the_deployment_example(tmp_path, from_source):
     done = subprocess.run([build_deployment_example(tmp_path, from_source)], capture_output=True, text=True)
     assert (done.returncode, done.stdout[:19]) == (0, "0 outputs are wrong"), done.stdout + done.stderr
     assert "of 0 bytes" not in done.stdout
+
+
+def test_stream_k_stays_within_the_stated_workspace_over_a_range(tmp_path):
+    op = cg.Gemm(m="rows=1..5000", n=1024, k=2048, dtype="int8", name="shared")
+    shared = next(config for config in cg.candidates(op.typical, backend="collective") if config.stream_k)
+    library = Library(cg.build([op], config=shared), tmp_path)
+    for rows in (1, 129, 2113, 4223, 5000):
+        library.call("shared", sizes=[rows]).assert_right()
