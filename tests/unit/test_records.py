@@ -146,9 +146,9 @@ def test_an_export_with_one_bad_record_is_refused_whole(tmp_path):
 def test_exports_of_format_1_open_whole():
     stored = json.loads((FIXTURES / "export_1.json").read_text())["records"]
     found = records.read_export(FIXTURES / "export_1.json")
-    assert {record.result.op.kind for record in found} == {"gemm", "gemm_batched", "attention"}
+    assert {record.result.op.kind for record in found} == {"gemm", "gemm_batched", "attention", "conv2d"}
     fixed_gemms = [record.result for record in found if record.result.op.family == "gemm" and not record.result.op.dims]
-    assert {result.config.form for result in fixed_gemms} == {"tiled", "swapped", "classic"}
+    assert {result.config.form for result in fixed_gemms} == {"tiled", "swapped", "classic", "collective"}
     assert json.loads(records.export_text(found))["records"] == stored
 
 

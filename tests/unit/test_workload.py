@@ -17,6 +17,8 @@ EXPECTED = [
     cg.Gemm(name="ffn", m=1820, n=768, k=768, epilogue="clamp(acc * scale, 0, 6)", operands={"scale": "m:float32"}),
     cg.GemmBatched(batch=8, m=64, n=32, k=16, dtype="bfloat16", transpose_b=False, broadcast="b"),
     cg.Attention(batch="?", seq_q=cg.Dim("tokens", 1, 512), heads=4, head_dim=64, scale=0.5, causal="top_left"),
+    cg.Gemm(m=16, n=64, k=128, dtype="float8_e4m3", math="fast"),
+    cg.Conv2d(batch=2, height=28, width=30, in_channels=3, out_channels=45, kernel=(3, 5), stride=2, padding=1),
 ]
 
 
