@@ -68,6 +68,11 @@ def on_collective(ops):
     return configs
 
 
+def forms_of(case, ops):
+    """The names that `on_every_form` and `on_collective` gave to one case."""
+    return [op.name for op in ops if op.name.startswith(f"{case}_")]
+
+
 def build_each(configs, name, arch="sm_90a"):
     return cg.build(list(configs), arch, config={op.name: config for op, config in configs.items()}, name=name)
 

@@ -8,7 +8,7 @@ import pytest
 
 import cutlass_gen as cg
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, on_every_form
+from tests.support import build_each, forms_of, on_every_form
 
 plain = partial(cg.Conv2d, batch=2, height=9, width=11, in_channels=16, out_channels=24, kernel=3, padding=1)
 RANDOM = on_every_form(
@@ -33,10 +33,6 @@ SPECIAL = on_every_form(
 )
 
 
-def forms_of(case):
-    return [op.name for op in SPECIAL if op.name.startswith(f"{case}_")]
-
-
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     return Library(build_each(RANDOM | SPECIAL, "values"), tmp_path_factory.mktemp("values"))
@@ -47,7 +43,7 @@ def test_matches_float64(library, op):
     library.call(op.name).assert_right()
 
 
-@pytest.mark.parametrize("name", forms_of("poisoned"))
+@pytest.mark.parametrize("name", forms_of("poisoned", SPECIAL))
 def test_a_nan_reaches_only_the_windows_that_hold_it(library, name):
     arguments = random_arguments(library.module[name].op)
     arguments["x"][0, 5, 5, 0] = np.nan
@@ -56,7 +52,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(library, name):
     call.assert_right()
 
 
-@pytest.mark.parametrize("name", forms_of("in_place"))
+@pytest.mark.parametrize("name", forms_of("in_place", SPECIAL))
 def test_residual_may_be_the_output(library, name):
     call = library.call(name)
     call.out.write(call.arguments["residual"])
@@ -64,7 +60,7 @@ def test_residual_may_be_the_output(library, name):
     assert_close(call.op, call.out.read(), call.arguments)
 
 
-@pytest.mark.parametrize("name", forms_of("huge"))
+@pytest.mark.parametrize("name", forms_of("huge", SPECIAL))
 def test_last_image_of_over_two_billion_inputs(library, name):
     kernel = library.module[name]
     one = dataclasses.replace(kernel.op, batch=1)

@@ -8,7 +8,7 @@ import pytest
 
 import cutlass_gen as cg
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, on_collective, on_every_form
+from tests.support import build_each, forms_of, on_collective, on_every_form
 
 
 def common_layers():
@@ -60,10 +60,6 @@ SPECIAL_CASES = [
 SPECIAL = on_every_form([*SPECIAL_CASES, GELU]) | on_collective(SPECIAL_CASES)
 
 
-def forms_of(case):
-    return [op.name for op in SPECIAL if op.name.startswith(f"{case}_")]
-
-
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     return Library(build_each(RANDOM | SPECIAL, "values"), tmp_path_factory.mktemp("values"))
@@ -81,7 +77,7 @@ def test_matches_float64(library, op):
         assert_close(op, found, call.arguments)
 
 
-@pytest.mark.parametrize("name", forms_of("in_place"))
+@pytest.mark.parametrize("name", forms_of("in_place", SPECIAL))
 def test_residual_may_be_the_output(library, name):
     call = library.call(name)
     call.out.write(call.arguments["residual"])
@@ -89,7 +85,7 @@ def test_residual_may_be_the_output(library, name):
     assert_close(call.op, call.out.read(), call.arguments)
 
 
-@pytest.mark.parametrize("name", forms_of("huge"))
+@pytest.mark.parametrize("name", forms_of("huge", SPECIAL))
 def test_last_rows_of_over_two_billion_outputs(library, name):
     op = library.module[name].op
     arguments = random_arguments(op)
@@ -104,13 +100,13 @@ def test_last_rows_of_over_two_billion_outputs(library, name):
     out.assert_guards_intact()
 
 
-@pytest.mark.parametrize("name", forms_of("tenths"))
+@pytest.mark.parametrize("name", forms_of("tenths", SPECIAL))
 def test_long_sums_are_kept_in_float32(library, name):
     tenths = np.full((16, 16384), 0.1, np.float16)
     assert (library.call(name, {"a": tenths, "b": tenths}).result() == 163.75).all()
 
 
-@pytest.mark.parametrize("name", forms_of("narrow"))
+@pytest.mark.parametrize("name", forms_of("narrow", SPECIAL))
 def test_long_float8_sums_keep_their_small_terms(library, name):
     """In 14 bits the sum would stall long before its end."""
     op = library.module[name].op
@@ -119,14 +115,14 @@ def test_long_float8_sums_keep_their_small_terms(library, name):
     np.testing.assert_allclose(found, op.reference(a=values, b=values[::-1]), rtol=2**-10)
 
 
-@pytest.mark.parametrize("name", forms_of("integers"))
+@pytest.mark.parametrize("name", forms_of("integers", SPECIAL))
 def test_int32_results_are_exact_beyond_float32(library, name):
     values = np.zeros((16, 1056), np.int8)
     values[:, :1041] = 127
     assert (library.call(name, {"a": values, "b": values}).result() == 16790289).all()
 
 
-@pytest.mark.parametrize("name", forms_of("deep"))
+@pytest.mark.parametrize("name", forms_of("deep", SPECIAL))
 def test_splits_apply_the_epilogue_once_and_repeat_their_bits(library, name):
     config = library.module[name].config
     assert config.form == "tiled" or config.splits > 1
@@ -135,7 +131,7 @@ def test_splits_apply_the_epilogue_once_and_repeat_their_bits(library, name):
     assert len({call.result().tobytes() for _ in range(20)}) == 1
 
 
-@pytest.mark.parametrize("name", forms_of("gelu_alone"))
+@pytest.mark.parametrize("name", forms_of("gelu_alone", SPECIAL))
 def test_gelu_is_as_exact_as_float32_allows(library, name):
     x = np.linspace(-20, 20, GELU.out.size, dtype=np.float32)
     x[:4] = np.nan, np.inf, 3e38, -3e38
