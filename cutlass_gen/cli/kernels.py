@@ -18,7 +18,7 @@ from cutlass_gen.profiler import records
 from cutlass_gen.profiler.executor import executor_for
 from cutlass_gen.profiler.progress import log
 from cutlass_gen.profiler.search import Search
-from cutlass_gen.selection import named_operations, target_arch, winners_model
+from cutlass_gen.selection import target_arch, winners_model
 from cutlass_gen.target import arch_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -86,7 +86,7 @@ def build(
     if devices or ray is not None:
         if no_tune:
             raise InputError("no-tune: nothing is measured, so it cannot be used with --devices or --ray")
-        given |= _tune_on(devices, ray, named_operations(ops), given)
+        given |= _tune_on(devices, ray, ops, given)
     module = api.build(ops, name=name, tune=not (no_tune or devices or ray), **given)
     module.save(output)
     arch, tuned = target_arch(module.arch), [kernel.op for kernel in module.values() if kernel.tuned]

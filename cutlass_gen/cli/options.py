@@ -34,7 +34,7 @@ ray = click.option("--ray", metavar="ADDRESS", help="Compile and time on this Ra
 
 
 def read(words: Sequence[str]) -> tuple[list[Operation], str | None]:
-    """The operations, and the module name that their file suggests."""
+    """The operations, each with a name of its own, and the module name that their file suggests."""
     first = words[0]
     if keyword(first) in DESCRIPTIONS:
         return [parse_inline(words)], None

@@ -17,7 +17,6 @@ from cutlass_gen.profiler.search import Search
 from cutlass_gen.report import page
 from cutlass_gen.report.baselines import Baseline, measure_baselines, why_no_baselines
 from cutlass_gen.runtime import driver
-from cutlass_gen.selection import named_operations
 from cutlass_gen.target import arch_of
 
 
@@ -70,7 +69,7 @@ def profile(
         if baseline and obstacle:
             raise Error(f"baseline: {obstacle}")
         try:
-            results, failures = search.run(named_operations(ops), executor), {}
+            results, failures = search.run(ops, executor), {}
         except ProfileError as error:
             results, failures = error.results, error.failures
 

@@ -35,7 +35,7 @@ def _print_by_size(result: Result, intervals: RangedConfig) -> None:
     for upper, config in intervals:
         trial = shipped.get(sizes := result.op.typical_sizes(upper))
         time = trial.microseconds if trial and trial.config == config else None
-        speed = (f"{time:.1f}", f"{result.op.at(sizes).flops / time / 1e6:.1f}") if time else ("", "")
+        speed = (f"{time:.1f}", f"{result.op.at(sizes).tflops(time):.1f}") if time else ("", "")
         rows.append((", ".join(map(str, upper)), config.label, *speed))
     names = ", ".join(dim.name for dim in result.op.dims)
     click.echo()

@@ -211,6 +211,9 @@ class Operation(metaclass=_CheckedFields):
     @abstractmethod
     def flops(self) -> int: ...
 
+    def tflops(self, microseconds: float) -> float:
+        return self.flops / microseconds / 1e6
+
     def may_be_out(self, tensor: Tensor) -> bool:
         """Whether the caller may pass the output itself for this input."""
         return False

@@ -58,4 +58,4 @@ class Result:
 
     @property
     def tflops(self) -> float:
-        return self.measured_op.flops / self.microseconds / 1e6 if self.microseconds and self.trials else 0.0
+        return self.measured_op.tflops(self.microseconds) if self.microseconds and self.trials else 0.0

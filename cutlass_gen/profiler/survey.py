@@ -42,16 +42,16 @@ def survey(
     contests: dict[Sizes, Contest | None] = {}
     for upper in intervals(op, COARSE if effort == "first" else FINE):
         fixed = op.typical_up_to(upper)
-        estimates = estimates_within(op, upper, arch, backend)
+        everything = estimates_within(op, upper, arch, backend, reserves=effort == "max")
+        reserves = {c: estimate for c, estimate in everything.items() if backend is None and c.is_reserve(fixed, arch)}
+        estimates = {c: estimate for c, estimate in everything.items() if c not in reserves}
         if contests and (fixed.bytes_moved > _MOST_BYTES or min(estimates.values()) > _MOST_MICROSECONDS):
             contests[upper] = None
             continue
         most = None if effort == "max" else _BINARIES_AN_INTERVAL
         contenders = shortlist(fixed, arch, estimates, "default", most=most)
-        if effort == "max":
-            everything = estimates_within(op, upper, arch, backend, reserves=True)
-            if reserves := {config: estimate for config, estimate in everything.items() if config not in estimates}:
-                contenders += shortlist(fixed, arch, reserves, "default", most=_RESERVES_AN_INTERVAL)
+        if reserves:
+            contenders += shortlist(fixed, arch, reserves, "default", most=_RESERVES_AN_INTERVAL)
         contests[upper] = _contest(fixed, estimates, contenders)
     return contests
 

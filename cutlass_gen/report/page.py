@@ -31,7 +31,7 @@ class _Point:
 
     @property
     def tflops(self) -> float:
-        return self.op.flops / self.microseconds / 1e6
+        return self.op.tflops(self.microseconds)
 
     @property
     def intensity(self) -> float:

@@ -131,3 +131,8 @@ class Call:
 
     def assert_right(self):
         assert_close(self.op, self.result(), self.arguments)
+
+    def assert_right_in_place(self, operand):
+        self.out.write(self.arguments[operand])
+        assert self.launch(**{operand: self.out.pointer}) == 0
+        assert_close(self.op, self.out.read(), self.arguments)

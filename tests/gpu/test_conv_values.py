@@ -54,10 +54,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(library, name):
 
 @pytest.mark.parametrize("name", forms_of("in_place", SPECIAL))
 def test_residual_may_be_the_output(library, name):
-    call = library.call(name)
-    call.out.write(call.arguments["residual"])
-    assert call.launch(residual=call.out.pointer) == 0
-    assert_close(call.op, call.out.read(), call.arguments)
+    library.call(name).assert_right_in_place("residual")
 
 
 @pytest.mark.parametrize("name", forms_of("huge", SPECIAL))
