@@ -1,6 +1,7 @@
 """Times kernels beside their peers: interleaved, in CUDA graphs, on operands that do not stay in L2."""
 
 import contextlib
+import itertools
 import math
 import random
 import statistics
@@ -16,7 +17,7 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.runtime.kernel import Kernel
 
 OURS = "cutlass-gen"
-ROUNDS = 15
+ROUNDS = 25
 SAMPLE_MICROSECONDS = 20_000
 LAUNCHES_IN_A_GRAPH = 32
 HOPELESS = 1.5  # A peer that is this much slower than another is not timed again.
@@ -76,29 +77,28 @@ def measure(
             for index in range(launches):
                 contenders[name](sets[index % len(sets)])
 
-    def sample(name: str, replays: int) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graphs[name].replay()  # Keeps the card busy while the timed replays are queued.
-        start.record()
-        for _ in range(replays):
-            graphs[name].replay()
-        end.record()
-        end.synchronize()
-        return 1000 * float(start.elapsed_time(end)) / (replays * launches)
+    def take(order: Sequence[str], replays: int) -> dict[str, list[float]]:
+        """All samples are queued at once, so that the card never rests between them."""
+        moments = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+        graphs[order[-1]].replay()
+        moments[0].record()
+        for name, end in zip(order, moments[1:], strict=True):
+            for _ in range(replays):
+                graphs[name].replay()
+            end.record()
+        moments[-1].synchronize()
+        samples: dict[str, list[float]] = {name: [] for name in graphs if name in order}
+        for name, (start, end) in zip(order, itertools.pairwise(moments), strict=True):
+            samples[name].append(1000 * float(start.elapsed_time(end)) / (replays * launches))
+        return samples
 
-    first = {name: sample(name, 1) for name in graphs}
+    # A graph's first replay also uploads it.
+    first = {name: times[-1] for name, times in take(2 * list(graphs), 1).items()}
     replays = math.ceil(SAMPLE_MICROSECONDS / (min(first.values()) * launches))
     fastest_peer = min(time for name, time in first.items() if name != OURS)
-    if not keep_all:
-        graphs = {
-            name: graph for name, graph in graphs.items() if name == OURS or first[name] < HOPELESS * fastest_peer
-        }
-    samples: dict[str, list[float]] = {name: [] for name in graphs}
-    order = random.Random(0)
-    for _ in range(ROUNDS):
-        for name in order.sample(list(graphs), len(graphs)):
-            samples[name].append(sample(name, replays))
-    return samples
+    names = [name for name in graphs if keep_all or name == OURS or first[name] < HOPELESS * fastest_peer]
+    shuffler = random.Random(0)
+    return take([name for _ in range(ROUNDS) for name in shuffler.sample(names, len(names))], replays)
 
 
 def beside_fastest_peer(kernel: Kernel, op: Operation, device: int) -> tuple[float, str, float] | None:

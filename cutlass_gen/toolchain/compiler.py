@@ -25,7 +25,10 @@ _HIDE_SYMBOLS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")
 # A probe leaves the CUDA runtime to the process that loads it, so that hundreds of probes share one copy.
 _PROBE_FLAGS = ("-shared", "-cudart=none")
 _LIBRARY_FLAGS = ("-shared", "-cudart=static", "-Xlinker", "--exclude-libs=ALL")
+_BOTH_SIDES_AT_ONCE = ("--threads", "2")  # Preprocesses for the host and for the device side by side.
 _SMALL_COMPILE = 700 * 2**20
+# The front ends grow their heaps page by page. Large pages save a seventh of their time.
+_QUICKER_HEAP = {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={2**26}"}
 
 
 @dataclass(frozen=True)
@@ -102,15 +105,20 @@ class Compiler:
         return digest(self._toolchain.identity, *self._flags, *parts)
 
     def _bundles(self, units: Sequence[Unit]) -> Iterator[list[Unit]]:
-        """Parsing headers is most of a compile, so units share runs as far as that leaves no core idle."""
+        """Parsing headers is most of a compile, so units share runs."""
         alike = [unit for unit in units if unit.together > 1]
         spare_jobs = max(1, self._jobs - (len(units) - len(alike)) // 2)
-        size = ceil_div(len(alike), spare_jobs)
+        even_share = ceil_div(len(alike), spare_jobs)
+
+        def size(unit: Unit) -> int:
+            # Cores come in pairs that slow each other by more than a few more kernels do, so small runs use half.
+            return min(unit.together, max(even_share, min(ceil_div(2 * len(alike), spare_jobs), unit.together // 2)))
+
         open_bundles: dict[int, list[Unit]] = {}
         bundles = []
         for unit in units:
             bundle = open_bundles.get(unit.together)
-            if bundle is None or len(bundle) >= min(size, unit.together):
+            if bundle is None or len(bundle) >= size(unit):
                 bundle = open_bundles[unit.together] = []
                 bundles.append(bundle)
             bundle.append(unit)
@@ -144,7 +152,9 @@ class Compiler:
         code = "\n".join(unit.code for unit in bundle)
         with self._memory.reserve(max(unit.memory for unit in bundle)):
             # nvcc derives internal symbols from the file's name, and objects that are linked must not share them.
-            return self._run_nvcc({f"{digest(code)}.cu": code.encode()}, f"-I{self._toolchain.cutlass}", *flags)
+            return self._run_nvcc(
+                {f"{digest(code)}.cu": code.encode()}, f"-I{self._toolchain.cutlass}", *_BOTH_SIDES_AT_ONCE, *flags
+            )
 
     def _run_nvcc(self, inputs: dict[str, bytes], *flags: str) -> bytes:
         with scratch_folder() as scratch:
@@ -156,7 +166,7 @@ class Compiler:
                 process = subprocess.Popen(
                     [self._toolchain.nvcc.path, *self._flags, *flags, *inputs, "-o", "output"],
                     cwd=scratch,
-                    env=os.environ | {"TMPDIR": scratch},
+                    env={**_QUICKER_HEAP, **os.environ, "TMPDIR": scratch},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,

@@ -40,14 +40,12 @@ def ragged(fields, chance):
 def reschedule(op, config, chance):
     if config.form == "classic":
         return config
-    persistent, counter = chance.choice(((True, True), (True, False), (False, False)))
     return dataclasses.replace(
         config,
         pack=min(op.group, chance.choice((1, 2, 3, 4, 16, 64))),
         splits=chance.choice((1, 1, 1, 2, 11)),
         section=chance.choice((1, 2, 7, 1000)),
-        persistent=persistent,
-        counter=counter,
+        counter=chance.choice((False, True)),
         overlap=chance.choice((False, True)),
     )
 
@@ -65,11 +63,11 @@ def test_random_candidates_on_ragged_shapes(sweep_of, kind):
 
 def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):
     chance, op = random.Random(0), cg.Attention(batch=5, seq_q=600, heads=8, head_dim=64, causal=True)
-    schedules = ({}, {"counter": True}, {"splits": 3}, {"splits": 2, "counter": True}, {"persistent": False})
+    schedules = ({}, {"counter": True}, {"splits": 3}, {"splits": 2, "counter": True})
     configs = {}
     for config in distinct_binaries([op], {"tiled": 2}, chance):
         for schedule in schedules:
-            plain = {"splits": 1, "persistent": True, "counter": False, "overlap": True}
+            plain = {"splits": 1, "counter": False, "overlap": True}
             configs[dataclasses.replace(op, name=f"chain{len(configs)}")] = config | plain | schedule
     library = Library(build_each(configs, "attention_chains"), tmp_path)
     for name in library.module:

@@ -147,7 +147,7 @@ def test_every_form_is_clean_under_memcheck(tmp_path):
         pytest.skip("needs compute-sanitizer on PATH")
     gemm = cg.Gemm(m=2001, n=1336, k=136, epilogue="acc + bias + residual")
     attention = cg.Attention(batch=3, seq_q=601, seq_kv=520, heads=16, head_dim=72, causal="top_left", varlen=True)
-    traits = ("form", "pingpong", "cluster_m", "cluster_n", "counter", "persistent", "store_buffers")
+    traits = ("form", "pingpong", "cluster_m", "cluster_n", "transposed", "counter", "store_buffers")
     forms = {}
     for op in (gemm, attention):
         for config in (config for config in cg.candidates(op) if config.backend != "collective"):

@@ -59,7 +59,7 @@ class Tiled(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
     compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=6)
-    run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "persistent", "counter", "overlap")
+    run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "counter", "overlap")
 
     warpgroups: int
     tile_keys: int
@@ -70,8 +70,7 @@ class Tiled(Config):
     pack: int = 1  # Query heads of one group that share a tile, and so its K and V.
     splits: int = 1  # Parts of the keys, combined through the workspace by a second launch.
     section: int = 1  # Heads whose tiles are sorted together, longest first. Their K and V should fit in L2.
-    persistent: bool = True
-    counter: bool = False  # Persistent blocks take tiles from a counter in the workspace, not in a fixed order.
+    counter: bool = False  # Blocks take tiles from a counter in the workspace, not in a fixed order.
     overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
 
     @property
@@ -172,20 +171,17 @@ class Tiled(Config):
         return sorted({1} | {max(1, min(most, count * arch.multiprocessors // self._tiles(op))) for count in waves})
 
     def variants(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
-        fixed, counted, unbound = (True, False), (True, True), (False, False)
-        dealings, sections = [fixed, unbound], [1]
-        if self._tiles(op) <= arch.multiprocessors:
-            dealings = [fixed]
-        elif op.causal or op.is_ragged:
-            dealings.insert(0, counted)
-        if op.causal and self._rows(op) > 1 and len(dealings) > 1:
+        # A counter evens out tiles of unequal length.
+        is_uneven = self._tiles(op) > arch.multiprocessors and (op.causal or op.is_ragged)
+        sections = [1]
+        if is_uneven and op.causal and self._rows(op) > 1:
             bytes_each = 2 * max(1, op.seq_kv) * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
             heads = self._packs(op)
-            fitting = (max(1, round(megabytes * 2**20 / bytes_each)) for megabytes in (12, 4, 28))
+            fitting = (max(1, round(megabytes * 2**20 / bytes_each)) for megabytes in (12, 28, 4))
             sections = [*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1]
-        orders = [(*dealing, section, True) for dealing in dealings for section in dict.fromkeys(sections)]
-        for persistent, counter, section, overlap in (*orders, (*dealings[0], sections[0], False)):
-            yield dataclasses.replace(self, persistent=persistent, counter=counter, section=section, overlap=overlap)
+        orders = list(itertools.product((True, False) if is_uneven else (False,), dict.fromkeys(sections), [True]))
+        for counter, section, overlap in (*orders, (*orders[0][:2], False)):
+            yield dataclasses.replace(self, counter=counter, section=section, overlap=overlap)
 
     def flaw(self, op: Attention, arch: Arch) -> str | None:
         if self.warpgroups not in _REGISTERS or self.tile_keys not in _TILE_KEYS:
@@ -199,8 +195,8 @@ class Tiled(Config):
             return "needs at least two stages, within shared memory"
         if not 1 <= self.pack <= self._widest_pack(op):
             return f"needs a pack from 1 to {self._widest_pack(op)}"
-        if self.splits < 1 or self.section < 1 or (self.counter and not self.persistent):
-            return "needs splits and a section of at least 1, and persistent blocks for a counter"
+        if self.splits < 1 or self.section < 1:
+            return "needs splits and a section of at least 1"
         if self._tiles(op) > MAX_BLOCKS // 2 or self._partial_bytes(op) > MAX_BLOCKS:
             return "has too many tiles to count in 32 bits"
         return None
@@ -262,7 +258,6 @@ class Tiled(Config):
             f"{self.splits} splits": self.splits > 1,
             f"section {self.section}": self.section > 1,
             "counter": self.counter,
-            "a block a tile": not self.persistent,
             "no overlap": not self.overlap,
         }
         return ", ".join(part for part, applies in parts.items() if applies)

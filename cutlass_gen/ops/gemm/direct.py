@@ -17,6 +17,11 @@ def start_label(overlap: bool, prefetch: int) -> str:
     return f"prefetch {prefetch}" if overlap else "no overlap"
 
 
+def height_unit(op: Product) -> int:
+    """Of tiles whose rows are the instruction's columns. The narrowest swizzle of a transposed `a` holds 16 elements."""
+    return 16 if op.transpose_a else 8
+
+
 def refusal(op: Product, arch: Arch) -> str | None:
     return hopper.refusal(arch, op.input_type, (FLOAT16, BFLOAT16, FLOAT8)) or tma.load_refusal(op)
 

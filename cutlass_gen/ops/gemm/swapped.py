@@ -23,11 +23,6 @@ _MAX_STAGES = 16
 _PADDING = 4  # Floats after each row of partial sums, which spread a warp's writes over all banks.
 
 
-def _height_unit(op: Product) -> int:
-    """The narrowest swizzle that a transposed operand can use holds 16 elements."""
-    return 16 if op.transpose_a else 8
-
-
 @cache
 def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
     return lay_out(
@@ -73,11 +68,11 @@ class Swapped(Config):
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
-        heights = [height for height in _HEIGHTS if height % _height_unit(op) == 0]
+        heights = [height for height in _HEIGHTS if height % direct.height_unit(op) == 0]
         covering = next((height for height in heights if height >= op.m), heights[-1])
         # Shorter tiles read `b` again, which pays only while they still fill the instruction. They share m evenly.
         parts = {ceil_div(op.m, height) for height in range(64, covering, 16)}
-        shorter = {round_up(ceil_div(op.m, count), _height_unit(op)) for count in parts}
+        shorter = {round_up(ceil_div(op.m, count), direct.height_unit(op)) for count in parts}
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
         for tile_m, tile_n, resident in itertools.product(heights, (64, 128), (1, 2, 3)):
             if (stages := _deepest(tile_m, tile_n, resident)) is None:
@@ -92,7 +87,7 @@ class Swapped(Config):
         return (dataclasses.replace(self, overlap=overlap, prefetch=prefetch) for overlap, prefetch in direct.STARTS)
 
     def flaw(self, op: Product, arch: Arch) -> str | None:
-        multiple = _height_unit(op)
+        multiple = direct.height_unit(op)
         if self.tile_m not in range(multiple, 257, multiple) or self.tile_n not in (64, 128):
             return f"needs a tile_m that is a multiple of {multiple} up to 256, and a tile_n of 64 or 128"
         if op.promotes_sums and self.tile_m > 128:

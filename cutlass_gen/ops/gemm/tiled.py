@@ -16,9 +16,9 @@ from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 from cutlass_gen.target import Arch
-from cutlass_gen.values import ceil_div
+from cutlass_gen.values import ceil_div, round_up
 
-_WIDTHS = range(16, 257, 16)
+_ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
 _MAX_STAGES = 12
 
@@ -40,7 +40,7 @@ class Tiled(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
-    run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch")
+    run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch", "early")
 
     tile_m: int
     tile_n: int
@@ -52,15 +52,23 @@ class Tiled(Config):
     band: int = 8  # Tiles are visited column by column within bands of this many cluster rows.
     overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
     prefetch: int = 0  # Steps fetched into L2 during that wait.
+    early: bool = False  # The next kernel may start as soon as this one has, not only after its last load.
+    transposed: bool = False  # The instruction's rows run along n, so that tile_m can follow m closely.
+
+    @property
+    def _sides(self) -> tuple[int, int]:
+        """The tile's rows and columns as the instruction sees them."""
+        return (self.tile_n, self.tile_m) if self.transposed else (self.tile_m, self.tile_n)
 
     @property
     def warpgroups(self) -> int:
-        return 2 if self.pingpong or self.tile_m == 256 else self.tile_m // MMA_ROWS
+        rows, _ = self._sides
+        return 2 if self.pingpong or rows == 256 else rows // MMA_ROWS
 
     def _sums_per_thread(self, op: Product) -> int:
         """Promoted sums pass through registers of their own, 64 rows at a time."""
-        rows = self.tile_m // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_sums
-        return rows * self.tile_n // 128
+        rows, columns = self._sides
+        return (rows // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_sums) * columns // 128
 
     @property
     def shared_memory(self) -> Arena:
@@ -78,13 +86,15 @@ class Tiled(Config):
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
-        for tile_m, tile_n, cluster, pingpong in itertools.product(
-            (64, 128, 192, 256), _WIDTHS, _CLUSTERS, (False, True)
+        for (tile_m, tile_n, transposed), cluster, pingpong in itertools.product(
+            _tiles_for(op.m), _CLUSTERS, (False, True)
         ):
             widest_store = math.gcd(LINE_BYTES, tile_n * op.output_type.bytes)
-            shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store)
+            shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store, transposed=transposed)
             if shape.flaw(op, arch) is None and shape._suits(op, arch):
-                for config in _pipelines(shape, arch):
+                # Two blocks on a multiprocessor gain something only if the second is the next kernel's.
+                may_share = shape.warpgroups == 1 and shape._tiles(op) <= arch.multiprocessors
+                for config in _pipelines(shape, 1) + _pipelines(shape, 2) * may_share:
                     yield next(config.variants(op, arch))
 
     def _suits(self, op: Product, arch: Arch) -> bool:
@@ -108,13 +118,18 @@ class Tiled(Config):
                 yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
 
     def flaw(self, op: Product, arch: Arch) -> str | None:
-        # A warpgroup multiplies 64 rows by up to 256 columns, and stores 16 columns at a time.
-        if self.tile_m not in (64, 128, 192, 256) or self.tile_n not in _WIDTHS:
-            return "needs a tile_m of 64, 128, 192 or 256, and a tile_n that is a multiple of 16 up to 256"
+        rows, columns = self._sides
+        # A block loads whole swizzle patterns of `a`, and an upright tile is stored 16 columns at a time.
+        unit = max(direct.height_unit(op), 8 * self.cluster_n) if self.transposed else 16
+        if rows not in _ROWS or columns not in range(unit, 257, unit):
+            tall, wide = ("tile_n", "tile_m") if self.transposed else ("tile_m", "tile_n")
+            return f"needs a {tall} of 64, 128, 192 or 256, and a {wide} that is a multiple of {unit} up to 256"
+        if self.transposed and op.output_type.bytes != 2:
+            return "can be transposed only for a 16-bit out_dtype"
         if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
             return "needs a cluster of 1x1, 2x1 or 1x2"
         # A thread has 232 registers, or 160 in a block of three warpgroups.
-        if self._sums_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and self.tile_m > 128):
+        if self._sums_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and rows > 128):
             return "has more sums than fit in registers"
         strip = self.store_bytes // op.output_type.bytes
         if self.store_bytes not in (32, 64, 128) or strip < 16 or self.tile_n % strip:
@@ -132,7 +147,7 @@ class Tiled(Config):
         waves = ceil_div(self._tiles(op), arch.multiprocessors)
         busy = self._tiles(op) / (waves * arch.multiprocessors)
         loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES * busy
-        step = direct.step_clocks(self.tile_m, self.tile_n, loaded, self.stages - 1)
+        step = direct.step_clocks(*self._sides, loaded, self.stages - 1)
         if op.promotes_sums:
             # A warpgroup's additions hide only behind the products of another that shares its tile.
             step *= 1.5 if self.pingpong or self.warpgroups == 1 else 1.1
@@ -159,20 +174,33 @@ class Tiled(Config):
     def label(self) -> str:
         parts = [f"direct {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
         parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
-        parts += ["ping-pong"] * self.pingpong
+        parts += ["ping-pong"] * self.pingpong + ["transposed"] * self.transposed
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
-        return ", ".join([*parts, f"band {self.band}", direct.start_label(self.overlap, self.prefetch)])
+        return ", ".join(
+            [*parts, f"band {self.band}", direct.start_label(self.overlap, self.prefetch), *["early"] * self.early]
+        )
+
+
+def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
+    """Their heights and widths, and whether they are transposed. Those that are share m evenly."""
+    yield from itertools.product(_ROWS, range(16, 257, 16), [False])
+    even = {round_up(ceil_div(m, ceil_div(m, most)), unit) for unit in (8, 16) for most in range(32, 257, unit)}
+    yield from itertools.product(sorted(even), _ROWS, [True])
 
 
 @lru_cache(maxsize=None, typed=True)
-def _pipelines(shape: Tiled, arch: Arch) -> list[Any]:
-    """The deepest pipeline and, where that is short, a deeper one bought with narrower stores."""
+def _pipelines(shape: Tiled, resident: int) -> list[Any]:
+    """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
 
-    def depths(store_bytes: int) -> list[Tiled]:
-        configs = (dataclasses.replace(shape, stages=s, store_bytes=store_bytes) for s in range(_MAX_STAGES, 2, -1))
-        return [config for config in configs if config.shared_memory.size <= arch.shared_memory]
+    def depths(store_bytes: int) -> list[int]:
+        sizes = {
+            s: _shared_memory(shape.tile_m, shape.tile_n, s, shape.warpgroups, store_bytes).size
+            for s in range(_MAX_STAGES, 2, -1)
+        }
+        return [stages for stages, size in sizes.items() if hopper.blocks_that_fit(size) >= resident]
 
     wide = depths(shape.store_bytes)
+    found = [dataclasses.replace(shape, stages=stages) for stages in wide[:1]]
     if shape.store_bytes == LINE_BYTES and len(wide) <= 2 and len(narrow := depths(LINE_BYTES // 2)) > len(wide):
-        return [*wide[:1], narrow[0]]
-    return wide[:1]
+        found.append(dataclasses.replace(shape, stages=narrow[0], store_bytes=LINE_BYTES // 2))
+    return found
