@@ -18,7 +18,7 @@ def start_label(overlap: bool, prefetch: int) -> str:
 
 
 def height_unit(op: Product) -> int:
-    """Of tiles whose rows are the instruction's columns. The narrowest swizzle of a transposed `a` holds 16 elements."""
+    """Of tiles whose rows are the instruction's columns. No swizzle of a transposed `a` is narrower than 16."""
     return 16 if op.transpose_a else 8
 
 

@@ -21,6 +21,8 @@ from cutlass_gen.values import ceil_div, round_up
 _ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
 _MAX_STAGES = 12
+_LATE_STARTS = [(*start, False) for start in direct.STARTS]
+_EARLY_STARTS = [(True, prefetch, True) for prefetch in (32, 8, 2)]
 
 
 @cache
@@ -74,6 +76,11 @@ class Tiled(Config):
     def shared_memory(self) -> Arena:
         return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
 
+    @property
+    def _leaves_room(self) -> bool:
+        """For a block of the next kernel on the same multiprocessor."""
+        return self.warpgroups == 1 and hopper.blocks_that_fit(self.shared_memory.size) > 1
+
     def _cluster_grid(self, op: Product) -> tuple[int, int]:
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
 
@@ -113,9 +120,10 @@ class Tiled(Config):
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
         bands = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
-        for band in dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands):
-            for overlap, prefetch in direct.STARTS:
-                yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch)
+        even = list(dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands))
+        starts = _EARLY_STARTS + _LATE_STARTS if self._leaves_room else _LATE_STARTS + _EARLY_STARTS
+        for band, (overlap, prefetch, early) in [*((even[0], s) for s in starts), *((b, starts[0]) for b in even[1:])]:
+            yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch, early=early)
 
     def flaw(self, op: Product, arch: Arch) -> str | None:
         rows, columns = self._sides
