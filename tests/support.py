@@ -42,11 +42,14 @@ def all_examples():
 
 
 def first_of_each_form(op, arch="sm_90a"):
-    """The best guess of each quickly compiled form that takes the operation, split along k where the form can be."""
+    """The best guess of each quickly compiled form that takes the operation, split along k where the form can be.
+
+    Transposed tiles count as a form, since they have an epilogue of their own.
+    """
     firsts = {}
     for config in sorted(cg.candidates(op, arch), key=lambda config: config.get("splits") == 1):
         if config.backend != "collective":
-            firsts.setdefault(config.form, config)
+            firsts.setdefault("transposed" if config.get("transposed") else config.form, config)
     return firsts
 
 

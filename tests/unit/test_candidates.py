@@ -38,6 +38,24 @@ def test_hopper_offers_every_style_of_direct_kernel():
     assert few_rows.form == "swapped" and few_rows.splits > 1
 
 
+@settings(max_examples=25)
+@given(st.integers(1, 3000), st.booleans())
+def test_transposed_tiles_share_the_rows_evenly(m, transpose_a):
+    op = cg.Gemm(m=m, n=2048, k=512, transpose_a=transpose_a, lda=3008)
+    heights = {config.tile_m for config in cg.candidates(op, 90) if config.get("transposed")}
+    assert heights and all(-m % height < 16 * -(-m // height) for height in heights)
+    assert not transpose_a or all(height % 16 == 0 for height in heights)
+
+
+def test_only_a_single_wave_leaves_room_for_the_next_kernel():
+    def halves(op):
+        tiled = (config for config in cg.candidates(op, 90) if config.form == "tiled")
+        return [config for config in tiled if config.shared_memory.size < HOPPER.shared_memory / 2]
+
+    assert halves(cg.Gemm(m=512, n=512, k=512))[0].early
+    assert not halves(cg.Gemm(m=8192, n=8192, k=512))
+
+
 def test_an_odd_m_rules_nothing_out():
     op = cg.Gemm(m=1471, n=256, k=512)
     assert cg.candidates(op)[0].backend == "direct"
@@ -67,7 +85,7 @@ def test_architecture_spellings():
     [
         ({"tile_m": "128; exit(1)"}, "tile_m: expected a whole number"),
         ({"stages": 60}, "shared memory"),
-        ({"tile_n": 100}, "multiple of 16"),
+        ({"tile_n": 100}, "needs .*a tile_n .*up to 256"),
         ({"form": "../other"}, "backend and form"),
         ({"flags": 1}, "'flags' is not one of"),
     ],
