@@ -1,6 +1,7 @@
 """What every configuration provides: a description says what to compute, a configuration says how."""
 
 import dataclasses
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ def check_backend(backend: object) -> None:
         one_of("backend", backend, BACKENDS)
 
 
-def overlapped(one: float, other: float) -> float:
-    """The time of two activities that run side by side. The shorter is never wholly hidden."""
-    return max(one, other) + 0.25 * min(one, other)
+def slowest(*times: float) -> float:
+    """The time of activities that run side by side. One that is nearly as long as the longest is not wholly hidden."""
+    return math.sqrt(math.hypot(*(time * time for time in times)))
 
 
 @dataclass(frozen=True)

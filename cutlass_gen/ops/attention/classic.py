@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, overlapped
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.target import Arch
 from cutlass_gen.tensor import BFLOAT16, FLOAT32
 from cutlass_gen.values import ceil_div
@@ -69,7 +69,7 @@ class Classic(Config):
         step = (self.tile_queries + 16) * self.tile_keys * (depth / rate + 0.1) + 300
         clocks = ceil_div(self._blocks(op), arch.multiprocessors) * (steps * step + 1500)
         # Its loads are short and wait for one another, so they reach only part of the memory's rate.
-        return 6 + overlapped(clocks / arch.clocks_per_us, op.bytes_moved / (0.6 * arch.memory_bytes_per_us))
+        return 6 + slowest(clocks / arch.clocks_per_us, op.bytes_moved / (0.6 * arch.memory_bytes_per_us))
 
     def plan(self, op: Attention, arch: Arch) -> Plan:
         width, size = _access_width(op, arch), op.element_type.bytes

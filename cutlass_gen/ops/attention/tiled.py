@@ -11,7 +11,7 @@ from typing import ClassVar
 from cutlass_gen.arena import Arena, Buffer, lay_out
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, overlapped
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 from cutlass_gen.status import WORKSPACE_ALIGNMENT
 from cutlass_gen.target import Arch
@@ -206,18 +206,18 @@ class Tiled(Config):
         scores = depth / 16 * hopper.instruction_clocks(self.tile_keys)
         products = scores + self.tile_keys * width / 32
         bias = 0 if op.bias is None else 1.5 if _copies_bias(op) else 6
-        softmax = self.tile_keys * (4 + bias) + 60
+        softmax = self.tile_keys * (3 + bias) + 110
         # One warpgroup's own chain from scores to weights, which the others have to cover.
-        chain = scores + 1.3 * softmax + 250
-        busiest = self.warpgroups * overlapped(products, softmax)
-        bubbles = 0.35 * chain / self.warpgroups + 30 / (self.stages - 1)
-        return (max(busiest, chain) + bubbles) * (1.01 if self.warpgroups > 1 and not self.turns else 1)
+        chain = scores + 2.1 * softmax
+        busiest = self.warpgroups * (max(products, softmax) + 0.42 * min(products, softmax))
+        bubbles = 0.55 * chain / self.warpgroups + 10 / (self.stages - 1)
+        return (max(busiest, chain) + bubbles) * (1.025 if self.warpgroups > 1 and not self.turns else 1)
 
     def estimate(self, op: Attention, arch: Arch) -> float:
         mean, most = (max(1, steps / self.splits) for steps in _steps(op, self.tile_queries, self.tile_keys))
         step = self._step_clocks(op)
-        stores = self.warpgroups * op.sizes["head_dim_v"] * (6, 1.5, 1)[self.store_buffers if self.splits == 1 else 0]
-        between = 500 + stores + 400 * (self.query_stages == 1)
+        stores = self.warpgroups * op.sizes["head_dim_v"] * (10, 2.5, 2)[self.store_buffers if self.splits == 1 else 0]
+        between = 1300 + stores + 200 * (self.query_stages == 1)
         waves = self._tiles(op) / arch.multiprocessors
         if mean == most:
             waves = ceil_div(self._tiles(op), arch.multiprocessors)
@@ -226,8 +226,8 @@ class Tiled(Config):
         in_flight = (
             min(self._tiles(op), arch.multiprocessors) * self.stages * self.tile_keys * 2 * op.places["k"].width * 2
         )
-        memory = (op.bytes_moved + 2 * self._partial_bytes(op)) / min(arch.memory_bytes_per_us, in_flight / 2)
-        return 3 + 2 * (self.splits > 1) + overlapped(clocks / arch.clocks_per_us, memory)
+        memory = (op.bytes_moved + 2 * self._partial_bytes(op)) / min(arch.memory_bytes_per_us, in_flight / 2.4)
+        return 3 + 3 * (self.splits > 1) + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Attention, arch: Arch) -> Plan:
         registers = _REGISTERS[self.warpgroups][0]

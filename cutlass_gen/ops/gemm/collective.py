@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from cutlass_gen.epilogue.binding import Operand
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, overlapped
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
@@ -138,15 +138,14 @@ class Collective(Config):
         waves: float = ceil_div(tiles, arch.multiprocessors)
         if self.stream_k and self.splits == 1 and steps > _SHORTEST_SHARE:
             waves = max(tiles / arch.multiprocessors, _SHORTEST_SHARE / steps)
-        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * hopper.LINE_BYTES
-        step = direct.step_clocks(self.tile_m, self.tile_n, loaded * tiles / (waves * arch.multiprocessors), 4)
+        step = direct.step_clocks(self.tile_m, self.tile_n, tiles / (waves * arch.multiprocessors), 4)
         products = steps * step * HOPPER.half_macs_per_clock / arch.half_macs_per_clock
         finish = 1000 + self.tile_m * self.tile_n * (8 + op.fused.instructions / 2) / 128
         clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
         # Blocks that share a tile add their sums one after another.
         sharers = max(2.0, self.splits, 1 / waves) if self.stream_k else 0
         clocks += sharers * (2000 + self.tile_m * self.tile_n / 8)
-        return 3.5 + overlapped(clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
+        return 3.5 + slowest(clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
 
     def plan(self, op: Product, arch: Arch) -> Plan:
         copied = [*op.main_inputs, "out", *(source.name for source in [_source(op)] if source)]

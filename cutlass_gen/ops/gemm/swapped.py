@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 from cutlass_gen.arena import Arena, Buffer, lay_out
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.product import Product
@@ -20,6 +20,8 @@ from cutlass_gen.values import ceil_div, round_up
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = range(1, 9)  # Larger clusters are not portable.
 _MAX_STAGES = 16
+_WIDTHS_AND_RESIDENTS = ((64, 1), (64, 2), (64, 3), (128, 1), (128, 2))
+_PREFETCHES = (4, 2, 8)
 _PADDING = 4  # Floats after each row of partial sums, which spread a warp's writes over all banks.
 
 
@@ -74,7 +76,7 @@ class Swapped(Config):
         parts = {ceil_div(op.m, height) for height in range(64, covering, 16)}
         shorter = {round_up(ceil_div(op.m, count), direct.height_unit(op)) for count in parts}
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
-        for tile_m, tile_n, resident in itertools.product(heights, (64, 128), (1, 2, 3)):
+        for tile_m, (tile_n, resident) in itertools.product(heights, _WIDTHS_AND_RESIDENTS):
             if (stages := _deepest(tile_m, tile_n, resident)) is None:
                 continue
             shape = cls(tile_m, tile_n, stages)
@@ -84,7 +86,7 @@ class Swapped(Config):
                     yield next(dataclasses.replace(shape, splits=splits).variants(op, arch))
 
     def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
-        return (dataclasses.replace(self, overlap=overlap, prefetch=prefetch) for overlap, prefetch in direct.STARTS)
+        return (dataclasses.replace(self, prefetch=prefetch) for prefetch in _PREFETCHES)
 
     def flaw(self, op: Product, arch: Arch) -> str | None:
         multiple = direct.height_unit(op)
@@ -108,11 +110,14 @@ class Swapped(Config):
             # A cluster stays within one group of multiprocessors. Hopper has about seven and a half groups of 16.
             places = 16 * fit // self.splits * self.splits * 15 // 2
         waves = ceil_div(blocks * fit, places)
-        loaded = (self.tile_m + self.tile_n) * LINE_BYTES * blocks / (waves * arch.multiprocessors)
-        step = 60 + direct.step_clocks(self.tile_n, self.tile_m, loaded, (self.stages - 1) * min(waves, fit))
-        finish = 1250 + self.tile_m * self.tile_n * (40 + 2 * op.fused.instructions / self.splits) / 128
+        busy = blocks / (waves * arch.multiprocessors)
+        step = direct.step_clocks(self.tile_n, self.tile_m, busy, (self.stages - 1) * min(waves, fit))
+        finish = 1100 + self.tile_m * self.tile_n * (54 + 2 * op.fused.instructions / self.splits) / 128
         clocks = waves * ceil_div(tma.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
-        return direct.microseconds(op, arch, clocks, leaves_room=2 * blocks <= places)
+        memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m)
+        # Two wide blocks may land on one multiprocessor while others idle, and it cannot load for both.
+        memory *= 1.2 if self.tile_n == 128 and fit > 1 else 1.12
+        return direct.start_microseconds(2 * blocks <= places) + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> Plan:
         width = vector_width(op.out, most=4)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from cutlass_gen.arena import Arena, Buffer, lay_out
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
@@ -21,8 +21,10 @@ from cutlass_gen.values import ceil_div, round_up
 _ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
 _MAX_STAGES = 12
-_LATE_STARTS = [(*start, False) for start in direct.STARTS]
-_EARLY_STARTS = [(True, prefetch, True) for prefetch in (32, 8, 2)]
+_SHORT_STEPS = 32  # Only a shorter kernel gains by leaving room for the next.
+# Whether a kernel overlaps the previous one, the steps that it then prefetches, and whether the next starts early.
+_LATE_STARTS = ((True, 4, False), (True, 2, False), (True, 0, False), (True, 8, False), (False, 0, False))
+_EARLY_STARTS = ((True, _SHORT_STEPS, True), (True, 8, True))
 
 
 @cache
@@ -76,10 +78,12 @@ class Tiled(Config):
     def shared_memory(self) -> Arena:
         return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
 
-    @property
-    def _leaves_room(self) -> bool:
-        """For a block of the next kernel on the same multiprocessor."""
-        return self.warpgroups == 1 and hopper.blocks_that_fit(self.shared_memory.size) > 1
+    def _could_share(self, op: Product, arch: Arch) -> bool:
+        """Two blocks on a multiprocessor gain something only if the second is the next kernel's."""
+        return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and tma.steps(op) < _SHORT_STEPS
+
+    def _shares(self, op: Product, arch: Arch) -> bool:
+        return self._could_share(op, arch) and hopper.blocks_that_fit(self.shared_memory.size) > 1
 
     def _cluster_grid(self, op: Product) -> tuple[int, int]:
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
@@ -99,9 +103,7 @@ class Tiled(Config):
             widest_store = math.gcd(LINE_BYTES, tile_n * op.output_type.bytes)
             shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store, transposed=transposed)
             if shape.flaw(op, arch) is None and shape._suits(op, arch):
-                # Two blocks on a multiprocessor gain something only if the second is the next kernel's.
-                may_share = shape.warpgroups == 1 and shape._tiles(op) <= arch.multiprocessors
-                for config in _pipelines(shape, 1) + _pipelines(shape, 2) * may_share:
+                for config in _pipelines(shape, 1) + _pipelines(shape, 2) * shape._could_share(op, arch):
                     yield next(config.variants(op, arch))
 
     def _suits(self, op: Product, arch: Arch) -> bool:
@@ -121,7 +123,7 @@ class Tiled(Config):
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
         bands = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
         even = list(dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands))
-        starts = _EARLY_STARTS + _LATE_STARTS if self._leaves_room else _LATE_STARTS + _EARLY_STARTS
+        starts = _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
         for band, (overlap, prefetch, early) in [*((even[0], s) for s in starts), *((b, starts[0]) for b in even[1:])]:
             yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch, early=early)
 
@@ -152,18 +154,22 @@ class Tiled(Config):
         return None
 
     def estimate(self, op: Product, arch: Arch) -> float:
-        waves = ceil_div(self._tiles(op), arch.multiprocessors)
-        busy = self._tiles(op) / (waves * arch.multiprocessors)
-        loaded = (self.tile_m / self.cluster_n + self.tile_n / self.cluster_m) * LINE_BYTES * busy
-        step = direct.step_clocks(*self._sides, loaded, self.stages - 1)
+        tiles = self._tiles(op)
+        waves = ceil_div(tiles, arch.multiprocessors)
+        busy = tiles / (waves * arch.multiprocessors)
+        products = tma.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
         if op.promotes_sums:
             # A warpgroup's additions hide only behind the products of another that shares its tile.
-            step *= 1.5 if self.pingpong or self.warpgroups == 1 else 1.1
-        products = tma.steps(op) * (step + 60 * (self.cluster_m * self.cluster_n - 1))
-        stores = 3 + 3 * LINE_BYTES / self.store_bytes
-        finish = 550 + self.tile_m * self.tile_n * (stores + op.fused.instructions / 2) / 128
-        clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
-        return direct.microseconds(op, arch, clocks, leaves_room=2 * self._tiles(op) <= arch.multiprocessors)
+            products *= 1.6 if self.pingpong or self.warpgroups == 1 else 1.05
+        reads = (12 if self.transposed else 3) * any(operand.is_matrix for operand in op.fused.operands)
+        stores = 8 + 1.8 * LINE_BYTES / self.store_bytes
+        finish = 850 + self.tile_m * self.tile_n * (reads + stores + op.fused.instructions / 2) / 128
+        exposed = 1 + 0.27 * (waves - 1) if self.pingpong else waves
+        clocks = waves * max(products, finish) + exposed * min(products, finish)
+        memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m * self.cluster_m)
+        start = 0.25 if self._shares(op, arch) else direct.start_microseconds(2 * tiles <= arch.multiprocessors)
+        start += 0.4 * (self.cluster_m * self.cluster_n - 1)
+        return start + slowest(clocks / arch.clocks_per_us, memory * (1.04 if self.transposed else 1))
 
     def plan(self, op: Product, arch: Arch) -> Plan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
