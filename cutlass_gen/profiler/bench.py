@@ -11,6 +11,7 @@ import numpy as np
 
 from cutlass_gen.errors import DeviceError
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.profiler.drift import steadied
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.driver import DeviceBuffer, Event, Graph
 from cutlass_gen.status import CUDA_ERROR_BASE, STATUSES
@@ -165,9 +166,6 @@ class Bench:
             for _ in range(replays):
                 graph.replay()
             end = Event(self._stream)
-            samples.append((index, start, end, count * replays))
+            samples.append((start, end, count * replays))
             start = end
-        times: list[list[float]] = [[] for _ in launches]
-        for index, start, end, count in samples:
-            times[index].append(end.microseconds_since(start) / count)
-        return times
+        return steadied(order, [end.microseconds_since(start) / count for start, end, count in samples])

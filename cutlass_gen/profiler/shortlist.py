@@ -7,8 +7,8 @@ from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.target import Arch
 
-_MOST_BINARIES = 44
-_FEWEST_BINARIES = 16
+_MOST_BINARIES = 24
+_FEWEST_BINARIES = 12
 _GROUPS_PER_BINARY = 4
 HOPELESS = 1.3  # Times the best estimate.
 

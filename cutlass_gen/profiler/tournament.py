@@ -30,17 +30,19 @@ class Heat:
 # A busy card's clock swings by a tenth as it meets its power limit. Screening cannot see through that, so each later
 # heat interleaves fewer candidates for longer.
 _SCREENING = Heat(rounds=2, sample=300)
+_PRELIMINARY = Heat(rounds=4, sample=300)
 _QUARTERFINAL = Heat(rounds=5, sample=1000)
 _SEMIFINAL = Heat(rounds=5, sample=1500)
-_FINAL = Heat(rounds=9, sample=12000)
+_FINAL = Heat(rounds=12, sample=8000)
 # Each heat with the number of candidates that enter it. In the semifinal, their variants enter with them.
-_FULL_COURSE = ((_QUARTERFINAL, 24), (_SEMIFINAL, 5), (_FINAL, 6))
+_FULL_COURSE = ((_QUARTERFINAL, 24), (_SEMIFINAL, 5), (_FINAL, 5))
+# Among thousands, the fastest screening times are mostly the luckiest.
+_LONG_COURSE = ((_PRELIMINARY, 300), *_FULL_COURSE)
 _RIVALS = 3  # These go through the semifinal even where their variants do not.
 _CLEARLY_SLOWER = 1.12
-# A range holds dozens of tournaments.
-# Only long samples show what a kernel's power draw costs it, so their final has fewer rounds instead.
-_SHORT_FINAL = Heat(rounds=4, sample=_FINAL.sample)
-_SHORT_COURSE = ((_QUARTERFINAL, 6), (_SEMIFINAL, 1), (_SHORT_FINAL, 2))
+# A range holds dozens of tournaments. Their final's samples are still long enough to show what power draw costs.
+_SHORT_FINAL = Heat(rounds=5, sample=6000)
+_SHORT_COURSE = ((_QUARTERFINAL, 10), (_SEMIFINAL, 2), (_SHORT_FINAL, 3))
 _SEEDS = 2
 
 
@@ -146,8 +148,9 @@ class Tournament:
         return ProfileError({self._op.name: f"every candidate failed:{reasons}"})
 
     def decide(self, gpu: str) -> Result:
+        course = _LONG_COURSE if self._effort == "max" else _FULL_COURSE
         # The time that won is flattered by luck, so the one reported is taken afresh.
-        for winner in self._fastest(self._run(_FULL_COURSE)) + self._fastest(self._times):
+        for winner in self._fastest(self._run(course)) + self._fastest(self._times):
             if fresh := self._race([winner], _FINAL):
                 # The winner is first even if a time from a shorter, noisier heat is lower.
                 timed = (Trial(c, self._times[c]) for c in dict.fromkeys([winner, *self._fastest(self._times)]))

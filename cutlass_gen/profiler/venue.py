@@ -22,7 +22,7 @@ from cutlass_gen.profiler.tournament import Compiling, Tournament
 from cutlass_gen.target import Arch
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 
-_NEW_KERNEL_MUST_WIN_BY = 1.03  # Less is noise.
+_NEW_KERNEL_MUST_WIN_BY = 1.015  # Less is noise.
 
 Team = Sequence[Supervisor]
 
@@ -86,9 +86,11 @@ class Venue:
         """Its trials, led by the one that ships, and whether they are complete."""
         limit = HOPELESS * contest.expected_microseconds
         earlier = [config for config in choices.usable_in(upper) if config.estimate(contest.op, self.arch) <= limit]
+        # A schedule that suited smaller sizes may not suit these, so each also brings the ones that it would have now.
+        guests = [Contender((tuple(config.variants(contest.op, self.arch)), (config,))) for config in earlier]
         tournament = Tournament(contest.op, self.arch, self.effort, team, deadline)
-        self._screen(tournament, team, contest, list(map(Contender.alone, earlier)))
-        times = tournament.finalists(earlier)
+        self._screen(tournament, team, contest, guests)
+        times = tournament.finalists([group[0] for guest in guests for group in guest.groups])
         winner = choices.best(times, _NEW_KERNEL_MUST_WIN_BY)
         runners_up = (Trial(config, time) for config, time in times.items() if config != winner)
         own = (Trial(winner, tournament.time_afresh(winner)), *runners_up, *tournament.dropped)

@@ -156,7 +156,8 @@ class Classic(Config):
         finish = self.tile_m * self.tile_n * (4 + op.fused.instructions + 16 / self.align_out) / 64
         clocks = waves * (self._steps(op) * step + (finish + 1000) / together)
         moved = op.bytes_moved + 2 * self._workspace_size(op)
-        times = (clocks / arch.clocks_per_us, moved / arch.memory_bytes_per_us)
+        # Without the copy engine, a block's loads and stores take turns, and reach only part of the memory's rate.
+        times = (clocks / arch.clocks_per_us, moved / (0.65 * arch.memory_bytes_per_us))
         return (4.0 if self.splits == 1 else 6.5) + max(times) + 0.15 * min(times)
 
     def plan(self, op: Product, arch: Arch) -> Plan:
