@@ -91,7 +91,8 @@ class Choices:
 
     def guess(self, upper: Sizes) -> None:
         fixed = self.op.typical_up_to(upper)
-        earlier = {config: config.estimate(fixed, self.arch) for config in self.usable_in(upper)}
+        rescheduled = (next(config.variants(fixed, self.arch)) for config in self.usable_in(upper))
+        earlier = {config: config.estimate(fixed, self.arch) for config in rescheduled}
         estimates = estimates_within(self.op, upper, self.arch, self.backend) | earlier
         self.pairs.append((upper, self.best(estimates, _GUESS_TOLERANCE)))
 

@@ -154,3 +154,9 @@ def test_sizes_come_from_shapes_or_by_name():
 @pytest.mark.parametrize("low", [0, 1, 16, 17, 128])
 def test_float8_needs_no_other_back_end_for_a_ranged_n(low):
     assert f"n: from {low} to 4096" in cg.emit(cg.Gemm(m=64, n=f"{low}..4096", k=256, dtype="float8_e4m3"), 90).header
+
+
+def test_a_kernel_that_serves_several_intervals_is_scheduled_for_each():
+    op, arch = cg.Gemm(m="1..8192", n=4096, k=4096), parse_arch("sm_90a")
+    for upper, config in best_guess(op, arch, None):
+        assert config in config.variants(op.typical_up_to(upper), arch)
