@@ -1,7 +1,8 @@
 """Limits and rates that every `direct` kernel shares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from cutlass_gen.arena import Arena
 from cutlass_gen.ops.config import CompileCost
 from cutlass_gen.target import HOPPER, Arch
 from cutlass_gen.tensor import BFLOAT16, FLOAT16, DType
@@ -36,3 +37,8 @@ def blocks_that_fit(shared_memory: int) -> int:
 def instruction_clocks(columns: int) -> float:
     """Each instruction rereads both operands from shared memory, which limits narrow ones."""
     return max(columns / 2, 16 + columns / 4)
+
+
+def deepest_pipeline(layout: Callable[[int], Arena], most: int, resident: int) -> int | None:
+    """The most stages, from 3 on, with which `resident` blocks share a multiprocessor."""
+    return next((stages for stages in range(most, 2, -1) if blocks_that_fit(layout(stages).size) >= resident), None)

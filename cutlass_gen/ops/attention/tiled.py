@@ -179,9 +179,10 @@ class Tiled(Config):
             heads = self._packs(op)
             fitting = (max(1, round(megabytes * 2**20 / bytes_each)) for megabytes in (12, 28, 4))
             sections = [*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1]
-        orders = list(itertools.product((True, False) if is_uneven else (False,), dict.fromkeys(sections), [True]))
-        for counter, section, overlap in (*orders, (*orders[0][:2], False)):
-            yield dataclasses.replace(self, counter=counter, section=section, overlap=overlap)
+        counters = (True, False) if is_uneven else (False,)
+        for counter, section in itertools.product(counters, dict.fromkeys(sections)):
+            yield dataclasses.replace(self, counter=counter, section=section, overlap=True)
+        yield dataclasses.replace(self, counter=counters[0], section=sections[0], overlap=False)
 
     def flaw(self, op: Attention, arch: Arch) -> str | None:
         if self.warpgroups not in _REGISTERS or self.tile_keys not in _TILE_KEYS:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import ClassVar, Self
 
 from cutlass_gen.arena import Arena, Buffer, lay_out
@@ -34,13 +34,6 @@ def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
             Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
         ]
     )
-
-
-@cache
-def _deepest(tile_m: int, tile_n: int, resident: int) -> int | None:
-    """The most stages with which this many blocks share a multiprocessor."""
-    sizes = {stages: _shared_memory(tile_m, tile_n, stages).size for stages in range(3, _MAX_STAGES + 1)}
-    return max((stages for stages, size in sizes.items() if hopper.blocks_that_fit(size) >= resident), default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +70,8 @@ class Swapped(Config):
         shorter = {round_up(ceil_div(op.m, count), direct.height_unit(op)) for count in parts}
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
         for tile_m, (tile_n, resident) in itertools.product(heights, _WIDTHS_AND_RESIDENTS):
-            if (stages := _deepest(tile_m, tile_n, resident)) is None:
+            stages = hopper.deepest_pipeline(partial(_shared_memory, tile_m, tile_n), _MAX_STAGES, resident)
+            if stages is None:
                 continue
             shape = cls(tile_m, tile_n, stages)
             for splits in _SPLITS:

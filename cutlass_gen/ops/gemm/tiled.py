@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar, Self
 
 from cutlass_gen.arena import Arena, Buffer, lay_out
@@ -103,8 +103,8 @@ class Tiled(Config):
             widest_store = math.gcd(LINE_BYTES, tile_n * op.output_type.bytes)
             shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store, transposed=transposed)
             if shape.flaw(op, arch) is None and shape._suits(op, arch):
-                for config in _pipelines(shape, 1) + _pipelines(shape, 2) * shape._could_share(op, arch):
-                    yield next(config.variants(op, arch))
+                for resident in (1, 2) if shape._could_share(op, arch) else (1,):
+                    yield from (next(config.variants(op, arch)) for config in _pipelines(shape, resident))
 
     def _suits(self, op: Product, arch: Arch) -> bool:
         # A tile or cluster that is half outside the matrix multiplies zeros.
@@ -122,9 +122,11 @@ class Tiled(Config):
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
         bands = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
-        even = list(dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands))
+        first, *others = dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands)
         starts = _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
-        for band, (overlap, prefetch, early) in [*((even[0], s) for s in starts), *((b, starts[0]) for b in even[1:])]:
+        # Every start with the first band, then the other bands with the first start.
+        schedules = [(first, start) for start in starts] + [(band, starts[0]) for band in others]
+        for band, (overlap, prefetch, early) in schedules:
             yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch, early=early)
 
     def flaw(self, op: Product, arch: Arch) -> str | None:
@@ -206,15 +208,14 @@ def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
 def _pipelines(shape: Tiled, resident: int) -> list[Any]:
     """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
 
-    def depths(store_bytes: int) -> list[int]:
-        sizes = {
-            s: _shared_memory(shape.tile_m, shape.tile_n, s, shape.warpgroups, store_bytes).size
-            for s in range(_MAX_STAGES, 2, -1)
-        }
-        return [stages for stages, size in sizes.items() if hopper.blocks_that_fit(size) >= resident]
+    def deepest(store_bytes: int) -> int:
+        layout = partial(
+            _shared_memory, shape.tile_m, shape.tile_n, warpgroups=shape.warpgroups, store_bytes=store_bytes
+        )
+        return hopper.deepest_pipeline(layout, _MAX_STAGES, resident) or 0
 
-    wide = depths(shape.store_bytes)
-    found = [dataclasses.replace(shape, stages=stages) for stages in wide[:1]]
-    if shape.store_bytes == LINE_BYTES and len(wide) <= 2 and len(narrow := depths(LINE_BYTES // 2)) > len(wide):
-        found.append(dataclasses.replace(shape, stages=narrow[0], store_bytes=LINE_BYTES // 2))
+    wide = deepest(shape.store_bytes)
+    found = [dataclasses.replace(shape, stages=wide)] if wide else []
+    if shape.store_bytes == LINE_BYTES and wide <= 4 and (narrow := deepest(LINE_BYTES // 2)) > wide:
+        found.append(dataclasses.replace(shape, stages=narrow, store_bytes=LINE_BYTES // 2))
     return found
