@@ -85,7 +85,8 @@ def test_architecture_spellings():
     [
         ({"tile_m": "128; exit(1)"}, "tile_m: expected a whole number"),
         ({"stages": 60}, "shared memory"),
-        ({"tile_n": 100}, "needs .*a tile_n .*up to 256"),
+        ({"tile_n": 100, "transposed": False}, "multiple of 16"),
+        ({"tile_n": 100, "transposed": True}, "a tile_n of 64, 128, 192 or 256"),
         ({"form": "../other"}, "backend and form"),
         ({"flags": 1}, "'flags' is not one of"),
     ],
