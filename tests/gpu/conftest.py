@@ -1,8 +1,13 @@
+import os
+
 import pytest
 
 from cutlass_gen.errors import DeviceError
 from cutlass_gen.runtime import driver
 from cutlass_gen.target import HOPPER
+
+# JAX would take three quarters of the GPU's memory, which other tests need.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(scope="package", autouse=True)

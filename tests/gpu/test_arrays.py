@@ -1,6 +1,5 @@
 """Calls from Python, on each kind of array."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,8 +9,6 @@ import cutlass_gen as cg
 from cutlass_gen.runtime.views import read_capsule
 from tests.gpu.harness import assert_close, random_arguments
 from tests.support import build_each, first_of_each_form
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 SPLIT = cg.Gemm(m=64, n=64, k=4096, epilogue="alpha * acc + bias", name="split")
 STRIDED = cg.Gemm(m=40, n=64, k=72, lda=128, ldd=96, name="strided")
