@@ -9,6 +9,8 @@ from cutlass_gen.graph import Graph, plan, sources
 from cutlass_gen.names import module_name, module_name_from
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.output import library_file
+from cutlass_gen.profiler.progress import log
+from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.manifest import Export, Manifest
 from cutlass_gen.runtime.module import Module
 from cutlass_gen.runtime.signature import Signature
@@ -16,6 +18,7 @@ from cutlass_gen.selection import named_operations, target_arch
 from cutlass_gen.source import Source, source_of
 from cutlass_gen.storage import digest
 from cutlass_gen.target import CPU, Arch
+from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_toolchain
 from cutlass_gen.toolchain.host import host_library
@@ -30,7 +33,7 @@ class Draft:
     exports: tuple[Export, ...] = ()
     graphs: tuple[Signature, ...] = ()
 
-    def _library(self, jobs: int | None) -> bytes:
+    def _library(self, jobs: int | None) -> Compiled:
         source, files = self.source, self.source._sources.values()
         if source._arch == CPU:
             return host_library(library_file(source.name), source.code)
@@ -39,7 +42,10 @@ class Draft:
             return compiler.library(library_file(source.name), units)
 
     def compile(self, jobs: int | None) -> Module:
-        source, name, library = self.source, self.source.name, self._library(jobs)
+        source, name, compiled = self.source, self.source.name, self._library(jobs)
+        library = compiled.data
+        for warning in compiled.warnings:
+            log.warning("ptxas: %s", warning)
         texts = source.files | {
             "CMakeLists.txt": emitter.module_cmake(name, source._sources, source._arch, source.flags)
         }
@@ -54,6 +60,15 @@ def operations_in(what: object, fuse: bool) -> list[Operation]:
         if isinstance(what, Graph)
         else named_operations(what)
     )
+
+
+def default_module_name(ops: Sequence[Operation]) -> str:
+    return module_name_from(ops[0].name) if len(ops) == 1 else "kernels"
+
+
+def built_files(module: str) -> list[str]:
+    """Those that every built folder has, whichever kernels win."""
+    return [f"{module}.h", library_file(module), "CMakeLists.txt", manifest.FILE_NAME]
 
 
 def _graph_draft(graph: Graph, arch: Arch, module: str, choose: Choose) -> Draft:
@@ -71,8 +86,7 @@ def draft(what: object, arch: object, name: str | None, fuse: bool, choose: Choo
         )
         return _graph_draft(plan.lowered(what, flag("fuse", fuse)), target, module, choose)
     ops = named_operations(what)
-    if name is None:
-        name = module_name_from(ops[0].name) if len(ops) == 1 else "kernels"
+    name = default_module_name(ops) if name is None else name
     emitter.check_symbols(module_name(name), (op.name for op in ops))
     entries = choose(ops, target_arch(arch))
     exports = tuple(Export(e.op, e.config, e.tuned, e.workspace_size, e.alignments) for e in entries)

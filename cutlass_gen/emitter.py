@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from cutlass_gen.errors import InputError
+from cutlass_gen.names import symbol_of
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.config import CompileCost, Config, Plan
 from cutlass_gen.ops.operation import Operation
@@ -72,7 +73,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.filters.update(labelled=_labelled, expression=expression)
+    environment.filters.update(labelled=_labelled, expression=expression, symbol=symbol_of)
     environment.tests["symbolic"] = lambda size: isinstance(size, Symbolic)
     environment.globals.update(
         on_cpu=False,
@@ -192,7 +193,7 @@ def with_module_functions(
 def check_symbols(module: str, functions: Iterable[str]) -> None:
     owners = dict.fromkeys((f"{module}_module_workspace_size", f"{module}_status_string"), f"the module {module}")
     for name in functions:
-        for symbol in (name, f"{name}_workspace_size"):
+        for symbol in (symbol_of(name), f"{symbol_of(name)}_workspace_size"):
             if symbol in owners:
                 raise InputError(f"name: {name} and {owners[symbol]} would both define {symbol}")
             owners[symbol] = name

@@ -1,8 +1,11 @@
 """Every error and warning that the package raises."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+_MOST_LISTED_CHARACTERS = 400
 
 
 class Error(Exception):
@@ -44,8 +47,21 @@ class StaleWinnerWarning(UserWarning):
     """A cached winner was measured with other templates or another compiler."""
 
 
-def not_one_of(field: str, value: object, choices: Iterable[str]) -> InputError:
-    names = list(choices)
-    nearest = difflib.get_close_matches(str(value), names, n=1)
+class SkippedRowsWarning(UserWarning):
+    """Some problems in another program's file have no description here."""
+
+
+def listing(names: Sequence[str], most_characters: int = 80) -> str:
+    """As many as fit, and a count of the rest."""
+    shown = ", ".join(names)[: most_characters + 2].count(", ") or 1
+    is_short = len(", ".join(names)) <= most_characters or shown == len(names)
+    return ", ".join(names) if is_short else f"{', '.join(names[:shown])} and {len(names) - shown} more"
+
+
+def not_one_of(field: str, value: object, choices: Iterable[str], suggest: bool = True) -> InputError:
+    names, numbers = list(choices), re.findall(r"\d+", str(value))
+    # Another number is another thing, not another spelling: int4 is no slip for int64, nor sm_87 for sm_89.
+    alike = [name for name in names if suggest and numbers in ([], re.findall(r"\d+", name))]
+    nearest = difflib.get_close_matches(str(value), alike, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return InputError(f"{field}: {value!r} is not one of {', '.join(names)}.{hint}")
+    return InputError(f"{field}: {value!r} is not one of {listing(names, _MOST_LISTED_CHARACTERS)}.{hint}")

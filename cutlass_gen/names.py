@@ -1,7 +1,6 @@
 """Rules for the names that users choose, which become C identifiers."""
 
 import contextlib
-import ctypes
 import errno
 import functools
 import re
@@ -33,7 +32,7 @@ _RESERVED_SPELLING = re.compile(
 
 # Declared at file scope by CUDA's headers, so taken for functions but free for parameters.
 _CUDA_GLOBALS = re.compile(
-    r"main|std|cuda|cute|cutlass(_gen)?|nv|half2?|dim3|saturate|threadIdx|blockIdx|blockDim|gridDim"
+    r"std|cuda|cute|cutlass(_gen)?|nv|half2?|dim3|saturate|threadIdx|blockIdx|blockDim|gridDim"
     r"|warpSize|FILE|tm|uint|ushort|ulong|(u?(char|short|int|long|longlong)|float|double)[1-4]|atomic[A-Z].*"
     r"|((sin|cos|sincos)pi|cyl_bessel_i[01]|erfc?inv|erfcx|fdivide|r?norm([34]d)?|normcdf(inv)?|r(cbrt|hypot|sqrt))f?"
     r"|u?(ll)?(min|max)|clock64|nvcuda|nv_(half|bfloat16)2?|\w+4_(16|32)a|u_(char|short|int|long)|fd_(set|mask)"
@@ -43,16 +42,8 @@ _CUDA_GLOBALS = re.compile(
 
 @functools.cache
 def _listed(kind: str) -> frozenset[str]:
-    """What the headers take beyond the patterns above. tests/compile/test_names.py finds any that are missing."""
+    """Fixed lists, so that a name means the same on every host. tests/compile/test_names.py finds what they lack."""
     return frozenset((Path(__file__).parent / "reserved" / f"{kind}.txt").read_text().split())
-
-
-@functools.cache
-def _c_library() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL("libm.so.6")  # Lookups reach libc through it.
-    except OSError:
-        return None
 
 
 def parameter_name(field: str, name: object) -> str:
@@ -67,8 +58,20 @@ def parameter_name(field: str, name: object) -> str:
 
 
 def function_name(field: str, name: object) -> str:
-    checked = parameter_name(field, name)
-    if _CUDA_GLOBALS.fullmatch(checked) or checked in _listed("declared") or hasattr(_c_library(), checked):
+    if (checked := parameter_name(field, name)) in _listed("standard"):
+        raise InputError(f"{field}: {name!r} is reserved for the standard C library; try '{checked}_op'")
+    return checked
+
+
+def symbol_of(function: str) -> str:
+    """Its name in C. Exporting `index` or `norm` would clash with glibc or CUDA, so those gain a suffix."""
+    is_taken = _CUDA_GLOBALS.fullmatch(function) or function in _listed("declared") or function in _listed("glibc")
+    return f"{function}_op" if is_taken else function
+
+
+def symbol_name(field: str, name: object) -> str:
+    """For a C function that the user defines, whose name cannot be changed."""
+    if symbol_of(checked := function_name(field, name)) != checked:
         raise InputError(f"{field}: {name!r} is already a name in the C library or CUDA; try '{checked}_op'")
     return checked
 

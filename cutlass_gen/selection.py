@@ -1,6 +1,7 @@
 """Decides which configuration each operation of a module gets: the one given, a measured winner, or the best guess."""
 
 import dataclasses
+import reprlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,7 +27,8 @@ def named_operations(what: object) -> list[Operation]:
     items = list(what) if isinstance(what, Iterable) and not isinstance(what, str | Mapping) else [what]
     ops = [item for item in items if isinstance(item, Operation)]
     if not ops or len(ops) < len(items):
-        raise InputError(f"what: expected an operation such as cg.Gemm(...), or a sequence of them, got {what!r}")
+        got = reprlib.repr(next((item for item in items if not isinstance(item, Operation)), what))
+        raise InputError(f"what: expected an operation such as cg.Gemm(...), or a sequence of them, got {got}")
     chosen = Counter(op.name for op in ops if not isinstance(op.name, DefaultName))
     if repeated := [name for name, count in chosen.items() if count > 1]:
         raise InputError(f"name: {repeated[0]!r} is given twice")

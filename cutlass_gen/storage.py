@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import tempfile
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cutlass_gen.errors import Error
@@ -36,12 +37,18 @@ def folder_digest(folder: Path) -> str:
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def _reporting(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    with _reporting(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
 
 
 @contextmanager
@@ -51,6 +58,19 @@ def caching() -> Iterator[None]:
         yield
     except Error as error:
         warnings.warn(f"{error}; going on without caching. CUTLASS_GEN_CACHE chooses another folder", stacklevel=1)
+
+
+def check_writable(folder: Path) -> None:
+    """Before the work whose result would be lost. It leaves nothing behind, not even the folder."""
+    with _reporting(folder):
+        tempfile.TemporaryFile(dir=next(filter(os.path.lexists, (folder, *folder.absolute().parents)))).close()
+
+
+def opening_of(file: Path) -> bytes:
+    """Enough to tell who wrote it. Empty where replacing it would lose nothing."""
+    with _reporting(file.parent), suppress(FileNotFoundError), file.open("rb") as opened:
+        return opened.read(200)
+    return b""
 
 
 def publish(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -1,7 +1,7 @@
 """GPU architectures."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from cutlass_gen.errors import DeviceError, not_one_of
 
@@ -12,7 +12,7 @@ class Arch:
 
     name: str
     shared_memory: int  # The most bytes that one block may have.
-    multiprocessors: int
+    multiprocessors: int = field(compare=False)  # The real card's, where there is one. No source depends on it.
     clocks_per_us: int
     memory_bytes_per_us: float
     half_macs_per_clock: int  # Dense 16-bit multiply-adds of one multiprocessor.
@@ -39,6 +39,8 @@ ARCHS = (
     BLACKWELL,
 )
 
+_OLDEST_DRIVERS = {12: "525", 13: "580"}  # By CUDA's major version.
+
 CPU = Arch("cpu", 0, 1, 3000, 0.01e6, 4)  # Only graphs can be built for it.
 
 
@@ -57,10 +59,22 @@ class Gpu:
     model: str
     capability: int
     l2_bytes: int
+    multiprocessors: int
+    driver_version: tuple[int, int]  # The newest CUDA that its driver supports.
 
     @property
     def arch(self) -> Arch | None:
-        return next((arch for arch in ARCHS if arch.capability == self.capability), None)
+        alike = (arch for arch in ARCHS if arch.capability == self.capability)
+        return next((replace(arch, multiprocessors=self.multiprocessors) for arch in alike), None)
+
+    def check_driver(self, part: str, cuda_major: int) -> None:
+        """A driver runs all of CUDA's minor versions, up to those of its own major one."""
+        if self.driver_version[0] < cuda_major:
+            own, needed = self.driver_version[0], _OLDEST_DRIVERS.get(cuda_major, f"one for CUDA {cuda_major}")
+            raise DeviceError(
+                f"the driver of {self.model} supports only CUDA {own}.{self.driver_version[1]}, and {part} is for "
+                f"CUDA {cuda_major}: update the driver to {needed} or later, or use the {part} of CUDA {own}"
+            )
 
 
 def arch_of(gpu: Gpu) -> Arch:

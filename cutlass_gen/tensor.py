@@ -1,6 +1,7 @@
 """Element types, and the shape and strides of a kernel's tensors."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +10,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.errors import InputError, not_one_of
 from cutlass_gen.sizes import Symbolic
-from cutlass_gen.values import one_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,10 @@ GRAPH_DTYPES = (*OPERAND_DTYPES, INT64, BOOL)
 
 def dtype_named(field: str, name: object, allowed: tuple[DType, ...]) -> DType:
     by_name = {dtype.name: dtype for dtype in allowed}
-    return by_name[one_of(field, name, by_name)]
+    if not isinstance(name, str) or name not in by_name:
+        is_another_type = re.fullmatch(r"(u?int|b?float|complex)\d+(_e\dm\d(fnuz|fnu|b\w+)?)?", str(name))
+        raise not_one_of(field, name, by_name, suggest=not is_another_type)
+    return by_name[name]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Kernels as PyTorch operators, for inference under torch.compile and CUDA graphs."""
 
+import dataclasses
 import json
 import threading
 from collections.abc import Mapping
 from typing import Any
 
+from cutlass_gen import ops
 from cutlass_gen.api import build
 from cutlass_gen.epilogue.expression import parse, walk
 from cutlass_gen.errors import Error, InputError
@@ -13,6 +15,7 @@ from cutlass_gen.runtime.fitting import fit, sizes_from_shapes
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.sizes import Dim, evaluate, read_size
 from cutlass_gen.storage import digest
+from cutlass_gen.values import check_format
 
 try:
     import torch
@@ -24,6 +27,8 @@ __all__ = ["Linear", "register"]
 _NAMESPACE = "cutlass_gen"
 _REGISTERED: dict[str, Any] = {}
 _LOCK = threading.Lock()
+_LAYER_FORMAT = 1
+_BUILT_FOR_LAYERS: dict[tuple[str, Any, int], Any] = {}
 
 
 def _run(kernel: Kernel, arguments: dict[str, Any]) -> Any:
@@ -65,8 +70,11 @@ def _define(name: str, kernel: Kernel) -> Any:
     return operator
 
 
-def register(kernel: Kernel) -> Any:
-    """An operator under `torch.ops.cutlass_gen` that takes the kernel's tensors and scalars. It has no gradient."""
+def _operator(name: str) -> Any:
+    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+
+
+def _registered(kernel: Kernel) -> str:
     if not isinstance(kernel, Kernel):
         raise InputError(f"kernel: expected one built kernel, such as module[name], got {kernel!r}")
     shown = sizes_from_shapes(kernel.op, [tensor.shape for tensor in kernel.op.typical.tensors[:-1]])
@@ -79,21 +87,67 @@ def register(kernel: Kernel) -> Any:
     with _LOCK:
         if name not in _REGISTERED:
             _REGISTERED[name] = _define(name, kernel)
-    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+    return name
+
+
+def register(kernel: Kernel) -> Any:
+    """An operator under `torch.ops.cutlass_gen` that takes the kernel's tensors and scalars. It has no gradient."""
+    return _operator(_registered(kernel))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _layer_operator(recipe: str, dtype: Any, device: int) -> tuple[str, tuple[tuple[str, Any], ...]]:
+    """Its name and the types of its tensors. A layer that was loaded, cast or autocast builds its kernel here."""
+    if (recipe, dtype, device) not in _BUILT_FOR_LAYERS:
+        fields, type_name = json.loads(recipe), str(dtype).removeprefix("torch.")
+        check_format(fields["format"], _LAYER_FORMAT)
+        op, name = ops.from_dict(fields["op"]), fields["operator"]
+        assert isinstance(op, Gemm)
+        if op.dtype != type_name:
+            op, name = dataclasses.replace(op, dtype=type_name, out_dtype=None, math=None), None
+        if name not in _REGISTERED:
+            with torch.cuda.device(device):
+                name = _registered(build(op, tune=fields["tune"]))
+        types = tuple((tensor.name, getattr(torch, tensor.dtype.array_name)) for tensor in op.tensors)
+        _BUILT_FOR_LAYERS[recipe, dtype, device] = name, types
+    name, types = _BUILT_FOR_LAYERS[recipe, dtype, device]
+    return name, types
+
+
+def _shared(tensor: Any) -> Any:
+    """A parameter stays the same object, so that whatever is tied to it stays tied."""
+    if not isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(tensor.detach().contiguous(), requires_grad=False)
+    if not tensor.is_contiguous():
+        tensor.data = tensor.data.contiguous()
+    return tensor
+
+
+def _check_is_plain(linear: Any) -> None:
+    if not isinstance(linear, torch.nn.Linear):
+        raise InputError(f"linear: expected a torch.nn.Linear, got {type(linear).__name__}")
+    for method in ("forward", "__call__", "_call_impl"):
+        if method in vars(linear) or getattr(type(linear), method) is not getattr(torch.nn.Linear, method):
+            raise InputError(f"linear: this {type(linear).__name__} has its own {method}, which a kernel would not run")
+    if linear._forward_hooks or linear._forward_pre_hooks:
+        raise InputError("linear: has forward hooks, which a kernel would not run; register them on the new layer")
 
 
 class Linear(torch.nn.Module):  # type: ignore[misc]
     """Stands in for `nn.Linear` and the elementwise work after it. Make one with `from_linear`."""
 
-    def __init__(self, kernel: Kernel, weight: Any, bias: Any) -> None:
+    def __init__(self, kernel: Kernel, weight: Any, bias: Any, *, tune: bool = True) -> None:
         super().__init__()
         assert isinstance(kernel.op, Gemm)
         self.out_features, self.in_features = weight.shape
         self.epilogue = kernel.op.fused.text
-        self.weight = torch.nn.Parameter(weight.detach().contiguous(), requires_grad=False)
-        self.bias = None if bias is None else torch.nn.Parameter(bias.detach().contiguous(), requires_grad=False)
+        self.weight = _shared(weight)
+        self.bias = None if bias is None else _shared(bias)
+        # Pickles hold these, so they are plain values and keep their names.
         self._axes = {operand.name: operand.axes for operand in kernel.op.fused.operands}
-        self._operator = register(kernel)
+        self._recipe = json.dumps(
+            {"format": _LAYER_FORMAT, "op": kernel.op.to_dict(), "operator": _registered(kernel), "tune": tune}
+        )
 
     @classmethod
     def from_linear(
@@ -106,8 +160,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         tune: bool = True,
     ) -> "Linear":
         """Shares the layer's weights. `tokens` bounds the product of the leading axes: a range, or the most."""
-        if not isinstance(linear, torch.nn.Linear):
-            raise InputError(f"linear: expected a torch.nn.Linear, got {type(linear).__name__}")
+        _check_is_plain(linear)
         has_bias = linear.bias is not None
         epilogue = ("acc + bias" if has_bias else "acc") if epilogue is None else epilogue
         if ("bias" in walk(parse(epilogue))) != has_bias:
@@ -124,7 +177,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             operands=operands,
         )
         with torch.cuda.device_of(linear.weight):
-            return cls(build(op, tune=tune), linear.weight, linear.bias)
+            return cls(build(op, tune=tune), linear.weight, linear.bias, tune=tune)
 
     def forward(self, x: Any, **operands: Any) -> Any:
         """Operands along `m` have the leading axes of `x`."""
@@ -137,9 +190,16 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
                 if value.shape != (*x.shape[:-1], *row):
                     raise InputError(f"{name}: expected shape {(*x.shape[:-1], *row)}, got {tuple(value.shape)}")
                 named[name] = value.reshape(-1, *row)
+        named |= {"a": x.reshape(-1, self.in_features), "b": self.weight.detach()}
         if self.bias is not None:
-            named["bias"] = self.bias
-        result = self._operator(x.reshape(-1, self.in_features), self.weight, **named)
+            named["bias"] = self.bias.detach()
+        is_autocast = torch.is_autocast_enabled("cuda")
+        dtype = torch.get_autocast_dtype("cuda") if is_autocast else self.weight.dtype
+        operator, types = _layer_operator(self._recipe, dtype, self.weight.get_device())
+        for name, wanted in types if is_autocast else ():
+            if name in named and named[name].is_floating_point() and named[name].dtype != torch.float64:
+                named[name] = named[name].to(wanted)
+        result = _operator(operator)(**named)
         return result.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

@@ -1,6 +1,7 @@
 """Checks for single values, and immutable containers to keep them in."""
 
 import numbers
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,8 +82,8 @@ def reading(where: str) -> Iterator[None]:
 def read_limited(path: Path, most_bytes: int) -> bytes:
     """Reads no further than the limit, since the path may be a pipe or a device."""
     with path.open("rb") as file:
-        data = file.read(most_bytes + 1)
-    if len(data) > most_bytes:
+        data = None if os.fstat(file.fileno()).st_size > most_bytes else file.read(most_bytes + 1)
+    if data is None or len(data) > most_bytes:
         raise InputError(f"is larger than {most_bytes // 2**20} MB")
     return data
 

@@ -1,9 +1,12 @@
 """The command line. Results go to standard output, progress and errors to standard error."""
 
+import contextlib
 import logging
+import os
 import signal
 import sys
 import warnings
+from functools import partial
 from typing import Any
 
 import click
@@ -17,19 +20,29 @@ from cutlass_gen.profiler.progress import log
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a progress bar takes the stream over.
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # Progress that nobody can read is no reason to stop.
+            print(record.getMessage(), file=sys.stderr, flush=True)
 
 
 _HANDLER = _ToStandardError()
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().main(*arguments, **options)
+        except OSError as error:
+            # Python would try the unwritten output again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(f"Error: {error.filename or 'cannot write the output'}: {error.strerror or error}")
+
     def invoke(self, ctx: click.Context) -> Any:
         log.addHandler(_HANDLER)
         log.setLevel(logging.INFO)
-        # A scheduler's SIGTERM then stops the children and keeps the measurements, as Ctrl-C does.
-        earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, earlier))
+        # A scheduler's signal or a closed terminal then keeps the measurements, as Ctrl-C does. nohup still works.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                ctx.call_on_close(partial(signal.signal, number, signal.signal(number, signal.default_int_handler)))
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: log.warning("Warning: %s", message)

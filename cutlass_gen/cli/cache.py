@@ -1,13 +1,13 @@
 """The commands that manage the caches."""
 
-import shutil
 from pathlib import Path
 
 import click
 
 from cutlass_gen.cli.tables import print_table
+from cutlass_gen.errors import InputError
 from cutlass_gen.profiler import records
-from cutlass_gen.storage import cache_root, publish, writing_to
+from cutlass_gen.storage import cache_root, opening_of, publish
 from cutlass_gen.toolchain import binaries
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -37,14 +37,17 @@ def list_winners() -> None:
 @cache.command("export")
 @click.argument("file", type=_FILE)
 def export_winners(file: Path) -> None:
-    """Write all winners to FILE."""
+    """Write all winners to FILE. It replaces only an earlier export."""
+    if file.is_file() and (opening := opening_of(file)) and not records.is_export(opening):
+        raise InputError(f"file: {file} exists and is not an export of winners; move it or choose another name")
     found = records.all_records()
     text = records.export_text(found)
-    if file.exists() and not file.is_file():  # A pipe or a device cannot be replaced by a rename.
+    is_stream = file.exists() and not file.is_file()
+    if is_stream:  # A pipe or a device cannot be replaced by a rename.
         file.write_text(text)
     else:
         publish(file.resolve().parent, {file.resolve().name: text.encode()})
-    click.echo(f"Exported {len(found)} winner(s) to {file}")
+    click.echo(f"Exported {len(found)} winner(s) to {file}", err=is_stream)
 
 
 @cache.command("import")
@@ -60,7 +63,6 @@ def import_winners(file: Path) -> None:
 def clear() -> None:
     """Remove all winners and binaries."""
     # Only these two: the cache's folder may be one that holds other things as well.
-    for folder in filter(Path.exists, (records.folder(), binaries.folder())):
-        with writing_to(folder):
-            shutil.rmtree(folder)
+    records.clear()
+    binaries.clear()
     click.echo(f"Cleared {cache_root()}")

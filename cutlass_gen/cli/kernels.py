@@ -1,19 +1,21 @@
 """The commands that write kernels, and the one that lists them."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from cutlass_gen import api
+from cutlass_gen.building import built_files, default_module_name
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results, print_table
 from cutlass_gen.errors import InputError
 from cutlass_gen.names import module_name
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.output import check_output
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.executor import executor_for
 from cutlass_gen.profiler.progress import log
@@ -21,10 +23,8 @@ from cutlass_gen.profiler.search import Search
 from cutlass_gen.selection import target_arch, winners_model
 from cutlass_gen.target import arch_of
 
-Command = TypeVar("Command", bound=Callable[..., None])
 
-
-def _module_options(command: Command) -> Command:
+def _module_options(command: options.Command) -> options.Command:
     shared = (
         options.workload,
         click.option("-o", "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="Folder."),
@@ -46,9 +46,8 @@ def _print_paths(paths: Iterable[Path]) -> None:
 
 @click.command()
 @_module_options
-def generate(workload: Sequence[str], output: Path, name: str | None, **given: Any) -> None:
+def generate(ops: list[Operation], stem: str | None, output: Path, name: str | None, **given: Any) -> None:
     """Write sources and a header. Needs neither nvcc nor a GPU."""
-    ops, stem = options.read(workload)
     _print_paths(api.emit(ops, name=stem if name is None else name, **given).write(output))
 
 
@@ -72,7 +71,8 @@ def _tune_on(
 @options.ray
 @click.option("--no-tune", is_flag=True, help="Never profile: use cached winners, else the defaults.")
 def build(
-    workload: Sequence[str],
+    ops: list[Operation],
+    stem: str | None,
     output: Path,
     name: str | None,
     no_tune: bool,
@@ -81,8 +81,8 @@ def build(
     **given: Any,
 ) -> None:
     """Write sources, a header and a shared library, tuned if there is a GPU."""
-    ops, stem = options.read(workload)
     name = stem if name is None else module_name(name)
+    check_output(output, built_files(default_module_name(ops) if name is None else name))
     if devices or ray is not None:
         if no_tune:
             raise InputError("no-tune: nothing is measured, so it cannot be used with --devices or --ray")
@@ -111,10 +111,10 @@ def build(
 @click.option("--limit", type=click.IntRange(min=1), help="The most to list for each operation. Default: all.")
 @options.as_json
 def candidates(
-    workload: Sequence[str], arch: str | None, backend: str | None, limit: int | None, as_json: bool
+    ops: list[Operation], stem: str | None, arch: str | None, backend: str | None, limit: int | None, as_json: bool
 ) -> None:
     """List the legal configurations, best guess first."""
-    ops, target = options.read(workload)[0], target_arch(arch)
+    target = target_arch(arch)
     listed = {op.name: list(every_candidate(op, target, backend).items())[:limit] for op in ops}
     if as_json:
         click.echo(json.dumps({name: [config for config, _ in items] for name, items in listed.items()}))

@@ -1,8 +1,10 @@
 """The options that several commands share."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,6 +17,8 @@ from cutlass_gen.selection import named_operations
 from cutlass_gen.workload import parse_inline, read_workload
 from cutlass_gen.workload.spelling import keyword
 
+Command = Callable[..., None]
+
 
 def _device_numbers(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
     if text is not None and not re.fullmatch(r" *[0-9]{1,5}( *, *[0-9]{1,5})* *", text):
@@ -22,7 +26,20 @@ def _device_numbers(context: click.Context, option: click.Parameter, text: str |
     return None if text is None else [int(number) for number in text.split(",")]
 
 
-workload = click.argument("workload", nargs=-1, required=True)
+def workload(command: Command) -> Command:
+    """Gives the command `ops`, each with a name of its own, and `stem`, the module name that their file suggests."""
+
+    @click.argument("workload", nargs=-1, required=True)
+    @click.option(
+        "--skip-unsupported", is_flag=True, help="Leave out rows of another program's file that cannot be read."
+    )
+    @functools.wraps(command)
+    def reading_first(workload: Sequence[str], skip_unsupported: bool, **options: Any) -> None:
+        command(*_read(workload, skip_unsupported), **options)
+
+    return reading_first
+
+
 arch = click.option("--arch", help="Such as sm_80 or sm_90a. Default: the GPU present, else sm_90a.")
 backend = click.option("--backend", type=click.Choice(BACKENDS), help="Default: they compete.")
 jobs = click.option("--jobs", type=int, help="Compiles at once. Default: what cores and memory allow.")
@@ -33,8 +50,7 @@ devices = click.option(
 ray = click.option("--ray", metavar="ADDRESS", help="Compile and time on this Ray cluster.")
 
 
-def read(words: Sequence[str]) -> tuple[list[Operation], str | None]:
-    """The operations, each with a name of its own, and the module name that their file suggests."""
+def _read(words: Sequence[str], skip_unsupported: bool) -> tuple[list[Operation], str | None]:
     first = words[0]
     if keyword(first) in DESCRIPTIONS:
         return [parse_inline(words)], None
@@ -42,4 +58,4 @@ def read(words: Sequence[str]) -> tuple[list[Operation], str | None]:
         raise not_one_of("op", first, DESCRIPTIONS)
     if len(words) > 1:
         raise InputError(f"workload: expected one file, but {words[1]!r} follows {first}")
-    return named_operations(read_workload(first)), module_name_from(Path(first).stem)
+    return named_operations(read_workload(first, skip_unsupported=skip_unsupported)), module_name_from(Path(first).stem)

@@ -1,7 +1,7 @@
 """The command that tunes and explains."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import click
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results
 from cutlass_gen.errors import Error, ProfileError
+from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.executor import executor_for
 from cutlass_gen.profiler.progress import log
 from cutlass_gen.profiler.results import EFFORTS, Result
@@ -44,7 +45,8 @@ def _as_json(results: Mapping[str, Result], baselines: Mapping[str, Baseline] | 
 @click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page of the results.")
 @options.as_json
 def profile(
-    workload: Sequence[str],
+    ops: list[Operation],
+    stem: str | None,
     devices: list[int] | None,
     ray: str | None,
     gpu: str | None,
@@ -54,10 +56,9 @@ def profile(
     **settings: Any,
 ) -> None:
     """Compile, check and time candidates on the GPU, and cache the best."""
-    ops, stem = options.read(workload)
     search = Search(**settings)
     if report:
-        page.check_writable(report)
+        page.check_replaceable(report)
     with executor_for(devices, ray, gpu) as executor:
         timed_on, arch = executor.gpu, arch_of(executor.gpu)
         here = driver.gpu_if_present() if ray else timed_on

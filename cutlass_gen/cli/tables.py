@@ -63,6 +63,8 @@ def print_results(
     for result in results:
         if isinstance(result.config, RangedConfig) and result.trials:
             _print_by_size(result, result.config)
+        for warning in result.warnings:
+            click.echo(f"{result.op.name}: ptxas warns of {warning}")
         for reason, configs in result.dropped.items():
             others = f" and {len(configs) - 1} more" if len(configs) > 1 else ""
             click.echo(f"{result.op.name}: dropped {configs[0].label}{others}: {reason}")

@@ -47,7 +47,7 @@ _ROWS = (
     Function("divide", 2, "x / y", "x / y", np.divide, instructions=10, symbol="/"),
     Function("negate", 1, "-x", "-x", np.negative, keeps_integers=True, symbol="-"),
     Function("relu", 1, "larger(x, Value(0))", "::fmax(x, 0.0)", lambda x: np.maximum(x, 0), keeps_integers=True),
-    Function("abs", 1, "larger(x, -x)", "::fabs(x)", np.abs, keeps_integers=True),
+    Function("abs", 1, "magnitude(x)", "::fabs(x)", np.abs, keeps_integers=True),
     Function("min", 2, "smaller(x, y)", "::fmin(x, y)", np.minimum, keeps_integers=True),
     Function("max", 2, "larger(x, y)", "::fmax(x, y)", np.maximum, keeps_integers=True),
     Function("clamp", 3, "smaller(larger(x, y), z)", "::fmin(::fmax(x, y), z)", np.clip, 2, keeps_integers=True),
@@ -61,7 +61,7 @@ _ROWS = (
     Function(
         "gelu",
         1,
-        "larger(x, 0.f) - weighted_normal_tail(fabsf(x))",
+        "larger(x, -0.f) - weighted_normal_tail(fabsf(x))",
         "0.5 * x * ::erfc(-x / ::sqrt(2.0))",
         lambda x: 0.5 * x * _erfc(-x / math.sqrt(2)),
         12,

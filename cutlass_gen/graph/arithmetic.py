@@ -80,7 +80,14 @@ def cast(node: Node, dtype: DType) -> Node:
     return node if node.dtype == dtype else Cast((node,), node.shape, dtype)
 
 
+def _plain(operand: Operand) -> Operand:
+    """A typed scalar as the number that it holds."""
+    is_scalar = isinstance(operand, Number) and not operand.shape and not isinstance(operand.value, Symbolic)
+    return operand.value if is_scalar else operand
+
+
 def _conformed(operand: Operand, shape: Shape, dtype: DType) -> Node:
+    operand = _plain(operand)  # Passes look for numbers, not for broadcasts of them.
     return shapes.broadcast(cast(operand, dtype), shape) if isinstance(operand, Node) else filled(operand, shape, dtype)
 
 
@@ -115,9 +122,9 @@ def where(condition: Operand, *choices: Operand) -> Node:
 
 def power(base: Operand, exponent: Operand) -> Node:
     """Small whole powers are products, which is faster and keeps integers exact."""
-    if isinstance(base, Node) and exponent in (1, 2, 3, 4):
+    if isinstance(base, Node) and _plain(exponent) in (1, 2, 3, 4):
         result = factor = cast(base, common_type((base, exponent)))
-        for _ in range(math.trunc(exponent) - 1):
+        for _ in range(math.trunc(_plain(exponent)) - 1):
             result = apply("multiply", result, factor)
         return result
     if not common_type((base, exponent)).is_float:

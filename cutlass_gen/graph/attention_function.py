@@ -4,7 +4,7 @@ from cutlass_gen.errors import InputError
 from cutlass_gen.graph import products, shapes
 from cutlass_gen.graph.nodes import Node
 from cutlass_gen.graph.passes.attention import describe
-from cutlass_gen.graph.values import Value, derived, node_of
+from cutlass_gen.graph.values import Value, derived, node_of, nodes_of_one_type
 from cutlass_gen.ops.attention.description import MAX_SIZE
 from cutlass_gen.sizes import exact_quotient
 from cutlass_gen.values import one_of, whole_number
@@ -51,7 +51,8 @@ def attention(
         raise InputError("attention: packed sequences need both offsets_q and offsets_kv, and a layout other than bhsd")
     if not is_packed and (seq_q, seq_kv) != (None, None):
         raise InputError("attention: seq_q and seq_kv bound packed sequences, so they need offsets")
-    nodes = _unstacked(node_of(q), heads, kv_heads, head_dim) if is_stacked else [node_of(x) for x in (q, k, v)]
+    floats = nodes_of_one_type(*(tensor for tensor in (q, k, v, bias) if tensor is not None))
+    nodes = _unstacked(floats[0], heads, kv_heads, head_dim) if is_stacked else floats[:3]
     if any(len(node.shape) != 4 - is_packed for node in nodes):
         found = ", ".join(shapes.text(node.shape) for node in nodes)
         raise InputError(f"attention: q, k and v need {4 - is_packed} axes, and have shapes {found}")
@@ -69,7 +70,11 @@ def attention(
             raise InputError(f"attention: {name} is {given}, but the shapes have {found}")
 
     tensors = {"bias": bias, "lengths_kv": lengths_kv, "offsets_kv": offsets_kv, "offsets_q": offsets_q}
-    others = {name: node_of(tensor) for name, tensor in tensors.items() if tensor is not None}
+    others = {
+        name: floats[-1] if name == "bias" else node_of(tensor)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
     queries = nodes[0].shape[1] if seq_q is None else shapes.read_extent("attention: seq_q", seq_q)
     keys = nodes[1].shape[1] if seq_kv is None else shapes.read_extent("attention: seq_kv", seq_kv)
     longest = (queries, keys) if is_packed else None

@@ -3,11 +3,22 @@
 import numbers
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from cutlass_gen.errors import InputError
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.nodes import Arange, Call, Node, Result, Softmax
-from cutlass_gen.graph.values import Value, constant_node, derived, elementwise, node_of, operand_of, read_dtype
-from cutlass_gen.names import function_name
+from cutlass_gen.graph.values import (
+    Value,
+    constant_node,
+    derived,
+    elementwise,
+    node_of,
+    nodes_of_one_type,
+    operand_of,
+    read_dtype,
+)
+from cutlass_gen.names import symbol_name
 from cutlass_gen.ops.conv.description import Pair
 from cutlass_gen.tensor import BOOL, INT64
 from cutlass_gen.values import one_of
@@ -61,10 +72,11 @@ def constant(values: object, dtype: object = None) -> Value:
 
 def full(shape: object, fill_value: object, dtype: object = None) -> Value:
     """`fill_value` is a number or a size."""
-    number = operand_of(fill_value)
+    given = operand_of(fill_value)
+    number = fill_value.item() if isinstance(fill_value, np.generic) else given
     if isinstance(number, Node):
         raise InputError("full: fill_value must be a number or a size; see broadcast_to")
-    wanted = arithmetic.common_type([number]) if dtype is None else read_dtype("full: dtype", dtype)
+    wanted = arithmetic.common_type([given]) if dtype is None else read_dtype("full: dtype", dtype)
     return derived(arithmetic.rounded(number, shapes.read_shape("full: shape", shape), wanted))
 
 
@@ -193,14 +205,14 @@ def rms_norm(x: object, normalized_shape: object = None, weight: object = None, 
 
 
 def matmul(x1: object, x2: object, *, math: str | None = None) -> Value:
-    return derived(products.matmul(node_of(x1), node_of(x2), math), x1, x2)
+    return derived(products.matmul(*nodes_of_one_type(x1, x2), math=math), x1, x2)
 
 
 def conv2d(
     x: object, w: object, *, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1, math: str | None = None
 ) -> Value:
     """As `cg.Conv2d`, with sizes read from the shapes: `x` is NHWC and `w` is OHWI."""
-    node = products.convolve(node_of(x), node_of(w), stride=stride, padding=padding, dilation=dilation, math=math)
+    node = products.convolve(*nodes_of_one_type(x, w), stride=stride, padding=padding, dilation=dilation, math=math)
     return derived(node, x, w)
 
 
@@ -223,7 +235,7 @@ def call(
         tuple(map(node_of, shapes.as_tuple(inputs))),
         (),
         BOOL,
-        function_name("call: function", function),
+        symbol_name("call: function", function),
         types,
         tuple(shapes.read_extent("call: sizes", size) for size in shapes.as_tuple(sizes)),
         shapes.read_extent("call: workspace", workspace),

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 from cutlass_gen.errors import InputError
 from cutlass_gen.graph import shapes
-from cutlass_gen.graph.nodes import Attend, Call, Input, Node, Number, Slice, in_order
+from cutlass_gen.graph.nodes import Attend, Call, Input, Move, Node, Number, Slice, in_order
 from cutlass_gen.graph.printing import listing
-from cutlass_gen.graph.values import Value, node_of, read_dtype
+from cutlass_gen.graph.values import Value, node_of, nodes_of_one_type, read_dtype
 from cutlass_gen.names import function_name, parameter_name
 from cutlass_gen.sizes import Dim, Size, Symbolic, dims_in
 from cutlass_gen.values import flag
@@ -70,10 +70,16 @@ class Graph:
     def update(self, target: Value, value: object) -> None:
         """Each call leaves `value` in the memory of `target`. Everything in the graph reads the old contents."""
         old, new = self._own_node(target), self._own_node(value)
+        if isinstance(old, Move):
+            raise InputError(
+                "update: the target is a slice or another view, and only a whole input can be updated; "
+                "build all of its new value, with concatenate or where"
+            )
         if not (isinstance(old, Input) and old.writable):
             raise InputError("update: the target must be an input that was declared with writable=True")
         if old.name in self._results:
             raise InputError(f"update: {old.name} is already updated")
+        new = nodes_of_one_type(target, value)[1]
         if (new.shape, new.dtype) != (old.shape, old.dtype):
             raise InputError(f"update: {old.name} is {target!r}, and its new value {Value(new, None)!r}")
         self._declare(new, old.name)

@@ -10,11 +10,11 @@ from cutlass_gen.graph.shapes import text
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm
 from cutlass_gen.sizes import Size, dims_in
-from cutlass_gen.tensor import INT32
+from cutlass_gen.tensor import GRAPH_DTYPES, INT32, dtype_named
 from cutlass_gen.values import reading
 
 
-def matmul(a: Node, b: Node, math: str | None = None) -> Node:
+def matmul(a: Node, b: Node, *, math: str | None = None) -> Node:
     if not (a.shape and b.shape):
         raise InputError("matmul: both sides need at least one axis")
     if a.dtype != b.dtype:
@@ -23,7 +23,8 @@ def matmul(a: Node, b: Node, math: str | None = None) -> Node:
     right = b if len(b.shape) > 1 else shapes.reshape(b, (*b.shape, 1))
     if left.shape[-1] != right.shape[-2]:
         raise InputError(f"matmul: shapes {text(a.shape)} and {text(b.shape)} differ along the summed axis")
-    like = Gemm(m=1, n=1, k=1, dtype=a.dtype.name, math=math)  # Checks the type and `math`.
+    dtype_named("matmul: dtype", a.dtype.name, tuple(dtype for dtype in Gemm.input_types if dtype in GRAPH_DTYPES))
+    like = Gemm(m=1, n=1, k=1, dtype=a.dtype.name, math=math)  # Checks `math`.
     batch = shapes.common_shape("matmul", (left.shape[:-2], right.shape[:-2]))
     inputs = tuple(shapes.broadcast(side, (*batch, *side.shape[-2:])) for side in (left, right))
     product = Matmul(inputs, (*batch, left.shape[-2], right.shape[-1]), like.output_type, like.math)

@@ -1,7 +1,7 @@
 """What users hold while they build a graph: a node, with NumPy's operators."""
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.arithmetic import Operand
 from cutlass_gen.graph.nodes import Constant, Node, Shape
 from cutlass_gen.sizes import Symbolic
-from cutlass_gen.tensor import GRAPH_DTYPES, DType, dtype_named
+from cutlass_gen.tensor import FLOAT32, GRAPH_DTYPES, INT32, INT64, DType, dtype_named
 
 _MOST_CONSTANT_BYTES = 2**20  # They are written into the source.
 
@@ -39,11 +39,20 @@ def constant_node(values: object, dtype: object = None) -> Node:
     return Constant((), array.shape, wanted, array.astype(wanted.numpy).tobytes())
 
 
+def _type_of_scalar(scalar: np.generic) -> DType:
+    """Its own, or the narrowest of a graph's types that holds it."""
+    if own := next((dtype for dtype in GRAPH_DTYPES if dtype.numpy == scalar.dtype), None):
+        return own
+    return FLOAT32 if scalar.dtype.kind not in "iu" else INT32 if scalar.itemsize < 4 else INT64
+
+
 def operand_of(given: object) -> Operand:
+    """As in NumPy, its scalars have a type, and Python's numbers adapt to the tensors beside them."""
     if isinstance(given, Value):
         return given._node
-    number = given.item() if isinstance(given, np.generic) else given
-    return number if isinstance(number, numbers.Real | Symbolic) else constant_node(given)
+    if isinstance(given, np.generic) and isinstance(given.item(), numbers.Real):
+        return arithmetic.rounded(given.item(), (), _type_of_scalar(given))
+    return given if isinstance(given, numbers.Real | Symbolic) else constant_node(given)
 
 
 def node_of(given: object) -> Node:
@@ -56,7 +65,34 @@ def derived(node: Node, *sources: object) -> "Value":
     owners = {source._owner for source in sources if isinstance(source, Value)} - {None}
     if len(owners) > 1:
         raise InputError("operand: the values belong to different graphs")
-    return Value(node, next(iter(owners), None))
+    return Value(node, next(iter(owners), None), _type_without_scalars(node, sources))
+
+
+def _type_without_scalars(node: Node, sources: Sequence[object]) -> DType:
+    tensors = [source for source in sources if isinstance(source, Value | np.ndarray)]
+    types = {source._narrow_type if isinstance(source, Value) else node.dtype for source in tensors}
+    alike = [
+        dtype for dtype in types if (dtype.is_float, dtype.is_integer) == (node.dtype.is_float, node.dtype.is_integer)
+    ]
+    is_widened = any(
+        isinstance(source, np.generic) or (isinstance(source, Value) and source._narrow_type != source._node.dtype)
+        for source in sources
+    )
+    return alike[0] if is_widened and len(alike) == 1 else node.dtype
+
+
+def nodes_of_one_type(*operands: object) -> list[Node]:
+    """For what needs one type: where they differ only by what NumPy scalars have widened, that is narrowed again.
+
+    So `softmax(q @ k.mT / np.sqrt(d)) @ v` is a product of 16-bit values.
+    """
+    nodes = list(map(node_of, operands))
+    narrow = {
+        own._narrow_type if isinstance(own, Value) else node.dtype for own, node in zip(operands, nodes, strict=True)
+    }
+    if len(narrow) == 1 and len({node.dtype for node in nodes}) > 1:
+        return [arithmetic.cast(node, *narrow) for node in nodes]
+    return nodes
 
 
 def elementwise(name: str, *operands: object) -> "Value":
@@ -82,8 +118,9 @@ class Value:
 
     __array_ufunc__ = None  # So that `array + value` comes here.
 
-    def __init__(self, node: Node, owner: object) -> None:
+    def __init__(self, node: Node, owner: object, narrow_type: DType | None = None) -> None:
         self._node, self._owner = node, owner
+        self._narrow_type = narrow_type or node.dtype  # What it would have if NumPy scalars were plain numbers.
 
     def __repr__(self) -> str:
         return f"<Value {self.dtype}{shapes.text(self.shape)}>"
@@ -134,10 +171,10 @@ class Value:
         return elementwise("abs", self)
 
     def __matmul__(self, other: object) -> "Value":
-        return derived(products.matmul(self._node, node_of(other)), self, other)
+        return derived(products.matmul(*nodes_of_one_type(self, other)), self, other)
 
     def __rmatmul__(self, other: object) -> "Value":
-        return derived(products.matmul(node_of(other), self._node), self, other)
+        return derived(products.matmul(*nodes_of_one_type(other, self)), self, other)
 
     def __bool__(self) -> bool:
         raise InputError("value: has no data while the graph is built, so it is neither true nor false; use where")
@@ -153,7 +190,7 @@ class Value:
         return (self[index] for index in range(self.shape[0]))
 
     def astype(self, dtype: object) -> "Value":
-        return derived(arithmetic.cast(self._node, read_dtype("astype: dtype", dtype)), self)
+        return Value(arithmetic.cast(self._node, read_dtype("astype: dtype", dtype)), self._owner)
 
     def reshape(self, *shape: Any) -> "Value":
         return derived(shapes.reshape(self._node, shapes.as_tuple(shape[0]) if len(shape) == 1 else shape), self)

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from cutlass_gen.errors import DeviceError
+from cutlass_gen.profiler.worker import Worker
+from cutlass_gen.runtime import driver
 
-WORKER_MODULE = "cutlass_gen.profiler.worker"
+WORKER_MODULE = "cutlass_gen.profiler.worker_main"
 
 
 class CandidateError(DeviceError):
@@ -79,3 +81,28 @@ class WorkerProcess:
         with contextlib.suppress(BrokenPipeError):
             self._process.communicate()
         self._log.close()
+
+
+class WorkerHere:
+    """A worker within this process, for a GPU that no other may use. Nothing contains a crash or a hang."""
+
+    def __init__(self, device: int, runtime: str) -> None:
+        self._device, self._is_killed = device, False
+        with driver.on_device(device):
+            self._worker = Worker(runtime)
+
+    def ask(self, request: dict[str, Any], seconds: float) -> Any:
+        if self._is_killed:
+            raise CandidateError("the worker was stopped")
+        try:
+            with driver.on_device(self._device):
+                return self._worker.answer(request)
+        except DeviceError as error:
+            raise CandidateError(str(error)) from None
+
+    def kill(self) -> None:
+        self._is_killed = True
+
+    def close(self) -> None:
+        with contextlib.suppress(DeviceError), driver.on_device(self._device):
+            self._worker.close()

@@ -19,8 +19,10 @@ from cutlass_gen.profiler import channel
 from cutlass_gen.profiler.channel import Channel, WorkerLostError, WorkerProcess
 from cutlass_gen.profiler.progress import log
 from cutlass_gen.target import Arch, Gpu
-from cutlass_gen.toolchain.compiler import Compiler, Unit, cancelled
+from cutlass_gen.toolchain.binaries import Compiled
+from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_toolchain
+from cutlass_gen.toolchain.processes import cancelled
 
 PATIENCE_SECONDS = 60.0  # For a node to start a process, or to free a GPU.
 _RETRIES = 3
@@ -43,7 +45,7 @@ def _toolchain_identity() -> str | Error:
         return error
 
 
-def _compile(arch: Arch, bundle: Sequence[Unit], flags: Sequence[str]) -> bytes | Error:
+def _compile(arch: Arch, bundle: Sequence[Unit], flags: Sequence[str]) -> Compiled | Error:
     with ThreadPoolExecutor(1) as thread, Compiler(find_toolchain(), arch, 1) as compiler:
         future = thread.submit(compiler.compile, bundle, *flags)
         while not wait([future], _POLL_SECONDS).done:
@@ -113,17 +115,17 @@ class _RemoteCompiler(Compiler):
     def _job_count(self, requested: int | None) -> int:
         return requested or max(1, int(sum(node["Resources"].get("CPU", 0) for node in self._nodes)))
 
-    def compile(self, bundle: Sequence[Unit], *flags: str) -> bytes:
-        if self._stopped:
+    def compile(self, bundle: Sequence[Unit], *flags: str) -> Compiled:
+        if self._processes.stopped:
             raise cancelled()
         # A task that asks for more than any node has would wait for ever.
         most = max(node["Resources"]["memory"] for node in self._nodes if "CPU" in node["Resources"])
         task = self._task.options(memory=int(min(most, max(unit.memory for unit in bundle))))
         try:
-            binary: bytes = _result(task.remote(self._arch, bundle, flags), None, lambda: self._stopped)
+            compiled: Compiled = _result(task.remote(self._arch, bundle, flags), None, lambda: self._processes.stopped)
         except DeviceError as error:
             raise CompilerKilledError(str(error)) from error
-        return binary
+        return compiled
 
 
 class _RemoteWorker:

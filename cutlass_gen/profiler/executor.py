@@ -10,7 +10,8 @@ from typing import Protocol
 
 from cutlass_gen.errors import DeviceError, Error, InputError
 from cutlass_gen.profiler import channel
-from cutlass_gen.profiler.channel import Channel, WorkerProcess
+from cutlass_gen.profiler.channel import Channel, WorkerHere, WorkerProcess
+from cutlass_gen.profiler.progress import log
 from cutlass_gen.runtime import driver
 from cutlass_gen.target import Arch, Gpu
 from cutlass_gen.toolchain.compiler import Compiler
@@ -60,8 +61,15 @@ class LocalExecutor:
         return Compiler(find_toolchain(), arch, jobs)
 
     def workers(self) -> list[Callable[[], Channel]]:
-        runtime = find_toolchain().nvcc.shared_runtime
-        return [partial(WorkerProcess, channel.WORKER_MODULE, gpu.ordinal, runtime) for gpu in self.gpus]
+        return [_worker_on(gpu.ordinal) for gpu in self.gpus]
+
+
+def _worker_on(device: int) -> Callable[[], Channel]:
+    runtime = find_toolchain().nvcc.shared_runtime
+    if driver.is_held_exclusively(device):
+        log.warning("GPU %d is in exclusive-process mode, so candidates run in this process, which holds it", device)
+        return partial(WorkerHere, device, runtime)
+    return partial(WorkerProcess, channel.WORKER_MODULE, device, runtime)
 
 
 def executor_for(devices: object, ray: object, gpu: str | None) -> AbstractContextManager[Executor]:

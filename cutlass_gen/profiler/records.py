@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable
+import re
+import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -110,6 +112,7 @@ class Record:
                 None if trial["microseconds"] is None else _duration(trial["microseconds"]),
                 None if trial["error"] is None else _printable(str(trial["error"])),
                 read_sizes("sizes", op, trial.get("sizes", ())),
+                tuple(_printable(str(text)) for text in trial.get("warnings", ())),
             )
             for trial in fields["trials"]
         )
@@ -174,10 +177,16 @@ def find(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Record | N
     return best and dataclasses.replace(best, result=dataclasses.replace(best.result, op=op))
 
 
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    with writing_to(folder()), FileLock(folder() / "lock"):
+        yield
+
+
 def store(record: Record) -> bool:
     """Keeps the record unless a better informed one is there."""
     path = _path(record.result.op, record.arch, record.result.gpu, record.backend)
-    with writing_to(path.parent), FileLock(folder() / "lock"):
+    with _locked():
         old = _read(path)
         if (old and old.legal and not record.replaces(old)) or (old is None and _is_from_a_later_release(path)):
             return False
@@ -199,11 +208,19 @@ def note_progress(record: Record) -> None:
     """Apart from the winner, which may be from a narrower search that ended, and so stay."""
     result = record.result
     search = (result.op, record.arch, result.gpu, record.backend, result.effort)
-    with writing_to((path := _progress_path(*search)).parent):
+    path = _progress_path(*search)
+    with _locked():
         if not result.interrupted:
             path.unlink(missing_ok=True)
         elif len(result.trials) > len(progress(*search)):
             publish(path.parent, {path.name: json.dumps(record.to_dict()).encode()})
+
+
+def clear() -> None:
+    """The lock's own file stays, since another process may be waiting on it."""
+    with _locked():
+        for arch in filter(Path.is_dir, folder().iterdir()):
+            shutil.rmtree(arch)
 
 
 def all_records() -> list[Record]:
@@ -217,6 +234,10 @@ def cached_models(arch: Arch) -> list[str]:
 
 def export_text(records: Iterable[Record]) -> str:
     return json.dumps({"format": FORMAT, "records": [record.to_dict() for record in records]}) + "\n"
+
+
+def is_export(contents: bytes) -> bool:
+    return bool(re.match(rb'\s*\{\s*"format"\s*:\s*\d+\s*,\s*"records"\s*:', contents))
 
 
 def read_export(path: Path) -> list[Record]:

@@ -17,6 +17,7 @@ class Trial:
     microseconds: float | None = None
     error: str | None = None
     sizes: Sizes = ()  # Where the operation has ranges. The first trial at each size is the one that ships.
+    warnings: tuple[str, ...] = ()  # What ptxas said of its speed.
 
     def to_dict(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if value != ()}
@@ -55,6 +56,12 @@ class Result:
             if trial.error:
                 reasons.setdefault(trial.error, []).append(trial.config)
         return reasons
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of the kernels that ship."""
+        each = (f"{trial.config.label}: {text}" for trial in self.shipped.values() for text in trial.warnings)
+        return list(dict.fromkeys(each))
 
     @property
     def tflops(self) -> float:

@@ -27,6 +27,7 @@ from cutlass_gen.profiler.venue import Task, Team, Venue
 from cutlass_gen.storage import caching
 from cutlass_gen.target import Arch, arch_of
 from cutlass_gen.toolchain.capacity import check_jobs
+from cutlass_gen.toolchain.discovery import find_nvcc
 from cutlass_gen.values import one_of
 
 # Two searches on one GPU would spoil each other's times.
@@ -89,6 +90,7 @@ class Search:
     def _measure(
         self, tasks: Mapping[str, Task], executor: Executor, arch: Arch, deadline: float | None
     ) -> dict[str, Outcome]:
+        executor.gpu.check_driver("nvcc", find_nvcc().major)
         contests = [contest for task in tasks.values() for contest in task.contests.values() if contest]
         total = sum(1 if self.effort == "first" else len(contest.contenders) for contest in contests)
         model, stopped = executor.gpu.model, threading.Event()

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from pathlib import Path
 
 from cutlass_gen.errors import CompileError, CompilerKilledError, ProfileError
 from cutlass_gen.ops.config import Config
@@ -19,6 +18,7 @@ from cutlass_gen.profiler.results import Result, Trial
 from cutlass_gen.profiler.shortlist import Contender
 from cutlass_gen.profiler.supervisor import Supervisor
 from cutlass_gen.target import Arch
+from cutlass_gen.toolchain.compiler import Library
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ _SEEDS = 2
 class Compiling:
     contender: Contender
     scope: str
-    library: Future[Path]
+    library: Future[Library]
 
 
 class Tournament:
@@ -68,6 +68,7 @@ class Tournament:
         self._op, self._arch, self._effort, self._workers, self._deadline = op, arch, effort, workers, deadline
         self._screened = {trial.config: trial.microseconds for trial in screened}  # By an earlier search.
         self._binaries: dict[object, Binary] = {}
+        self._warnings: dict[object, tuple[str, ...]] = {}
         self._groups: dict[Config, Sequence[Config]] = {}
         self._passed: dict[Config, Launch] = {}
         self._times: dict[Config, float] = {}
@@ -113,11 +114,14 @@ class Tournament:
     def _screen(self, entrant: Compiling, worker: Supervisor) -> None:
         first = entrant.contender.best_guess
         try:
-            self._binaries[first.compiled_fields] = Binary(str(entrant.library.result()), entrant.scope)
+            library = entrant.library.result()
         except CompileError as error:
             self._errors[first] = str(error)
             self.complete &= not isinstance(error, CompilerKilledError)
             return
+        self._binaries[first.compiled_fields] = Binary(str(library.path), entrant.scope)
+        own = (text.partition("::") for text in library.warnings)
+        self._warnings[first.compiled_fields] = tuple(text for scope, _, text in own if scope == entrant.scope)
         for group in entrant.contender.groups:
             self._groups.setdefault(group[0], group)
             for config in group if self._effort == "max" else group[:1]:
@@ -153,7 +157,7 @@ class Tournament:
         for winner in self._fastest(self._run(course)) + self._fastest(self._times):
             if fresh := self._race([winner], _FINAL):
                 # The winner is first even if a time from a shorter, noisier heat is lower.
-                timed = (Trial(c, self._times[c]) for c in dict.fromkeys([winner, *self._fastest(self._times)]))
+                timed = (self.trial(c, self._times[c]) for c in dict.fromkeys([winner, *self._fastest(self._times)]))
                 return Result(
                     self._op, gpu, winner, fresh[winner], (*timed, *self.dropped), self._effort, self.complete
                 )
@@ -161,7 +165,7 @@ class Tournament:
 
     def so_far(self, gpu: str) -> Result:
         """After an interruption, and with a winner."""
-        trials = tuple(Trial(config, self._times[config]) for config in self._fastest(self._times))
+        trials = tuple(self.trial(config, self._times[config]) for config in self._fastest(self._times))
         best = trials[0].config
         return Result(self._op, gpu, best, self._times[best], trials, self._effort, complete=False, interrupted=True)
 
@@ -175,6 +179,9 @@ class Tournament:
         if fresh := self._race([config], _SEMIFINAL):
             return fresh[config]
         raise ProfileError({self._op.name: f"{config.label} passed once, then {self._errors[config]}"})
+
+    def trial(self, config: Config, microseconds: float) -> Trial:
+        return Trial(config, microseconds, warnings=self._warnings.get(config.compiled_fields, ()))
 
     @property
     def dropped(self) -> list[Trial]:

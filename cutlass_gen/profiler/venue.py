@@ -62,7 +62,7 @@ class Venue:
         (checker,) = self.compiler.probes([Unit(contest.checker.code)])
         op, contenders = contest.op, [*contest.contenders, *guests]
         for worker in team:
-            worker.turn_to(op, Binary(str(checker.result()), contest.checker.scope), contest.expected_microseconds)
+            worker.turn_to(op, Binary(str(checker.result().path), contest.checker.scope), contest.expected_microseconds)
         for batch in ([contender] for contender in contenders) if self.effort == "first" else [contenders]:
             if not tournament.has_winner:
                 tournament.screen(self._compile([(op, contender) for contender in batch]), self.advance)
@@ -92,8 +92,8 @@ class Venue:
         self._screen(tournament, team, contest, guests)
         times = tournament.finalists([group[0] for guest in guests for group in guest.groups])
         winner = choices.best(times, _NEW_KERNEL_MUST_WIN_BY)
-        runners_up = (Trial(config, time) for config, time in times.items() if config != winner)
-        own = (Trial(winner, tournament.time_afresh(winner)), *runners_up, *tournament.dropped)
+        runners_up = (tournament.trial(config, time) for config, time in times.items() if config != winner)
+        own = (tournament.trial(winner, tournament.time_afresh(winner)), *runners_up, *tournament.dropped)
         return [dataclasses.replace(trial, sizes=choices.op.typical_sizes(upper)) for trial in own], tournament.complete
 
     def _measure_ranges(self, task: Task, team: Team, deadline: float | None) -> Result:

@@ -19,33 +19,44 @@ def _launch(fields: dict[str, Any]) -> Launch:
     return Launch(Binary(**fields["binary"]), tuple(fields["schedule"]), fields["workspace_size"])
 
 
+class Worker:
+    """Checks and times on the current device."""
+
+    def __init__(self, runtime: str) -> None:
+        ctypes.CDLL(runtime, ctypes.RTLD_GLOBAL)
+        self._stream = driver.new_stream()
+        self._bench: Bench | None = None
+
+    def answer(self, request: dict[str, Any]) -> Any:
+        match request:
+            case {"describe": _}:
+                return vars(driver.current_gpu())
+            case {"prepare": fields, "checker": checker}:
+                self._bench = None  # Frees the previous operation's memory first.
+                l2_bytes = driver.current_gpu().l2_bytes
+                self._bench = Bench(ops.from_dict(fields), Binary(**checker), self._stream, l2_bytes)
+            case {"check": launch} if self._bench:
+                return self._bench.check(_launch(launch))
+            case {"time": launches, "options": options} if self._bench:
+                return self._bench.time([_launch(launch) for launch in launches], **options)
+        return None
+
+    def close(self) -> None:
+        self._bench = None
+        driver.destroy_stream(self._stream)
+
+
 def serve(device: int, runtime: str) -> None:
     # A hung kernel must not keep this process alive after its parent.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Whatever a candidate prints must stay out of the replies.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    ctypes.CDLL(runtime, ctypes.RTLD_GLOBAL)
     with driver.on_device(device):
-        stream, l2_bytes = driver.new_stream(), driver.current_gpu().l2_bytes
-        bench: Bench | None = None
+        worker = Worker(runtime)
         for line in sys.stdin:
-            reply: dict[str, object] = {"result": None}
             try:
-                match json.loads(line):
-                    case {"describe": _}:
-                        reply["result"] = vars(driver.current_gpu())
-                    case {"prepare": fields, "checker": checker}:
-                        bench = None  # Frees the previous operation's memory first.
-                        bench = Bench(ops.from_dict(fields), Binary(**checker), stream, l2_bytes)
-                    case {"check": launch} if bench:
-                        reply["result"] = bench.check(_launch(launch))
-                    case {"time": launches, "options": options} if bench:
-                        reply["result"] = bench.time([_launch(launch) for launch in launches], **options)
+                reply = {"result": worker.answer(json.loads(line))}
             except DeviceError as error:
                 reply = {"error": str(error)}
             print(json.dumps(reply), file=replies, flush=True)
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]), sys.argv[2])

@@ -1,5 +1,6 @@
 """One HTML page about a search, which needs nothing beside it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,8 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.report.baselines import Baseline
 from cutlass_gen.report.rates import Rates, rates_of
-from cutlass_gen.report.scales import LogScale
-from cutlass_gen.storage import SIGNATURE, publish, writing_to
+from cutlass_gen.report.scales import LogScale, label_heights
+from cutlass_gen.storage import SIGNATURE, check_writable, opening_of, publish
 from cutlass_gen.target import Arch
 
 
@@ -69,11 +70,13 @@ class _Section:
         return [(own / best, trial.config.backend, trial.config.label) for trial, own, best in timed if own and best]
 
 
-def check_writable(file: Path) -> None:
+def check_replaceable(file: Path) -> None:
     """Before the search, so that none is wasted."""
-    with writing_to(file.parent):
-        if file.exists() and not (file.is_file() and SIGNATURE.encode() in file.read_bytes()[:200]):
-            raise InputError(f"report: {file} exists and is not a report; move it or choose another name")
+    check_writable(file.parent)
+    if file.exists() and not (
+        file.is_file() and re.match(f"<!DOCTYPE html>\n<!-- {SIGNATURE}|$".encode(), opening_of(file))
+    ):
+        raise InputError(f"report: {file} exists and is not a report; move it or choose another name")
 
 
 def write(
@@ -97,5 +100,6 @@ def write(
         failures=failures,
         why_no_baselines=why_no_baselines,
         log_scale=LogScale.around,
+        label_heights=label_heights,
     )
     publish(file.parent, {file.name: page.encode(errors="replace")})

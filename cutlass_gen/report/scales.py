@@ -1,8 +1,10 @@
 """Places numbers along the axis of a chart."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+_CHARACTER_WIDTH, _LINE_HEIGHT = 7, 13
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class LogScale:
         return cls(min(positive) / 1.15, max(positive) * 1.15, start, end)
 
     def __call__(self, value: float) -> float:
-        share = math.log(max(value, self.low) / self.low) / math.log(self.high / self.low)
+        share = math.log(value / self.low) / math.log(self.high / self.low)
         return round(self.start + share * (self.end - self.start), 1)
 
     @property
@@ -37,3 +39,19 @@ class LogScale:
             if len(ticks) >= 3:
                 break
         return ticks
+
+
+def label_heights(labels: Sequence[tuple[str, float, float]]) -> list[float]:
+    """For texts that end at these places: each as high as its place, or as far below as keeps it off the others."""
+    heights: dict[int, float] = {}
+    for index in sorted(range(len(labels)), key=lambda index: labels[index][2]):
+        text, x, y = labels[index]
+        beside = (
+            height
+            for other, height in heights.items()
+            if -_CHARACTER_WIDTH * len(text) < labels[other][1] - x < _CHARACTER_WIDTH * len(labels[other][0])
+        )
+        for height in sorted(beside):
+            y = height + _LINE_HEIGHT if abs(height - y) < _LINE_HEIGHT else y
+        heights[index] = y
+    return [heights[index] for index in range(len(labels))]

@@ -4,16 +4,17 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import DeviceError
+from cutlass_gen.errors import DeviceError, InputError
 from cutlass_gen.target import Gpu
 
 _NO_GPU = "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a container with --gpus"
+_LAST_DEFAULT_STREAM = 2  # The handles up to it stand for a stream of whichever context is current.
 
 
 @cache
@@ -39,10 +40,8 @@ def _call(function: str, *arguments: object) -> Any:
     return results[0] if results else None
 
 
-def driver_version() -> str:
-    """The newest CUDA that the driver supports."""
-    version = _call("cuDriverGetVersion")
-    return f"{version // 1000}.{version % 1000 // 10}"
+def bindings_major() -> int:
+    return int(_api().CUDA_VERSION) // 1000
 
 
 def current_device() -> int:
@@ -57,17 +56,29 @@ def current_gpu() -> Gpu:
     return gpu_at(current_device())
 
 
+def _attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call("cuDeviceGetAttribute", attribute, _call("cuDeviceGet", ordinal)))
+
+
 def gpu_at(ordinal: int) -> Gpu:
-    device = _call("cuDeviceGet", ordinal)
+    attribute, version = partial(_attribute, ordinal), _call("cuDriverGetVersion")
+    return Gpu(
+        ordinal,
+        _call("cuDeviceGetName", 256, _call("cuDeviceGet", ordinal)).split(b"\0")[0].decode().strip(),
+        10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        attribute("L2_CACHE_SIZE"),
+        attribute("MULTIPROCESSOR_COUNT"),
+        (version // 1000, version % 1000 // 10),
+    )
 
-    def attribute(name: str) -> int:
-        return int(
-            _call("cuDeviceGetAttribute", getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-        )
 
-    model = _call("cuDeviceGetName", 256, device).split(b"\0")[0].decode().strip()
-    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-    return Gpu(ordinal, model, capability, attribute("L2_CACHE_SIZE"))
+def is_held_exclusively(ordinal: int) -> bool:
+    """Whether no other process can use the GPU, because of its compute mode and a context of this process."""
+    if _attribute(ordinal, "COMPUTE_MODE") != _api().CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS:
+        return False
+    *_, is_active = _api().cuDevicePrimaryCtxGetState(_call("cuDeviceGet", ordinal))
+    return bool(is_active) or _current_context_of(ordinal) is not None
 
 
 def gpu_if_present() -> Gpu | None:
@@ -82,11 +93,25 @@ def _primary_context(device: int) -> Any:
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
 
 
+def _current_context_of(device: int) -> Any:
+    context = _call("cuCtxGetCurrent")
+    return context if int(context) and int(_call("cuCtxGetDevice")) == device else None
+
+
+def _context_for(device: int, stream: int) -> Any:
+    """The stream's own, else the caller's, either of which may be a green context. Else the device's primary one."""
+    if stream > _LAST_DEFAULT_STREAM:
+        return _call("cuStreamGetCtx", stream)
+    return _current_context_of(device) or _primary_context(device)
+
+
 @contextmanager
-def on_device(device: int) -> Iterator[None]:
+def on_device(device: int, stream: int = 0) -> Iterator[None]:
     """A library's own copy of the CUDA runtime follows the driver's current context."""
-    _call("cuCtxPushCurrent", _primary_context(device))
+    _call("cuCtxPushCurrent", _context_for(device, stream))
     try:
+        if stream > _LAST_DEFAULT_STREAM and (own := int(_call("cuCtxGetDevice"))) != device:
+            raise InputError(f"stream: belongs to device {own}, and the arrays are on device {device}")
         yield
     finally:
         _api().cuCtxPopCurrent()
@@ -98,6 +123,10 @@ def device_of(pointer: int) -> int:
 
 def free_memory() -> int:
     return int(_call("cuMemGetInfo"))
+
+
+def destroy_stream(stream: int) -> None:
+    _call("cuStreamDestroy", stream)
 
 
 def new_stream() -> int:
@@ -148,7 +177,7 @@ class Graph:
 
     def __init__(self, stream: int, enqueue: Callable[[], object]) -> None:
         self._stream = stream
-        _call("cuStreamBeginCapture", stream, _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        _call("cuStreamBeginCapture", stream, _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             enqueue()
         finally:

@@ -40,6 +40,9 @@ class Framework:
         buffer = driver.DeviceBuffer(size)
         return buffer.pointer, buffer
 
+    def mark_written(self, array: Any) -> None:
+        pass
+
 
 class Jax(Framework):
     accepts_out = False
@@ -52,6 +55,20 @@ class Jax(Framework):
             raise InputError(f"{name}: a traced JAX value has no memory; call the kernel outside jit")
         return protocol_view(name, array.block_until_ready(), stream)
 
+    def empty(self, tensor: Tensor, like: Any, stream: int) -> Any:
+        """Outside its 64-bit mode, JAX would quietly make int32 for int64."""
+        jax = sys.modules["jax"]
+        with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
+            return super().empty(tensor, like, stream)
+
+
+def has_memory(tensor: Any) -> bool:
+    """A PyTorch tensor that wraps others, or whose storage was freed, gives its offset alone as its address."""
+    try:
+        return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size())
+    except RuntimeError:
+        return False
+
 
 class Torch(Framework):
     synchronous = False
@@ -63,6 +80,8 @@ class Torch(Framework):
         self._require_cuda(name, array)
         if array.layout != sys.modules["torch"].strided or array.is_nested or array.is_neg():
             raise InputError(f"{name}: expected a plain dense tensor")
+        if array.numel() and not has_memory(array):
+            raise InputError(f"{name}: this {type(array).__name__} has no memory of its own; pass a plain tensor")
         item_bytes = array.element_size()
         strides = tuple(stride * item_bytes for stride in array.stride())
         dtype = str(array.dtype).removeprefix("torch.")
@@ -95,6 +114,11 @@ class Torch(Framework):
         with self._on_stream(like, stream):
             buffer = torch.empty(size, dtype=torch.uint8, device=like.device)
         return buffer.data_ptr(), buffer
+
+    def mark_written(self, array: Any) -> None:
+        """So that autograd refuses a gradient that needs the old contents."""
+        if not array.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(array)
 
 
 class _Handle:
@@ -143,8 +167,8 @@ class CuPy(Framework):
         return memory.ptr, memory
 
 
-GENERIC = Framework()
-_KNOWN = (Torch(), CuPy(), Jax())
+GENERIC, TORCH = Framework(), Torch()
+_KNOWN = (TORCH, CuPy(), Jax())
 
 
 def framework_of(array: object) -> Framework:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cutlass_gen.errors import DeviceError, InputError, not_one_of
+from cutlass_gen.errors import DeviceError, InputError, listing, not_one_of
+from cutlass_gen.names import symbol_of
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.frameworks import Framework, framework_of
 from cutlass_gen.runtime.views import View, contiguous_bytes, protocol_view
@@ -23,15 +24,19 @@ if TYPE_CHECKING:
 def view_for(framework: Framework, stream: int, name: str, array: Any) -> View:
     """For a call that runs on the framework's stream."""
     owner = framework if framework.owns(array) else framework_of(array)
+    view = owner.view(name, array, stream)
     # Another library's array may still be in the making on that library's stream.
-    if owner is not framework and not owner.synchronous:
-        return protocol_view(name, array, stream)
-    return owner.view(name, array, stream)
+    return view if owner is framework or owner.synchronous else protocol_view(name, array, stream)
 
 
 def check_accepts_writes(name: str, array: Any) -> None:
     if not framework_of(array).accepts_out:
         raise InputError(f"{name}: JAX arrays cannot be written to; use the result")
+
+
+def mark_written(*arrays: Any) -> None:
+    for array in arrays:
+        framework_of(array).mark_written(array)
 
 
 def check_is_numpy(name: str, array: Any) -> None:
@@ -73,7 +78,7 @@ class Function:
             raise not_one_of(kind, unknown[0], expected)
         found |= named
         if missing := [name for name, value in found.items() if value is None]:
-            raise InputError(f"{', '.join(missing)}: required by {self.name}")
+            raise InputError(f"{listing(missing)}: required by {self.name}")
         return found
 
     def _launch(
@@ -111,4 +116,6 @@ class Function:
     def _function(self) -> Callable[..., int]:
         stream = [] if self._module.arch == CPU.name else [ctypes.c_void_p]
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, *self._types, ctypes.c_void_p, ctypes.c_size_t, *stream)
-        return prototype((self.name, self._module._library))
+        library, symbol = self._module._library, symbol_of(self.name)
+        # A library that was built on another glibc may export a name that now gains a suffix.
+        return prototype((symbol if hasattr(library, f"{symbol}_workspace_size") else self.name, library))

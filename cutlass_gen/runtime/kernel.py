@@ -17,6 +17,7 @@ from cutlass_gen.runtime.function import (
     check_accepts_writes,
     check_device,
     check_is_numpy,
+    mark_written,
     view_for,
     workspace_beside_numpy,
 )
@@ -98,9 +99,10 @@ class Kernel(Function):
             check_view(tensor, found, self._alignments[tensor.name])
             check_device(tensor.name, found, device)
         given = None if workspace is None else view("workspace", workspace)
-        with driver.on_device(device):
+        with driver.on_device(device, stream):
             pointers = (found.pointer for found in views)
             self._launch([*pointers, *sizes, *call.scalars], given, device, framework, first, stream)
+        mark_written(out, workspace)
         return result, sizes
 
     def _call_with_copies(self, call: _Call, out: Any, workspace: Any, stream: int) -> Any:
@@ -114,7 +116,7 @@ class Kernel(Function):
         if out is not None and not out.flags.writeable:
             raise InputError("out: is read-only")
         device = driver.current_device()
-        with driver.on_device(device):
+        with driver.on_device(device, stream):
             given = workspace_beside_numpy(workspace, stream)
             buffers = [
                 staging.upload(tensor, np.asarray(array), stream)

@@ -17,6 +17,7 @@ from cutlass_gen.runtime.function import (
     check_accepts_writes,
     check_device,
     check_is_numpy,
+    mark_written,
     view_for,
     workspace_beside_numpy,
 )
@@ -113,8 +114,9 @@ class Model(Function):
             check_view(tensor, views[tensor.name], TENSOR_ALIGNMENT)
             check_device(tensor.name, views[tensor.name], device)
         given = None if workspace is None else view("workspace", workspace)
-        with driver.on_device(device):
+        with driver.on_device(device, stream):
             self._launch([*(views[t.name].pointer for t in tensors), *sizes], given, device, framework, first, stream)
+        mark_written(workspace, *(arrays[name] for name in written))
 
     def _call_on_numpy(self, arrays: Arrays, given_sizes: Any, workspace: Any, stream: int | None) -> None:
         for name, array in arrays.items():
@@ -150,7 +152,7 @@ class Model(Function):
         self, arrays: Mapping[Tensor, Any], sizes: list[int], workspace: Any, stream: int | None
     ) -> Arrays:
         device, stream, inputs = driver.current_device(), stream or 0, len(self._signature.inputs)
-        with driver.on_device(device):
+        with driver.on_device(device, stream):
             buffers = {
                 tensor: staging.upload(tensor, np.asarray(array), stream)
                 if index < inputs

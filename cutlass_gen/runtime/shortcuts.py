@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.runtime.frameworks import TORCH, has_memory
 
 _MOST_LAYOUTS = 2**14
 
@@ -28,7 +29,9 @@ class Shortcuts:
     def _describe(self, tensors: list[Any], named: Mapping[str, Any], out: Any, workspace: Any) -> object:
         """Everything that the checks depend on, apart from addresses, which the C function checks."""
         everything = [*tensors, out, workspace]
-        layouts = [t is None or (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg()) for t in everything]
+        layouts = [
+            t is None or (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), has_memory(t)) for t in everything
+        ]
         return len(named), *layouts
 
     def remember(
@@ -68,6 +71,9 @@ class Shortcuts:
         if torch._C._cuda_getDevice() != device or (scalars and not {*map(type, scalars)} <= {float, int}):
             return None
         stream = torch._C._cuda_getCurrentRawStream(device)
+        for written in (out, workspace):
+            if written is not None:
+                TORCH.mark_written(written)
         if out is None:
             out = torch.empty_strided(*layout, **options)
         if workspace is None and self._workspace_size:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,9 @@ def packed_strides(shape: tuple[int, ...], item_bytes: int) -> tuple[int, ...]:
 
 def check_type_and_shape(tensor: Tensor, dtype: str, shape: tuple[int, ...]) -> None:
     if dtype != (expected := tensor.dtype.array_name):
-        raise InputError(f"{tensor.name}: expected {expected}, got {dtype}")
+        is_narrowed = (expected, dtype) == ("int64", "int32") and "jax" in sys.modules
+        hint = "; JAX makes int64 only with jax_enable_x64" * is_narrowed
+        raise InputError(f"{tensor.name}: expected {expected}, got {dtype}{hint}")
     if shape != tensor.shape and (tensor.shape, shape) != ((), (1,)):
         raise InputError(f"{tensor.name}: expected shape {tensor.shape}, got {shape}")
 

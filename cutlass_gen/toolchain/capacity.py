@@ -41,7 +41,7 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """A container's or a batch job's limit does not show in the machine's free memory."""
-    limits = (*_limits("memory.max"), *_limits("memory.limit_in_bytes"))
+    limits = (*_limits("memory.max"), *_limits("memory.high"), *_limits("memory.limit_in_bytes"))
     own = psutil.Process().memory_info().rss
     return int(min([psutil.virtual_memory().available, *(limit - own for (limit,) in limits)]))
 

@@ -55,8 +55,12 @@ class Nvcc:
         return [folder for name in ("lib64", "lib") if (folder := self.root / name).is_dir()]
 
     @property
+    def major(self) -> int:
+        return int(self.version.partition(".")[0])
+
+    @property
     def shared_runtime(self) -> str:
-        name = f"libcudart.so.{self.version.split('.')[0]}"
+        name = f"libcudart.so.{self.major}"
         return next((str(folder / name) for folder in self.library_folders if (folder / name).exists()), name)
 
 

@@ -3,10 +3,11 @@
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.errors import InputError, SkippedRowsWarning
 from cutlass_gen.ops.operation import DefaultName, Operation
 from cutlass_gen.values import read_limited, reading
 from cutlass_gen.workload import documents, tables
@@ -37,7 +38,7 @@ def _entries(file: Path) -> list[Entry]:
     return entries
 
 
-def read_workload(path: str | os.PathLike[str]) -> list[Operation]:
+def read_workload(path: str | os.PathLike[str], *, skip_unsupported: bool = False) -> list[Operation]:
     """The operations in a file. The error for a bad file lists every mistake, one a line."""
     with reading(str(path)):
         entries = _entries(Path(path))
@@ -49,8 +50,12 @@ def read_workload(path: str | os.PathLike[str]) -> list[Operation]:
             places.setdefault(op.name, entry.where)
         operations += [op] if op else []
         problems += (f"{path}, {entry.where}: {problem}" for problem in own)
-    if problems:
-        raise InputError("\n".join(problems))
+    can_skip = bool(operations) and entries[0].is_foreign
+    if problems and not (can_skip and skip_unsupported):
+        offer = f"To read its other {len(operations)} problem(s), use --skip-unsupported or skip_unsupported=True."
+        raise InputError("\n".join(problems + [offer] * can_skip))
+    for problem in problems:
+        warnings.warn(f"skipped {problem}", SkippedRowsWarning, stacklevel=2)
     return operations
 
 

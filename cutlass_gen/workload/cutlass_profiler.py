@@ -1,39 +1,27 @@
-"""Reads the table that cutlass_profiler writes. It has a row for each kernel, of which only the problems count here."""
+"""Reads a row of the table that cutlass_profiler writes. Only the problem counts, not the kernel or its time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from cutlass_gen.errors import InputError
+from cutlass_gen.ops.conv.description import Axis
 from cutlass_gen.values import one_of
-from cutlass_gen.workload.entries import Entry
-from cutlass_gen.workload.spelling import type_name
+from cutlass_gen.workload.blas import Fields, types
+from cutlass_gen.workload.spelling import type_name, whole
 
 Cells = Mapping[str, str]
+
+# Columns that change the problem, with the values that can be described here. The first stands for a missing one.
+_CHOICES = {
+    "gemm_kind": ("universal", "gemm"),
+    "op_class": ("simt", "tensorop", "wmmatensorop"),
+    "accum": ("f32", "f16", "bf16", "s32"),
+    "conv_kind": ("fprop",),
+    "conv_mode": ("cross",),
+}
 
 
 def wrote(header: Sequence[str]) -> bool:
     return {"provider", "operationkind"} <= set(header)
-
-
-def _tensor(row: Cells, column: str, layouts: Sequence[str]) -> tuple[str, str]:
-    """Reads `f16:column`."""
-    dtype, _, layout = row[column].lower().partition(":")
-    return dtype, one_of(column, layout, layouts)
-
-
-def _arithmetic(row: Cells, first: str, second: str, output: str) -> dict[str, object]:
-    if first != second:
-        raise InputError(f"dtype: the inputs have different types, {first} and {second}")
-    fields: dict[str, object] = {
-        field: type_name(field, name.replace("tf32", "f32"))
-        for field, name in (("dtype", first), ("out_dtype", output))
-    }
-    if fields["dtype"] == "float32" and row.get("op_class", "").lower() == "tensorop":
-        fields["math"] = "tf32"
-    terms = ["acc" if _number(row, "alpha", 1) == 1 else "alpha * acc"]
-    if _number(row, "beta", 0) != 0:
-        terms.append("beta * residual")
-        fields["operands"] = f"residual={'b' * _is_batched(row)}mn:{fields['out_dtype']}"
-    return fields | {"epilogue": " + ".join(terms)}
 
 
 def _number(row: Cells, column: str, default: float) -> float:
@@ -43,55 +31,60 @@ def _number(row: Cells, column: str, default: float) -> float:
         raise InputError(f"{column}: expected a real number, got {row[column]!r}") from None
 
 
-def _is_batched(row: Cells) -> bool:
-    return _number(row, "batch_count", 1) > 1
+def _tensor(row: Cells, column: str, layouts: Sequence[str]) -> tuple[str, str]:
+    """Reads `f16:column`."""
+    dtype, _, layout = row[column].partition(":")
+    return dtype, one_of(column, layout, layouts)
 
 
-def _gemm(row: Cells) -> dict[str, object]:
-    columns = ("a", "b", "d" if row.get("d") else "c")
-    (a, a_layout), (b, b_layout), (out, out_layout) = (_tensor(row, name, ("row", "column")) for name in columns)
-    fields: dict[str, object] = (
-        {"op": "gemm_batched", "batch": row["batch_count"]} if _is_batched(row) else {"op": "gemm"}
-    )
-    if out_layout == "row":
-        fields |= {
+def _arithmetic(row: Cells, first: str, second: str, output: str, source: str, axes: str) -> Fields:
+    fields = types(first, second, output) | {"epilogue": "acc" if _number(row, "alpha", 1) == 1 else "alpha * acc"}
+    if fields["dtype"] == "float32" and row.get("op_class", "").endswith("tensorop"):
+        fields["math"] = "tf32"
+    if _number(row, "beta", 0) != 0:
+        residual = f"residual={axes}:{type_name('c', source.replace('tf32', 'f32'))}"
+        fields |= {"epilogue": f"{fields['epilogue']} + beta * residual", "operands": residual}
+    return fields
+
+
+def _gemm(row: Cells) -> Fields:
+    columns = ("a", "b", "d" if row.get("c", "void").startswith("void") else "c", "d" if row.get("d") else "c")
+    (a, a_layout), (b, b_layout), (c, c_layout), (d, layout) = (_tensor(row, own, ("row", "column")) for own in columns)
+    is_batched = _number(row, "batch_count", 1) > 1
+    fields = _arithmetic(row, a, b, d, c, "bmn" if is_batched else "mn")
+    if "operands" in fields and c_layout != layout:
+        raise InputError("c: has another layout than D")
+    fields |= {"k": row["k"]} | ({"batch": row["batch_count"]} if is_batched else {})
+    if layout == "row":
+        return fields | {
             "m": row["m"],
             "n": row["n"],
-            "transpose_a": a_layout == "column",
-            "transpose_b": b_layout == "column",
+            "transpose_a": a_layout != "row",
+            "transpose_b": b_layout != "row",
         }
-    else:  # The same memory holds the row-major product of the transposes, with B as its first input.
-        fields |= {"m": row["n"], "n": row["m"], "transpose_a": b_layout == "row", "transpose_b": a_layout == "row"}
-    return fields | {"k": row["k"]} | _arithmetic(row, a, b, out)
+    # The same memory holds the row-major product of the transposes, with B as its first input.
+    return fields | {"m": row["n"], "n": row["m"], "transpose_a": b_layout == "row", "transpose_b": a_layout == "row"}
 
 
-def _conv2d(row: Cells) -> dict[str, object]:
-    one_of("conv_kind", row["conv_kind"].lower(), ("fprop",))
-    one_of("conv_mode", row.get("conv_mode", "cross").lower(), ("cross",))
+def _conv2d(row: Cells) -> Fields:
     if _number(row, "g", 1) != 1:
         raise InputError("g: convolutions with groups are not supported")
-    types = (_tensor(row, name, ("nhwc",))[0] for name in ("activation", "filter", "output"))
+    for given, side, kernel in ("phr", "qws"):
+        columns = (side, kernel, f"stride_{side}", f"pad_{side}", f"dilation_{side}")
+        axis = Axis(*(whole(column, row[column]) for column in columns))
+        if axis.stride and _number(row, given, axis.windows) != axis.windows:
+            raise InputError(f"{given}: is {row[given]}, but equal padding on both sides gives {axis.windows}")
+    x, w, out = (_tensor(row, name, ("nhwc",))[0] for name in ("activation", "filter", "output"))
     sizes = {"batch": "n", "height": "h", "width": "w", "in_channels": "c", "out_channels": "k"}
-    pairs = {"kernel": ("r", "s")} | {
-        field: (f"{stem}_h", f"{stem}_w")
-        for field, stem in (("stride", "stride"), ("padding", "pad"), ("dilation", "dilation"))
-    }
-    fields: dict[str, object] = {"op": "conv2d"} | {field: row[column] for field, column in sizes.items()}
-    return fields | {field: f"{row[y]}x{row[x]}" for field, (y, x) in pairs.items()} | _arithmetic(row, *types)
+    stems = {"stride": "stride", "padding": "pad", "dilation": "dilation"}
+    fields = _arithmetic(row, x, w, out, out, "mn") | {field: row[column] for field, column in sizes.items()}
+    fields |= {field: f"{row[f'{stem}_h']}x{row[f'{stem}_w']}" for field, stem in stems.items()}
+    return fields | {"op": "conv2d", "kernel": f"{row['r']}x{row['s']}"}
 
 
-_KINDS = {"gemm": _gemm, "conv2d": _conv2d}
-
-
-def entries(rows: Iterable[tuple[int, Cells]]) -> Iterator[Entry]:
-    """Each problem and each mistake once, at its first line."""
-    seen: set[object] = set()
-    for line, row in rows:
-        try:
-            entry = Entry(f"line {line}", _KINDS[one_of("OperationKind", row["operationkind"].lower(), _KINDS)](row))
-        except (InputError, KeyError) as error:
-            problem = f"{error.args[0]}: required" if isinstance(error, KeyError) else str(error)
-            entry = Entry(f"line {line}", None, (problem,))
-        if (key := (str(entry.fields), entry.problems)) not in seen:
-            seen.add(key)
-            yield entry
+def problem(cells: Cells) -> Fields:
+    row, readers = {column: cell.lower() for column, cell in cells.items()}, {"gemm": _gemm, "conv2d": _conv2d}
+    read = readers[one_of("OperationKind", row["operationkind"], readers)]
+    for column, choices in _CHOICES.items():
+        one_of(column, row.get(column) or choices[0], choices)
+    return read(row)

@@ -15,6 +15,7 @@ FORMAT = 1
 
 def _entries(document: object, text: str, marker: str) -> Iterator[Entry]:
     """Neither parser tells lines, so they are those where `marker` is found, if it is once for each operation."""
+    document = {"ops": document} if isinstance(document, list) else document
     top = unique((keyword(key), value) for key, value in document.items()) if isinstance(document, dict) else {}
     if not isinstance(top.get("ops"), list):
         raise InputError('ops: expected a list of operations, as {"ops": [...]} in JSON or [[ops]] tables in TOML')

@@ -12,10 +12,18 @@ from cutlass_gen.errors import InputError, not_one_of
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.workload import spelling
 
+FIELDS = ["op", *dict.fromkeys(field.name for own in ops.DESCRIPTIONS.values() for field in dataclasses.fields(own))]
+
 
 @cache
 def _field_types(description: type[Operation]) -> dict[str, tuple[object, ...]]:
     return {field.name: (field.type, *typing.get_args(field.type)) for field in dataclasses.fields(description)}
+
+
+def _implied_kind(given: Mapping[str, object]) -> dict[str, str]:
+    """The one whose required fields are all there, and that has the most of them."""
+    complete = [own for own in ops.DESCRIPTIONS.values() if not own.missing_fields(given)]
+    return {"op": max(complete, key=lambda own: len(own.missing_fields(()))).kind} if complete else {}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Entry:
     fields: object
     problems: tuple[str, ...] = ()  # What its file's reader has already found wrong.
     decimal_comma: bool = False  # Whether the file may come from a place where 1,5 is a number.
+    is_foreign: bool = False  # From another program, so that the user cannot be asked to mend it.
 
     def read(self) -> tuple[Operation | None, list[str]]:
         """The operation, or everything that is wrong with it."""
@@ -38,9 +47,11 @@ class Entry:
     def _values(self) -> tuple[type[Operation], dict[str, Any], list[str]]:
         if not isinstance(self.fields, Mapping):
             raise InputError(f"expected an operation's fields, got {self.fields!r}")
-        given = spelling.unique((spelling.keyword(name), value) for name, value in self.fields.items())
-        given = {name: value for name, value in given.items() if value not in (None, "")}
-        description = ops.description_of({"op": spelling.keyword(given.pop("op"))} if "op" in given else {})
+        named = ((spelling.field_name(name), value) for name, value in self.fields.items())
+        given = spelling.unique((name, value) for name, value in named if not spelling.is_ignored(name))
+        given = {name: value for name, value in given.items() if not spelling.is_missing(value)}
+        kind = {"op": spelling.keyword(given.pop("op"))} if "op" in given else _implied_kind(given)
+        description = ops.description_of(kind)
         types, values, problems = _field_types(description), dict[str, Any](), []
         # The epilogue comes last, since the declared operands decide how its names are read.
         for name in sorted(given, key=lambda name: name == "epilogue"):

@@ -1,6 +1,5 @@
 """The ways in which people and spreadsheets write names, numbers and types."""
 
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
@@ -11,8 +10,8 @@ from cutlass_gen.epilogue.functions import CALLABLE_NAMES
 from cutlass_gen.errors import InputError
 from cutlass_gen.names import function_name
 from cutlass_gen.sizes import Size, read_size
-from cutlass_gen.tensor import DTYPES
-from cutlass_gen.values import flag, one_of, whole_number
+from cutlass_gen.tensor import DTYPES, dtype_named
+from cutlass_gen.values import flag, whole_number
 
 Value = TypeVar("Value")
 
@@ -29,11 +28,26 @@ _TYPE_NAMES = {other: name for name, others in _OTHER_TYPE_NAMES.items() for oth
 _EPILOGUE_WORDS = {"acc", *STANDARD_OPERANDS, *CALLABLE_NAMES, *expression.SHORTHANDS}
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,_'\s])[0-9]{3}(\1[0-9]{3})*")
 _LARGEST = 2**63
+_MISSING = ("", "na", "n/a", "<na>", "nan", "null")
 
 
 def keyword(text: Any) -> Any:
     """`Head dim` is head_dim."""
     return re.sub(r"[\s-]+", "_", text.strip()).lower() if isinstance(text, str) else text
+
+
+def field_name(text: Any) -> Any:
+    return "batch" if (name := keyword(text)) == "b" else name
+
+
+def is_ignored(name: object) -> bool:
+    """Notes, and the numbers of rows. Any other unknown name may be a misspelt field."""
+    return bool(re.fullmatch(r"(note|comment|remark|description)s?|index|unnamed:_[0-9]+", str(name)))
+
+
+def is_missing(given: object) -> bool:
+    """An empty cell, as pandas, R and databases write one."""
+    return given is None or (isinstance(given, str | float) and str(given).strip().lower() in _MISSING)
 
 
 def assignment(field: str, word: str) -> tuple[str, str]:
@@ -54,18 +68,22 @@ def unique(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
 
 def type_name(field: str, text: object) -> str:
     name = re.sub(r"^(torch|numpy|np|jnp|ml_dtypes)\.", "", keyword(text)) if isinstance(text, str) else text
-    return one_of(field, _TYPE_NAMES.get(name, name) if isinstance(name, str) else name, DTYPES)
+    return dtype_named(field, _TYPE_NAMES.get(name, name) if isinstance(name, str) else name, (*DTYPES.values(),)).name
 
 
-def _whole(field: str, text: str, decimal_comma: bool) -> int | None:
-    if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text) or (
-        decimal_comma and re.fullmatch(r"[1-9][0-9]{0,2},000", text)
-    ):
-        raise InputError(f"{field}: {text} is ambiguous, since the mark may stand for thousands; write only digits")
-    if _GROUPED.fullmatch(digits := re.sub(r"\.0*$", "", text)):
+def _number_or_given(field: str, given: object, decimal_comma: bool) -> object:
+    if not isinstance(given, str):
+        return int(given) if isinstance(given, float) and given.is_integer() and abs(given) < 2**53 else given
+    if re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3}" + "|,000" * decimal_comma + ")", given):
+        raise InputError(f"{field}: {given} is ambiguous, since the mark may stand for thousands; write only digits")
+    if _GROUPED.fullmatch(digits := re.sub(r"\.0*$", "", given)):
         digits = re.sub(r"[^0-9]", "", digits)
     digits = re.sub(r",0+$", "", digits) if decimal_comma else digits
-    return int(digits) if re.fullmatch(r"[+-]?[0-9]{1,30}", digits) else None
+    return int(digits) if re.fullmatch(r"[+-]?[0-9]{1,30}", digits) else given
+
+
+def whole(field: str, given: object, decimal_comma: bool = False) -> int:
+    return whole_number(field, _number_or_given(field, given, decimal_comma), 0, _LARGEST)
 
 
 def _real(field: str, text: str) -> float:
@@ -88,17 +106,10 @@ def _size(field: str, given: object, types: Collection[object], decimal_comma: b
         given = (_pair(field, given, decimal_comma) or given) if isinstance(given, str) else given
         if isinstance(given, list):
             return given
-    if isinstance(given, float) and math.isfinite(given) and given.is_integer() and abs(given) < 2**53:
-        given = int(given)
-    if isinstance(given, str) and (number := _whole(field, given, decimal_comma)) is not None:
-        given = number
-    if isinstance(given, str) and Size in types:
-        return read_size(
-            field,
-            _GROUPED.sub(lambda match: re.sub(r"[^0-9]", "", match[0]), given) if ".." in given else given,
-            _LARGEST,
-        )
-    return whole_number(field, given, 0, _LARGEST)
+    if Size in types and isinstance(text := _number_or_given(field, given, decimal_comma), str):
+        plain = _GROUPED.sub(lambda match: re.sub(r"[^0-9]", "", match[0]), text)
+        return read_size(field, plain if ".." in text else text, _LARGEST)
+    return whole(field, given, decimal_comma)
 
 
 def _operands(given: object) -> object:

@@ -1,7 +1,11 @@
-"""Every family's awkward examples compile on every form and architecture that takes them."""
+"""Compiles the families' awkward examples for sm_75 and sm_90a, and one GEMM for each other architecture.
+
+Of the `collective` kernels only two are compiled here.
+"""
 
 import dataclasses
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +17,7 @@ from cutlass_gen.epilogue.functions import CALLABLE_NAMES, FUNCTIONS
 from cutlass_gen.ops.candidates import backends
 from cutlass_gen.target import HOPPER, parse_arch
 from cutlass_gen.toolchain.capacity import parallel_jobs
-from cutlass_gen.toolchain.compiler import Compiler, Unit, scratch_folder
+from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_nvcc, find_toolchain
 from tests.support import all_examples, build_each, exported_symbols, on_collective, on_every_form, run_python
 
@@ -48,7 +52,7 @@ def test_collective_kernels_compile_beside_others():
 
     def compile_cleanly(source):
         command = [find_nvcc().path, *source.flags, *(f"-I{folder}" for folder in source.include_dirs)]
-        with scratch_folder() as folder:
+        with tempfile.TemporaryDirectory() as folder:
             Path(folder, "all.cu").write_text(source.code)
             done = subprocess.run([*command, "-c", "all.cu"], cwd=folder, capture_output=True, text=True)
         assert "CollectiveBuilder" in source.code
@@ -63,7 +67,7 @@ def test_checkers_compile():
     with Compiler(find_toolchain(), HOPPER) as compiler:
         libraries = compiler.probes([Unit(probe.code, together=len(probes)) for probe in probes])
         for probe, library in zip(probes, libraries, strict=True):
-            assert f"bound_{probe.scope}" in exported_symbols(library.result())
+            assert f"bound_{probe.scope}" in exported_symbols(library.result().path)
 
 
 @pytest.mark.parametrize("backend", ["direct", "classic"])

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -34,7 +35,9 @@ def screened(session, name):
     return {launch for event in session.requests(kind="time", name=name, rounds=2) for launch in event["launches"]}
 
 
-@pytest.mark.parametrize(("command", "number"), [("profile", signal.SIGINT), ("build", signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("command", "number"), [("profile", signal.SIGINT), ("build", signal.SIGTERM), ("profile", signal.SIGHUP)]
+)
 def test_an_interrupted_search_keeps_its_times_and_the_next_goes_on(session, tmp_path, command, number):
     words = [command, session.workload("early", "stuck", "late"), *["-o", tmp_path / "out"] * (command == "build")]
     (tmp_path / "hold").touch()
@@ -69,6 +72,40 @@ def test_ctrl_c_stops_the_compilers_and_leaves_no_scratch_files(tmp_path):
     wait_for(lambda: descendants(process.pid, "cicc"))
     interrupt(process)
     assert list((tmp_path / "scratch").iterdir()) == []
+
+
+BUILD_FOR_CPU = """if True:
+    import cutlass_gen as cg
+    g = cg.graph.Graph()
+    x = g.input("x", (64, 64))
+    for index in range(200):
+        g.output(f"y{index}", cg.graph.softmax(x * index))
+    cg.build(g, "cpu")
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    ("script", "compiler"),
+    [("import cutlass_gen as cg; cg.build(cg.Gemm(m=64, n=64, k=64), tune=False)", "cicc"), (BUILD_FOR_CPU, "cc1plus")],
+    ids=["nvcc", "g++"],
+)
+def test_no_compiler_or_file_outlives_a_program_that_dies(tmp_path, script, compiler, number):
+    process = subprocess.Popen([sys.executable, "-c", script], env=Session(tmp_path, cold=True).env)
+    wait_for(lambda: descendants(process.pid, compiler))
+    children = descendants(process.pid)
+    process.send_signal(number)
+    assert process.wait() == -number
+    wait_for(lambda: not running(children), seconds=3)
+    assert list((tmp_path / "scratch").iterdir()) == []
+
+
+def test_a_driver_that_is_too_old_for_nvcc_is_named_before_any_compile(tmp_path):
+    session = Session(tmp_path, cold=True)
+    session.env["PRETEND_DRIVER"] = "11"
+    done = session.run("profile", *GEMM)
+    assert done.returncode == 1 and re.search(r"only CUDA 11\.0, and nvcc is for .* to 5\d\d or later", done.stderr)
+    assert not (session.cache / "binaries").exists()
 
 
 def test_after_a_kill_in_a_compile_the_next_run_goes_on(tmp_path):

@@ -129,3 +129,17 @@ def test_a_gpu_library_exports_only_the_graph(tmp_path):
 def test_random_graphs_compile_for_gpus(seed, arch):
     model = cg.build(RandomGraph(seed, "bfloat16", steps=40, products=False).graph, arch)
     assert {step.kind for step in model.steps} == {"fused"}
+
+
+def test_errors_about_many_inputs_stay_short():
+    g = G.Graph("many")
+    inputs = [g.input(f"layer{index}_weight", (2,)) for index in range(300)]
+    g.output("y", inputs[0] + 1)
+    model = cg.build(g, "cpu")
+    for arguments, message in (
+        ({}, "layer0_weight, .* and 295 more: required"),
+        ({"layer7_wieght": 1}, "'layer7_weight'"),
+    ):
+        with pytest.raises(ValueError, match=message) as raised:
+            model(**arguments)
+        assert len(str(raised.value)) < 500

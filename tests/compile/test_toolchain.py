@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import sys
 
@@ -34,37 +35,96 @@ def headers(tmp_path, monkeypatch, empty_cache):
     return header
 
 
-def probe(code=ANSWER):
+def answer():
+    """What the compiled source returns, and when the cache's newest entry was written."""
     discovery._identify.cache_clear()  # As a new process would.
     with Compiler(discovery.find_toolchain(), HOPPER) as compiler:
-        return compiler.probes([Unit(code)])[0].result()
+        path = compiler.probes([Unit(ANSWER)])[0].result().path
+        ctypes.CDLL(discovery.find_nvcc().shared_runtime, ctypes.RTLD_GLOBAL)
+        library = ctypes.CDLL(str(path))
+    return library.answer(), max(path.stat().st_mtime_ns for path in binaries.folder().iterdir())
 
 
 def test_a_moved_tree_is_a_hit_and_a_changed_header_or_flag_a_rebuild(headers, tmp_path, monkeypatch):
-    first = probe()
-    written = first.stat().st_mtime_ns
+    first = answer()
     shutil.copytree(tmp_path / "first", tmp_path / "moved")
     with monkeypatch.context() as patch:
         patch.setenv("CUTLASS_GEN_CUTLASS", str(tmp_path / "moved"))
-        assert probe().stat().st_mtime_ns == written
+        assert answer() == first
         patch.setenv("NVCC_APPEND_FLAGS", "-DANSWER=2")
-        other_flags = probe()
+        assert answer()[0] == 2
     headers.write_text("#define ANSWER 3\n")
-    ctypes.CDLL(discovery.find_nvcc().shared_runtime, ctypes.RTLD_GLOBAL)
-    assert [ctypes.CDLL(str(library)).answer() for library in (first, other_flags, probe())] == [1, 2, 3]
+    assert (first[0], answer()[0]) == (1, 3)
 
 
 def test_a_truncated_binary_is_compiled_again(headers):
-    library = probe()
-    size = library.stat().st_size
-    os.truncate(library, size // 2)
-    assert probe().stat().st_size == size
+    answer()
+    (entry,) = binaries.folder().iterdir()
+    size = entry.stat().st_size
+    os.truncate(entry, size // 2)
+    assert (answer()[0], entry.stat().st_size) == (1, size)
+
+
+def test_clearing_the_cache_takes_nothing_from_a_search(headers):
+    answer()
+    with Compiler(discovery.find_toolchain(), HOPPER) as compiler:
+        library = compiler.probes([Unit(ANSWER)])[0].result()
+        binaries.clear()
+        assert binaries.usage() == (0, 0) and ctypes.CDLL(str(library.path)).answer() == 1
+
+
+def test_a_glibc_that_declares_rsqrt(headers, tmp_path, monkeypatch):
+    """These lines stand for those of glibc 2.42, which contradict CUDA's before 13.2."""
+    (tmp_path / "glibc/bits").mkdir(parents=True)
+    (tmp_path / "glibc/bits/libc-header-start.h").write_text(
+        "#include_next <bits/libc-header-start.h>\n"
+        "#undef __GLIBC_USE_IEC_60559_FUNCS_EXT_C23\n#define __GLIBC_USE_IEC_60559_FUNCS_EXT_C23 1\n"
+    )
+    (tmp_path / "glibc/bits/mathcalls.h").write_text(
+        "#include_next <bits/mathcalls.h>\n#if __GLIBC_USE_IEC_60559_FUNCS_EXT_C23\n"
+        "extern double rsqrt(double) noexcept(true);\n#endif\n"
+    )
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", f"-isystem {tmp_path / 'glibc'}")
+    assert answer()[0] == 1
+
+
+SLOW_KERNELS = """
+namespace cutlass_gen::mine { namespace {
+__global__ __launch_bounds__(1024, 2) void spills(float* data, int rounds) {
+  float kept[64];
+  for (int i = 0; i < 64; ++i) kept[i] = data[i * 1024 + threadIdx.x];
+  while (rounds--) for (int i = 0; i < 64; ++i) kept[i] *= kept[63 - i];
+  for (int i = 0; i < 64; ++i) data[i * 1024 + threadIdx.x] = kept[i];
+}
+__device__ __noinline__ float changed(float x) { return x + 1; }
+__global__ void serialised(float* data, unsigned long long tile) {
+  float a = data[0], b = data[1], c = data[2], d = data[3];
+  asm volatile("wgmma.fence.sync.aligned;");
+  for (int i = 0; i < 2; ++i, a = changed(a)) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
+                 : "+f"(a), "+f"(b), "+f"(c), "+f"(d) : "l"(tile));
+  }
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+  data[0] = a + b + c + d;
+}
+}
+void launch() { spills<<<1, 1>>>(nullptr, 1), serialised<<<1, 1>>>(nullptr, 0); }
+}
+"""
+
+
+def test_ptxass_warnings_name_their_kernel_also_from_the_cache(headers):
+    for _ in range(2):
+        with Compiler(discovery.find_toolchain(), HOPPER) as compiler:
+            serialised, spills = sorted(compiler.library("libslow.so", [Unit(SLOW_KERNELS)]).warnings)
+        assert re.fullmatch(r"mine::spills: Registers are spilled.* bytes spill loads", spills)
+        assert re.match(r"mine::serialised: wgmma.mma_async instructions are serialized", serialised)
 
 
 def test_one_bad_source_does_not_fail_those_compiled_with_it(headers):
     with Compiler(discovery.find_toolchain(), HOPPER, jobs=1) as compiler:
         good, bad = compiler.probes([Unit(ANSWER, together=2), Unit("int broken = ;", together=2)])
-        assert good.result().is_file()
+        assert good.result().path.is_file()
         with pytest.raises(CompileError, match="expected an expression"):
             bad.result()
 
@@ -74,7 +134,7 @@ def test_a_starved_compiler_is_reported_as_such_and_not_remembered(headers, tmp_
     script = f'case "$1" in --version) echo V13.0.1;; --dryrun) ;; *) {end};; esac'
     monkeypatch.setenv("CUDA_HOME", fake_toolkit(tmp_path / "toolkit", script))
     with pytest.raises(CompilerKilledError, match=cause):
-        probe()
+        answer()
     assert binaries.usage() == (0, 0)
 
 
@@ -112,3 +172,5 @@ def test_doctor_fails_only_if_nothing_can_be_built(tmp_path):
     assert done.returncode == 0 and done.stdout.endswith("profiling needs a GPU.\n")
     done = run_cli("doctor", env=NO_GPU | {"CUTLASS_GEN_CUTLASS": str(tmp_path)})
     assert done.returncode == 1 and "headers were not found" in done.stdout
+    done = run_cli("doctor", env=NO_GPU | {"NVCC_APPEND_FLAGS": "--no-such-flag"})
+    assert done.returncode == 1 and re.search("compiling +failed .*no-such-flag", done.stdout)

@@ -77,7 +77,7 @@ def compiling_sweeps(kinds, seeds):
         libraries = dict(zip((unit.code for unit in units), compiler.probes(units), strict=True))
 
         def binary(probe):
-            return Binary(str(libraries[probe.code].result()), probe.scope)
+            return Binary(str(libraries[probe.code].result().path), probe.scope)
 
         def sweep_of(kind):
             fields, _ = kinds[kind]

@@ -8,7 +8,7 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen.runtime.views import read_capsule
 from tests.gpu.harness import assert_close, random_arguments
-from tests.support import build_each, first_of_each_form
+from tests.support import build_each, first_of_each_form, run_python
 
 SPLIT = cg.Gemm(m=64, n=64, k=4096, epilogue="alpha * acc + bias", name="split")
 STRIDED = cg.Gemm(m=40, n=64, k=72, lda=128, ldd=96, name="strided")
@@ -182,3 +182,29 @@ def test_threads_and_a_loaded_folder(module, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         for arguments, result in zip(inputs, pool.map(lambda each: kernel(**each), inputs), strict=True):
             assert_close(SPLIT, result, arguments)
+
+
+def test_jax_gets_int64_results_without_its_64_bit_mode():
+    jax, g = pytest.importorskip("jax"), cg.graph.Graph("widen")
+    g.output("y", g.input("x", (2,), "int32").astype("int64") * 2**32 + g.input("more", (2,), "int64"))
+    model, x = cg.build(g), jax.numpy.asarray([1, -3])
+    with pytest.raises(ValueError, match=r"more: expected int64, got int32; JAX .*jax_enable_x64"):
+        model(x, x)
+    with jax.enable_x64(True):
+        more = jax.numpy.asarray([5, 7], "int64")
+    assert np.asarray(model(x, more)["y"]).tolist() == [2**32 + 5, -3 * 2**32 + 7]
+
+
+def test_tunableops_own_file_describes_the_products_that_ran(torch, tmp_path):
+    script = """if True:
+        import torch
+        x, w, bias = (torch.randn(shape, device="cuda").half() for shape in ((24, 48), (32, 48), 32))
+        torch.nn.functional.linear(x, w, bias), x.T @ x, torch.bmm(x.view(2, 12, 48), w.view(2, 48, 16))
+    """
+    env = {"PYTORCH_TUNABLEOP_ENABLED": "1", "PYTORCH_TUNABLEOP_FILENAME": str(tmp_path / "results%d.csv")}
+    assert (done := run_python("-c", script, env=env)).returncode == 0, done.stderr
+    assert set(cg.read_workload(tmp_path / "results0.csv")) == {
+        cg.Gemm(m=24, n=32, k=48, epilogue="acc + bias"),
+        cg.Gemm(m=48, n=48, k=24, transpose_a=True, transpose_b=False),
+        cg.GemmBatched(batch=2, m=12, n=16, k=48, transpose_b=False),
+    }

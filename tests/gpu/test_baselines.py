@@ -27,19 +27,23 @@ def on_gpu(tensor, array):
     )
 
 
+def has_no_peer(op):
+    """PyTorch has no form of these, or its int8 product refuses their sizes."""
+    if op.family == "attention":
+        return op.is_ragged or op.head_dim_v == 7
+    return op.dtype == "int8" and op.n % 8 != 0
+
+
 @pytest.mark.parametrize("op", [*USUAL, *all_examples()], ids=lambda op: op.summary)
 def test_every_peer_computes_the_same(op):
     from cutlass_gen.baseline.timing import peers_of
 
     arguments = random_arguments(op)
-    if op.call_sizes:
-        sample = {}
-    else:
-        expected = op.reference(**arguments)
-        arrays = arguments | {"out": expected * 0}
-        sample = arguments | {tensor.name: on_gpu(tensor, arrays[tensor.name]) for tensor in op.tensors}
+    expected = op.reference(**arguments)
+    arrays = arguments | {"out": expected * 0}
+    sample = arguments | {tensor.name: on_gpu(tensor, arrays[tensor.name]) for tensor in op.tensors}
     with peers_of(op, sample) as peers:
-        assert peers or op not in USUAL
+        assert bool(peers) != has_no_peer(op)
         for peer in peers.values():
             difference = abs(peer(sample).double().cpu().numpy() - expected)
             assert difference.max() <= 0.03 * abs(expected).max()

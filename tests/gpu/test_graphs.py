@@ -3,7 +3,7 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from tests import graph_cases
+from tests import graph_cases, scalar_cases
 from tests.graph_cases import ROWS, assert_close, graph_of, normal
 from tests.graphs import RandomGraph, layer_norm
 
@@ -14,6 +14,24 @@ class TestFusion(graph_cases.Fusion):
 
 class TestOffload(graph_cases.Offload):
     arch = "sm_90a"
+
+
+class TestScalars(scalar_cases.Scalars):
+    arch = "sm_90a"
+
+    def test_every_function_of_an_epilogue(self):
+        x, y = np.meshgrid(*[np.resize(scalar_cases.SPECIAL, 32)] * 2)
+        ops = [
+            cg.Gemm(m=32, n=32, k=8, out_dtype="float32", epilogue=text, operands=dict.fromkeys(names, "mn"))
+            for text, names in ((text, "xy" if "y" in text else "x") for text in scalar_cases.FUNCTIONS)
+        ]
+        zeros = np.zeros((32, 8), np.float16)
+        for kernel in cg.build(ops, tune=False).values():
+            found, text = (
+                kernel(zeros, zeros, **dict(zip(kernel.op.operands, (x, y), strict=False))),
+                kernel.op.epilogue,
+            )
+            scalar_cases.assert_agrees(text, found, scalar_cases.FUNCTIONS[text][1], x, y)
 
 
 @pytest.mark.parametrize("fuse", [True, False])

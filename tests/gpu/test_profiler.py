@@ -11,9 +11,10 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import emitter
-from cutlass_gen.profiler import records, shortlist, supervisor
+from cutlass_gen.profiler import channel, records, shortlist, supervisor
 from cutlass_gen.profiler.executor import LocalExecutor
 from cutlass_gen.profiler.search import Search
+from cutlass_gen.runtime import driver
 from tests.gpu.harness import assert_close, random_arguments
 from tests.support import NO_GPU, run_cli
 
@@ -146,3 +147,18 @@ def test_commands_carry_a_winner_to_a_machine_without_a_gpu(tmp_path, empty_cach
     assert run_cli("cache", "import", tmp_path / "winners.json", env=elsewhere).returncode == 0
     assert run_cli("generate", *words, "--require-tuned", "-o", tmp_path / "there", env=elsewhere).returncode == 0
     assert (tmp_path / "there/gemm.cu").read_text() == (tmp_path / "here/gemm.cu").read_text()
+
+
+def test_a_gpu_that_this_process_holds_exclusively_is_tuned_from_within(monkeypatch, caplog):
+    """The compute mode is pretended, since setting it takes root and affects every user."""
+    assert not driver.is_held_exclusively(0)
+    monkeypatch.setattr(driver, "is_held_exclusively", lambda ordinal: True)
+    monkeypatch.setattr(channel, "WORKER_MODULE", "no_such_module")
+    sabotage(monkeypatch, [SABOTAGE["outputs are wrong"]])
+    result = cg.profile(OP)
+    assert "exclusive-process" in caplog.text and len(result.dropped) == 1 and 1 < result.microseconds < 50
+
+
+def test_doctor_runs_a_kernel():
+    done = run_cli("doctor")
+    assert done.returncode == 0 and "its results are right" in done.stdout, done.stdout

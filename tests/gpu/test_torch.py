@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cutlass_gen as cg
+from tests.support import FIXTURES, run_python
 
 SPLIT = cg.Gemm(m="tokens=1..64", n=64, k=8191, epilogue="alpha * acc + bias", name="split")
 PACKED = cg.Attention(batch="1..8", seq_q=32, heads=2, head_dim=64, varlen=True, name="packed")
@@ -113,3 +114,59 @@ def test_linear_stands_in_for_a_layer_and_its_activation(torch):
             torch.testing.assert_close(run(x, residual=residual).double(), expected, rtol=5e-3, atol=1e-3)
     with pytest.raises(ValueError, match=r"^residual: expected shape \(9, 11, 136\)"):
         layer(x, residual=residual.transpose(0, 1))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_linear_under_autocast_does_as_pytorchs(torch, compiled):
+    original = torch.nn.Linear(64, 72, device="cuda")
+    layer = cg.torch.Linear.from_linear(original, tokens=8, tune=False)
+    run, x = torch.compile(layer, fullgraph=True) if compiled else layer, torch.randn(2, 4, 64, device="cuda")
+    for dtype, given in ((torch.bfloat16, x), (torch.bfloat16, x.bfloat16()), (torch.float16, x), (None, x)):
+        with torch.no_grad(), torch.autocast("cuda", dtype, enabled=dtype is not None):
+            torch.testing.assert_close(run(given), original(given), rtol=1e-2, atol=1e-2)
+    assert not layer(x).requires_grad
+
+
+def test_a_saved_layer_runs_in_another_process(torch, tmp_path):
+    original = torch.nn.Linear(64, 72, device="cuda", dtype=torch.bfloat16)
+    layer, x = cg.torch.Linear.from_linear(original, tokens=8, tune=False), torch.randn(5, 64).cuda().bfloat16()
+    torch.save([layer, x, layer(x)], tmp_path / "saved.pt")
+    script = "import sys, torch; f, x, y = torch.load(sys.argv[1], weights_only=False); assert torch.equal(f(x), y)"
+    assert (done := run_python("-c", script, tmp_path / "saved.pt")).returncode == 0, done.stderr
+
+
+def test_a_layer_of_format_1(torch):
+    layer = torch.load(FIXTURES / "linear_1.pt", weights_only=False).cuda()
+    x = torch.randn(3, 8, device="cuda").half()
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), (x @ layer.weight.T + layer.bias).relu(), rtol=2e-3, atol=2e-3)
+
+
+def test_a_tensor_without_memory_is_refused_also_after_a_call_with_its_layout(module, torch):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    a, b, bias = operands(torch, 16)
+    freed = a.clone()[8:]
+    freed.untyped_storage().resize_(0)
+    module["split"](a[8:], b, bias=bias, alpha=0.5)
+    for wild in (TwoTensor(a, a)[8:], freed):
+        with pytest.raises(ValueError, match=r"^a: .*no memory of its own"):
+            module["split"](wild, b, bias=bias, alpha=0.5)
+    assert_close(torch, module["split"](a, b, bias=bias, alpha=0.5), a, b, bias)
+
+
+def test_autograd_notices_every_write(module, torch):
+    g = cg.graph.Graph("count")
+    state = g.input("state", (5, 64), writable=True)
+    g.update(state, state + 1)
+    g.output("y", state * 2)
+    model, (a, b, bias) = cg.build(g), operands(torch, 5)
+    writes = [lambda t: module["split"](a, b, bias=bias, alpha=1.0, out=t)] * 2  # The second takes the short way.
+    for write in (*writes, model, lambda t: model(t.clone(), out={"y": t})):
+        saved = torch.ones(5, 64, device="cuda").half()
+        product = saved * torch.ones_like(saved, requires_grad=True)
+        write(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.sum().backward()
+        with torch.inference_mode():
+            write(saved.clone())

@@ -14,18 +14,24 @@ from pathlib import Path
 MODEL = "Pretended <b>card</b>"
 
 
+def described(device):
+    return {
+        "ordinal": device,
+        "model": os.environ.get("PRETEND_MODEL", MODEL),
+        "capability": 90,
+        "l2_bytes": 0,
+        "multiprocessors": 132,
+        "driver_version": [int(os.environ.get("PRETEND_DRIVER", "13")), 0],
+    }
+
+
 def serve(device):
     folder, name, checked = Path(os.environ["PRETEND_LOGS"]), None, 0
     for line in sys.stdin:
         request, result = json.loads(line), None
         (kind,) = request.keys() & {"describe", "prepare", "check", "time"}
         if kind == "describe":
-            result = {
-                "ordinal": device,
-                "model": os.environ.get("PRETEND_MODEL", MODEL),
-                "capability": 90,
-                "l2_bytes": 0,
-            }
+            result = described(device)
         if kind == "prepare":
             name, checked = request["prepare"]["name"], 0
         launches = [request["check"]] if kind == "check" else request.get("time", [])

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
+from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.reading import legal_config
 from cutlass_gen.profiler.survey import survey
-from cutlass_gen.target import HOPPER, parse_arch
+from cutlass_gen.target import HOPPER, Gpu, parse_arch
 
 LAYER = cg.Gemm(m=1820, n=768, k=768)
 SHARED_KILOBYTES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99}
@@ -148,3 +149,10 @@ def test_collective_offers_every_schedule():
 def test_a_refusal_names_the_back_ends_that_can(fields, backend, message):
     with pytest.raises(ValueError, match=f"^{message}"):
         cg.emit(cg.Gemm(**{"m": 64, "n": 64, "k": 64} | fields), "sm_90a", backend)
+
+
+def test_the_search_fills_the_multiprocessors_that_the_card_has():
+    op = cg.Attention(batch=1, seq_q=1, seq_kv=65536, heads=2, head_dim=128)
+    for count in (16, 78, 114, 132):
+        best = next(iter(ranked(op, Gpu(0, "Part of a card", 90, 0, count, (13, 0)).arch)))
+        assert best.splits * op.heads % count == 0

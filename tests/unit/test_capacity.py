@@ -24,8 +24,9 @@ def test_without_limits_every_core_compiles(cgroup):
     assert (capacity.parallel_jobs(None, GB), capacity.parallel_jobs(3, GB)) == (64, 3)
 
 
-def test_jobs_follow_a_containers_memory(cgroup):
-    (cgroup / "memory.max").write_text(f"{8 * GB}\n")
+@pytest.mark.parametrize("limit", ["memory.max", "memory.high"])
+def test_jobs_follow_a_containers_memory(cgroup, limit):
+    (cgroup / limit).write_text(f"{8 * GB}\n")
     assert 1 < capacity.parallel_jobs(None, GB) == capacity.parallel_jobs(64, GB) < 8
     assert capacity.parallel_jobs(None, 9 * GB) == 1
 

@@ -1,11 +1,13 @@
 import json
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
 
 import cutlass_gen as cg
 from cutlass_gen.cli import main
-from tests.support import FIXTURES, NO_GPU, run_cli
+from tests.support import FIXTURES, NO_GPU, run_cli, run_python
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -77,4 +79,50 @@ def test_cache_import_list_export_and_clear(tmp_path, empty_cache):
     (empty_cache / "notes.txt").write_text("mine")
     invoke("cache", "clear")
     assert invoke("cache", "list").stdout.startswith("0 winner(s)")
-    assert [path.name for path in empty_cache.iterdir()] == ["notes.txt"]
+    assert {path.name for path in empty_cache.rglob("*") if path.is_file()} - {"lock"} == {"notes.txt"}
+
+
+def test_an_export_replaces_only_an_earlier_export(tmp_path):
+    for name, text in (("mine.csv", "op,m,n,k\ngemm,8,8,8\n"), ("mine.json", '{"format": 1, "ops": []}')):
+        (tmp_path / name).write_text(text)
+        done = invoke("cache", "export", tmp_path / name)
+        assert (done.exit_code, (tmp_path / name).read_text()) == (2, text) and "is not an export" in done.stderr
+    for text in ("", (FIXTURES / "export_1.json").read_text()):
+        (tmp_path / "winners.json").write_text(text)
+        assert invoke("cache", "export", tmp_path / "winners.json").exit_code == 0
+        assert json.loads((tmp_path / "winners.json").read_text())["records"] == []
+
+
+def test_clearing_and_importing_at_once_both_succeed():
+    script = """if True:
+        import sys
+        from cutlass_gen.cli import main
+        for _ in range(60):
+            assert not main(["cache", *sys.argv[1:]], standalone_mode=False)
+    """
+    with ThreadPoolExecutor(2) as pool:
+        jobs = (("clear",), ("import", FIXTURES / "export_1.json"))
+        assert [done.stderr for done in pool.map(lambda words: run_python("-c", script, *words), jobs)] == ["", ""]
+
+
+def test_an_export_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(2**30 + 1)
+    tracemalloc.start()
+    done = invoke("cache", "import", tmp_path / "huge.json")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "larger than 1024 MB" in done.stderr and peak < 2**24
+
+
+@pytest.mark.parametrize("words", [("candidates", *GEMM), ("cache", "list"), ("--help",)])
+def test_a_full_standard_output_is_an_ordinary_error(words):
+    done = run_cli(*words, launcher=("sh", "-c", 'exec "$@" >/dev/full', "sh"), env=NO_GPU)
+    assert (done.returncode, done.stderr) == (1, "Error: cannot write the output: No space left on device\n")
+
+
+@pytest.mark.parametrize(("output", "message"), [("/proc/out", "cannot write to /proc/out"), (".", "not generated")])
+def test_an_unusable_output_is_reported_before_anything_is_compiled(tmp_path, output, message):
+    (tmp_path / "CMakeLists.txt").write_text("project(mine)\n")
+    done = run_cli("build", *GEMM, "-o", output, env=NO_GPU | {"NVCC_CCBIN": "no-such-compiler"}, cwd=tmp_path)
+    assert done.returncode and message in done.stderr

@@ -140,3 +140,28 @@ def test_each_range_without_a_name_is_its_own_size(g):
 
 def test_an_extent_may_shrink_as_a_range_grows(g):
     assert g.input("x", (M, 5))[:, N:].reshape(-1).shape == (5 * M - M * N,)
+
+
+def test_a_numpy_scalar_widens_a_value_and_products_and_updates_still_take_it():
+    g = G.Graph()
+    q, k, v = (g.input(name, (2, 4, 64, 64), writable=True) for name in "qkv")
+    scores = q @ k.mT / np.sqrt(64)
+    result = G.softmax(scores) @ v
+    assert (scores.dtype, result.dtype, G.attention(q * np.float32(2), k, v).dtype) == ("float32", "float16", "float16")
+    g.output("y", result)
+    assert "attention(" in str(G.offload(g)) and "scale=0.125" in str(G.offload(g))
+    g.update(v, v * np.float32(0.9))
+    with pytest.raises(ValueError, match="float32 and float16 differ"):
+        scores.astype("float32") @ v
+    assert G.full((2,), np.float16(1)).dtype == "float16" and (q.astype("int8") ** np.int32(2)).dtype == "int32"
+
+
+def test_errors_give_the_true_cause_and_offer_only_what_a_graph_has():
+    g = G.Graph()
+    cache = g.input("cache", (8, 8), "int64", writable=True)
+    with pytest.raises(ValueError, match=r"^update: the target is a slice"):
+        g.update(cache[2:4], cache[:2])
+    with pytest.raises(ValueError, match=r"^matmul: dtype: 'int64' is not one of float16, bfloat16, float32, int8\.$"):
+        cache @ cache
+    with pytest.raises(ValueError, match=r"^dtype: 'int4' is not one of .*bool\.$"):
+        g.input("packed", (8,), "int4")

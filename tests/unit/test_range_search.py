@@ -16,8 +16,9 @@ from cutlass_gen.cli.tables import print_results
 from cutlass_gen.profiler import records, search
 from cutlass_gen.profiler.channel import CandidateError
 from cutlass_gen.target import Gpu
+from cutlass_gen.toolchain.compiler import Library
 
-GPU = Gpu(0, "Test card", 90, 0)
+GPU = Gpu(0, "Test card", 90, 0, 132, (13, 0))
 OP = cg.Gemm(m="tokens=1..700", n=1024, k="depth=1..64", name="layer")
 
 
@@ -38,7 +39,7 @@ class Machine(contextlib.nullcontext):
 
     def probes(self, units):
         future = Future()
-        future.set_result("library")
+        future.set_result(Library("library"))
         return [future] * len(units)
 
     def ask(self, request, seconds):

@@ -14,6 +14,7 @@ from cutlass_gen.profiler.channel import WorkerProcess
 from cutlass_gen.profiler.shortlist import Contender
 from cutlass_gen.profiler.tournament import Compiling, Tournament
 from cutlass_gen.target import HOPPER
+from cutlass_gen.toolchain.compiler import Library
 
 OP = cg.Gemm(m=256, n=256, k=256)
 CONFIGS = list({config.compiled_fields: config for config in cg.candidates(OP, HOPPER.name)}.values())
@@ -31,7 +32,7 @@ def hold(*scripts, effort="default", deadline=None):
     entrants = []
     for config, script in zip(CONFIGS, scripts, strict=False):
         library = Future()
-        (library.set_exception if isinstance(script, Exception) else library.set_result)(script)
+        library.set_exception(script) if isinstance(script, Exception) else library.set_result(Library(script))
         entrants.append(Compiling(Contender(((config,),)), "scope", library))
     with supervisor.Supervisor(partial(WorkerProcess, "tests.unit.scripted_worker", 0, "")) as worker:
         worker.turn_to(OP, Binary("", ""), 1.0)

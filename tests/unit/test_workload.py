@@ -2,7 +2,6 @@ import json
 import re
 import time
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,11 +44,11 @@ def test_shipped_workloads_emit(path):
         ("w.csv", "op,m,n,k\ngemm,1,x,1\ngemm,1,1,1\ngem,1,1,1", r"(?s)line 2: n: .*line 4: op: .*Did you mean 'gemm'"),
         ("w.csv", "op,m,n,k,epilogue\ngemm,1,1,1,max(acc, 0)", "line 2: .*quotes"),
         ("w.csv", "op,m,m\ngemm,1,1", "m: given twice"),
-        ("w.csv", "m,n,k\n1,1,1", "op: required"),
+        ("w.csv", "m,n,dtype\n1,1,half", "op: required"),
         ("w.csv", "op,m,n,k\n", "no operations"),
         ("w.toml", "[[ops]]\nop = 'gemm'\nm = 1\nn = 1", "operation 1: k: required"),
         ("w.toml", "[[ops]\n", "line 1"),
-        ("w.json", "[]", "ops: expected a list"),
+        ("w.json", "{}", "ops: expected a list"),
         ("w.json", '{"ops": [3]}', "operation 1: expected an operation"),
         ("w.json", '{"format": 2, "ops": []}', "later version"),
         ("w.yaml", "", r"\.csv, .*\.toml, \.json"),
@@ -150,35 +149,37 @@ def test_documents_give_lines(tmp_path):
         read(tmp_path, "[[ops]]\nop = 'gemm'\nm = 1\nn = 1\nk = 1\n\n[[ops]]\nop = 'gemm'\nm = 1.5", "w.toml")
 
 
-PROFILER_HEADER = "Problem,Provider,OperationKind,Operation,Disposition,Status,"
+@pytest.mark.parametrize("write", ["to_csv", "to_csv twice", "to_json"])
+def test_what_pandas_writes(tmp_path, write):
+    pandas = pytest.importorskip("pandas")
+    expected = [op for op in EXPECTED if not getattr(op, "operands", None)]
+    frame = pandas.DataFrame([op.to_dict() | {"name": None, "Notes": 'für "x", y;\n#2'} for op in expected])
+    path = tmp_path / ("w.json" if write == "to_json" else "w.csv")
+    frame.to_json(path, orient="records") if write == "to_json" else frame.to_csv(path)
+    if write == "to_csv twice":
+        pandas.read_csv(path).to_csv(path, na_rep="NaN")
+    assert cg.read_workload(path) == expected
 
 
-def test_the_gemm_problems_of_cutlass_profiler(tmp_path):
-    rows = [
-        PROFILER_HEADER + "gemm_kind,m,n,k,A,B,C,D,alpha,beta,split_k_slices,batch_count,op_class,accum,Runtime",
-        "1,CUTLASS,gemm,one,passed,success,universal,64,32,16,f16:row,f16:column,f16:row,f16:row,1,0,1,1,tensorop,f32,1",
-        "1,cuBLAS,gemm,two,passed,success,universal,64,32,16,f16:row,f16:column,f16:row,f16:row,1,0,2,1,simt,f32,2",
-        "2,CUTLASS,gemm,x,passed,success,universal,64,32,16,tf32:row,tf32:row,void:row,f32:column,2,1,1,3,tensorop,f32,1",
-    ]
-    batched = {"batch": 3, "m": 32, "n": 64, "k": 16, "dtype": "float32", "math": "tf32", "transpose_a": True}
-    plain, transposed = read(tmp_path, "\n".join(rows))
-    assert plain == cg.Gemm(m=64, n=32, k=16)
-    assert transposed.key == cg.GemmBatched(**batched, epilogue="alpha * acc + beta * residual").key
-    # The same memory gives the column-major product.
-    a, b = np.arange(3 * 64 * 16).reshape(3, 64, 16), np.arange(3 * 16 * 32).reshape(3, 16, 32)
-    np.testing.assert_array_equal(transposed.reference(a=b, b=a, alpha=1, beta=0, residual=(a @ b).mT).mT, a @ b)
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("M,N,K\n1,2,3", cg.Gemm(m=1, n=2, k=3)),
+        ("Shapes\nB;M;N;K\n4;1;2;3", cg.GemmBatched(batch=4, m=1, n=2, k=3)),
+        (",B,M,N,K,name,comment\n1,NA,100,2,3,NA,slow", cg.Gemm(m=100, n=2, k=3)),
+        ('"","m","n","k","lda"\n"1",1,2,3,<NA>', cg.Gemm(m=1, n=2, k=3)),
+        ("batch,seq_q,heads,head_dim\n1,2,3,4", cg.Attention(batch=1, seq_q=2, heads=3, head_dim=4)),
+        ("From tunableop_results.csv, in March\nop,m,n,k\ngemm,1,2,3", cg.Gemm(m=1, n=2, k=3)),
+    ],
+)
+def test_the_columns_tell_the_kind(tmp_path, text, expected):
+    assert read(tmp_path, text) == [expected]
 
 
-def test_the_convolutions_of_cutlass_profiler(tmp_path):
-    header = PROFILER_HEADER + "conv_kind,n,h,w,c,k,r,s,p,q,g,pad_h,pad_w,stride_h,stride_w,dilation_h,dilation_w,"
-    header += "Activation,Filter,Output,conv_mode,alpha,beta\n"
-    row = "1,CUTLASS,conv2d,one,passed,success,{},8,20,30,16,24,3,5,10,30,1,1,2,2,1,1,1,"
-    row += "f16:nhwc,f16:nhwc,f32:nhwc,cross,1,0\n"
-    sizes = {"batch": 8, "height": 20, "width": 30, "in_channels": 16, "out_channels": 24}
-    expected = cg.Conv2d(**sizes, kernel=(3, 5), padding=(1, 2), stride=(2, 1), out_dtype="float32")
-    assert read(tmp_path, header + 2 * row.format("fprop")) == [expected]
-    with pytest.raises(ValueError, match=r"line 3: conv_kind: 'dgrad' is not one of fprop\.$"):
-        read(tmp_path, header + row.format("fprop") + 2 * row.format("dgrad"))
+@pytest.mark.parametrize("column", ["epilog", "activation", "d_type", "bais", "nots"])
+def test_any_other_column_is_still_refused(tmp_path, column):
+    with pytest.raises(ValueError, match=f"column: '{column}' is not one of"):
+        read(tmp_path, f"M,N,K,{column}\n1,2,3,relu")
 
 
 def test_limits_are_refused_before_any_operation_is_read(tmp_path):

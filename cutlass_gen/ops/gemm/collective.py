@@ -45,6 +45,7 @@ _SPLITS = (1, 2, 3, 4, 8)
 _SWIZZLES = (1, 2, 4, 8)
 _SHORTEST_SHARE = 8  # CUTLASS gives no block fewer steps of a tile that it shares.
 _MOST_SPLIT_TILES = 1024
+_MOST_STREAM_K_BLOCKS = HOPPER.multiprocessors  # Fixed, so that a workspace's size does not depend on the card.
 _FLAG_BYTES, _WORKSPACE_PADDING = 8, 256  # For each shared tile, and for rounding the sums and the flags up.
 
 
@@ -81,11 +82,11 @@ class Collective(Config):
         padded = round_up(rows, self.swizzle * self.cluster_m) * round_up(columns, self.swizzle * self.cluster_n)
         return op.extents["batch"] * padded
 
-    def _workspace_size(self, op: Product, arch: Arch) -> int:
+    def _workspace_size(self, op: Product) -> int:
         if not self.stream_k:
             return 0
         # Stream-K shares less than two waves of tiles.
-        shared = self._tiles(op) if self.splits > 1 else min(self._tiles(op), 2 * arch.multiprocessors)
+        shared = self._tiles(op) if self.splits > 1 else min(self._tiles(op), 2 * _MOST_STREAM_K_BLOCKS)
         return shared * (self.tile_m * self.tile_n * op.sum_type.bytes + _FLAG_BYTES) + _WORKSPACE_PADDING
 
     @classmethod
@@ -150,9 +151,9 @@ class Collective(Config):
     def plan(self, op: Product, arch: Arch) -> Plan:
         copied = [*op.main_inputs, "out", *(source.name for source in [_source(op)] if source)]
         return Plan(
-            constants={"source": _source(op), "is_hopper": arch == HOPPER},
+            constants={"source": _source(op), "is_hopper": arch == HOPPER, "most_blocks": _MOST_STREAM_K_BLOCKS},
             alignments=operand_alignments(op, 2) | dict.fromkeys(copied, hopper.TMA_ALIGNMENT),
-            workspace_size=self._workspace_size(op, arch),
+            workspace_size=self._workspace_size(op),
         )
 
     @property

@@ -101,8 +101,8 @@ class Swapped(Config):
         blocks, fit = self._blocks(op), hopper.blocks_that_fit(self.shared_memory.size)
         places = arch.multiprocessors * fit
         if self.splits > 2:
-            # A cluster stays within one group of multiprocessors. Hopper has about seven and a half groups of 16.
-            places = 16 * fit // self.splits * self.splits * 15 // 2
+            # A cluster stays within one group of multiprocessors. Of Hopper's 132, about 120 lie in groups of 16.
+            places = max(self.splits, 16 * fit // self.splits * self.splits * arch.multiprocessors * 120 // (132 * 16))
         waves = ceil_div(blocks * fit, places)
         busy = blocks / (waves * arch.multiprocessors)
         step = direct.step_clocks(self.tile_n, self.tile_m, busy, (self.stages - 1) * min(waves, fit))
