@@ -70,7 +70,7 @@ class ProcessGroup:
                     process_group=watchdog.pid,
                 )
             with contextlib.suppress(OSError):  # The process that times kernels must not wait for a core.
-                os.setpriority(os.PRIO_PGRP, watchdog.pid, 10)
+                os.setpriority(os.PRIO_PGRP, watchdog.pid, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
             messages, _ = process.communicate()
             if process.returncode:
                 raise _failure(Path(command[0]).name, process.returncode, messages)
