@@ -58,7 +58,7 @@ class Jax(Framework):
     def empty(self, tensor: Tensor, like: Any, stream: int) -> Any:
         """Outside its 64-bit mode, JAX would quietly make int32 for int64."""
         jax = sys.modules["jax"]
-        with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
+        with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
             return super().empty(tensor, like, stream)
 
 
