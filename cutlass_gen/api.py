@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any, overload
 
 from cutlass_gen.building import draft, operations_in
-from cutlass_gen.errors import InputError
+from cutlass_gen.codegen.source import Source
+from cutlass_gen.core.checks import flag
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.graph import Graph
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
@@ -13,13 +15,11 @@ from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.profiler.executor import executor_for
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.profiler.search import Search
+from cutlass_gen.profiler.selection import select, target_arch
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.runtime.model import Model
 from cutlass_gen.runtime.module import Module
-from cutlass_gen.selection import select, target_arch
-from cutlass_gen.source import Source
 from cutlass_gen.toolchain.capacity import check_jobs
-from cutlass_gen.values import flag
 
 What = Operation | Sequence[Operation] | Graph
 ArchName = str | int | None

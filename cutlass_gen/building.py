@@ -3,26 +3,27 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cutlass_gen import emitter
-from cutlass_gen.emitter import Entry
-from cutlass_gen.graph import Graph, plan, sources
-from cutlass_gen.names import module_name, module_name_from
+from cutlass_gen.codegen import graphs
+from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen.operations import Entry
+from cutlass_gen.codegen.source import Source, source_of
+from cutlass_gen.core.checks import flag
+from cutlass_gen.core.log import log
+from cutlass_gen.core.names import module_name, module_name_from
+from cutlass_gen.core.output_folder import library_file
+from cutlass_gen.core.signature import Signature
+from cutlass_gen.core.storage import digest
+from cutlass_gen.core.target import CPU, Arch
+from cutlass_gen.graph import Graph, plan
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.output import library_file
-from cutlass_gen.profiler.progress import log
+from cutlass_gen.profiler.selection import named_operations, target_arch
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.manifest import Export, Manifest
 from cutlass_gen.runtime.module import Module
-from cutlass_gen.runtime.signature import Signature
-from cutlass_gen.selection import named_operations, target_arch
-from cutlass_gen.source import Source, source_of
-from cutlass_gen.storage import digest
-from cutlass_gen.target import CPU, Arch
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_toolchain
 from cutlass_gen.toolchain.host import host_library
-from cutlass_gen.values import flag
 
 Choose = Callable[[Sequence[Operation], Arch], list[Entry]]
 
@@ -74,7 +75,7 @@ def built_files(module: str) -> list[str]:
 def _graph_draft(graph: Graph, arch: Arch, module: str, choose: Choose) -> Draft:
     named = plan.operations(graph)
     entries = choose([] if arch == CPU else list(named.values()), arch)
-    source, signature = sources.render(module, graph, arch, named, entries)
+    source, signature = graphs.render(module, graph, arch, named, entries)
     return Draft(source, graphs=(signature,))
 
 

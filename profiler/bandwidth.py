@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.baseline.timing import OURS, measure
+from cutlass_gen.profiler.peers.comparison import OURS, measure
 from cutlass_gen.runtime.model import Model
 from profiler.benchmark import describe_machine
 

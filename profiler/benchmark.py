@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 import cutlass_gen as cg
-from cutlass_gen.baseline.timing import OURS, measure, operand_sets, peers_of, with_workspace
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.intervals import FINE, intervals
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import RangedConfig, Sizes
+from cutlass_gen.profiler.peers.comparison import OURS, measure, operand_sets, peers_of, with_workspace
 from cutlass_gen.report.rates import rates_of
 from cutlass_gen.runtime.kernel import Kernel
-from cutlass_gen.target import HOPPER
 from cutlass_gen.toolchain.discovery import find_nvcc
 from profiler.checks import CHECKS
 

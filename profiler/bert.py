@@ -10,8 +10,8 @@ import transformers
 from torch.nn import functional
 
 import cutlass_gen as cg
-from cutlass_gen.baseline.epilogue import Contender
-from cutlass_gen.baseline.timing import OURS, measure
+from cutlass_gen.profiler.peers.comparison import OURS, measure
+from cutlass_gen.profiler.peers.epilogue import Contender
 from cutlass_gen.runtime.model import Model
 from examples import bert
 from profiler.benchmark import describe_machine, with_spread

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from cutlass_gen.baseline import conv, gemm
-from cutlass_gen.baseline.attention import attend
-from cutlass_gen.baseline.epilogue import Arguments, finished
+from cutlass_gen.core.tensor import FLOAT8
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Matmul
-from cutlass_gen.tensor import FLOAT8
+from cutlass_gen.profiler.peers import conv, gemm
+from cutlass_gen.profiler.peers.attention import attend
+from cutlass_gen.profiler.peers.epilogue import Arguments, finished
 
 
 def _in_float64(arguments: Arguments) -> Arguments:

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cutlass_gen import read_workload
-from cutlass_gen.storage import cache_root
+from cutlass_gen.core.storage import cache_root
 from cutlass_gen.toolchain.capacity import usable_cores
 
 LONE_OPERATIONS = {

@@ -8,7 +8,7 @@ import numpy as np
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.sizes import bounds, evaluate
+from cutlass_gen.core.sizes import bounds, evaluate
 
 M, N = cg.Dim("m", 2, 40), cg.Dim("n", 1, 9)
 EXTENTS = (1, 2, 3, 4, 5, 8, 8, 16, 24, 64, M, M, N, M - 1, 8 * N)

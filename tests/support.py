@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import cutlass_gen as cg
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.candidates import backends
-from cutlass_gen.target import HOPPER
 from cutlass_gen.toolchain.discovery import cutlass_include, find_nvcc
 
 ROOT = Path(__file__).parents[1]

@@ -13,8 +13,8 @@ import click
 
 import cutlass_gen
 from cutlass_gen.cli import cache, doctor, kernels, profile
-from cutlass_gen.errors import Error, InputError
-from cutlass_gen.profiler.progress import log
+from cutlass_gen.core.errors import Error, InputError
+from cutlass_gen.core.log import log
 
 
 class _ToStandardError(logging.Handler):

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from cutlass_gen.cli.tables import print_table
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.storage import cache_root, opening_of, publish
 from cutlass_gen.profiler import records
-from cutlass_gen.storage import cache_root, opening_of, publish
 from cutlass_gen.toolchain import binaries
 
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -10,12 +10,12 @@ import numpy as np
 
 from cutlass_gen import api
 from cutlass_gen.cli.tables import print_table
-from cutlass_gen.errors import DeviceError, Error
+from cutlass_gen.core.errors import DeviceError, Error
+from cutlass_gen.core.storage import cache_root, writing_to
+from cutlass_gen.core.target import HOPPER, arch_of
 from cutlass_gen.ops.gemm.description import Gemm
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.kernel import Kernel
-from cutlass_gen.storage import cache_root, writing_to
-from cutlass_gen.target import HOPPER, arch_of
 from cutlass_gen.toolchain import capacity
 from cutlass_gen.toolchain.discovery import cutlass_include, find_host_compiler, find_nvcc
 

@@ -11,17 +11,17 @@ from cutlass_gen import api
 from cutlass_gen.building import built_files, default_module_name
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results, print_table
-from cutlass_gen.errors import InputError
-from cutlass_gen.names import module_name
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.log import log
+from cutlass_gen.core.names import module_name
+from cutlass_gen.core.output_folder import check_output
+from cutlass_gen.core.target import arch_of
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.output import check_output
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.executor import executor_for
-from cutlass_gen.profiler.progress import log
 from cutlass_gen.profiler.search import Search
-from cutlass_gen.selection import target_arch, winners_model
-from cutlass_gen.target import arch_of
+from cutlass_gen.profiler.selection import target_arch, winners_model
 
 
 def _module_options(command: options.Command) -> options.Command:

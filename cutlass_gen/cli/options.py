@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from cutlass_gen.errors import InputError, not_one_of
-from cutlass_gen.names import module_name_from
+from cutlass_gen.core.errors import InputError, not_one_of
+from cutlass_gen.core.names import module_name_from
 from cutlass_gen.ops import DESCRIPTIONS
 from cutlass_gen.ops.config import BACKENDS
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.selection import named_operations
+from cutlass_gen.profiler.selection import named_operations
 from cutlass_gen.workload import parse_inline, read_workload
 from cutlass_gen.workload.spelling import keyword
 

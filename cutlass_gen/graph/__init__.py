@@ -53,7 +53,7 @@ from cutlass_gen.graph.functions import (
 )
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.passes import offload, partition, simplify
-from cutlass_gen.graph.values import Value
+from cutlass_gen.graph.value import Value
 
 __all__ = [
     "Graph",

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cutlass_gen.core.sizes import Size
 from cutlass_gen.graph.indices import ZERO, Index, Variable, flatten, unravel, variable
 from cutlass_gen.graph.nodes import Apply, Broadcast, Cast, Node, Reduce, Reshape, Shape, Slice, Transpose, View
-from cutlass_gen.sizes import Size
 
 Position = tuple[Index, ...]
 

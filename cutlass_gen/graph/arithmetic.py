@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_gen.epilogue.functions import FUNCTIONS, Function
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import Symbolic, is_size
+from cutlass_gen.core.tensor import BOOL, FLOAT32, INT64, DType
+from cutlass_gen.expression.functions import FUNCTIONS, Function
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.nodes import Apply, Cast, Node, Number, Reduce, Shape
-from cutlass_gen.sizes import Symbolic, is_size
-from cutlass_gen.tensor import BOOL, FLOAT32, INT64, DType
 
 Operand = Any  # A node, a number or a size.
 

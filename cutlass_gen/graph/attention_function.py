@@ -1,13 +1,13 @@
 """Attention as a function of a graph, in the layouts that its description has."""
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import one_of, whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import exact_quotient
 from cutlass_gen.graph import products, shapes
 from cutlass_gen.graph.nodes import Node
 from cutlass_gen.graph.passes.attention import describe
-from cutlass_gen.graph.values import Value, derived, node_of, nodes_of_one_type
+from cutlass_gen.graph.value import Value, derived, node_of, nodes_of_one_type
 from cutlass_gen.ops.attention.description import MAX_SIZE
-from cutlass_gen.sizes import exact_quotient
-from cutlass_gen.values import one_of, whole_number
 
 
 def _unstacked(qkv: Node, heads: object, kv_heads: object, head_dim: int | None) -> list[Node]:

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.names import symbol_name
+from cutlass_gen.core.tensor import BOOL, INT64
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.nodes import Arange, Call, Node, Result, Softmax
-from cutlass_gen.graph.values import (
+from cutlass_gen.graph.value import (
     Value,
     constant_node,
     derived,
@@ -18,10 +21,7 @@ from cutlass_gen.graph.values import (
     operand_of,
     read_dtype,
 )
-from cutlass_gen.names import symbol_name
 from cutlass_gen.ops.conv.description import Pair
-from cutlass_gen.tensor import BOOL, INT64
-from cutlass_gen.values import one_of
 
 
 def _value(x: object) -> Value:

@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Callable, Mapping
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import flag
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.names import function_name, parameter_name
+from cutlass_gen.core.sizes import Dim, Size, Symbolic, dims_in
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.nodes import Attend, Call, Input, Move, Node, Number, Slice, in_order
 from cutlass_gen.graph.printing import listing
-from cutlass_gen.graph.values import Value, node_of, nodes_of_one_type, read_dtype
-from cutlass_gen.names import function_name, parameter_name
-from cutlass_gen.sizes import Dim, Size, Symbolic, dims_in
-from cutlass_gen.values import flag
+from cutlass_gen.graph.value import Value, node_of, nodes_of_one_type, read_dtype
 
 _OWN_PARAMETERS = ("workspace", "workspace_bytes", "stream")
 

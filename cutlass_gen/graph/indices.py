@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from cutlass_gen.sizes import Size, exact_quotient, never_negative
-from cutlass_gen.values import ceil_div
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import Size, exact_quotient, never_negative
 
 
 @dataclass(frozen=True, eq=False, repr=False)

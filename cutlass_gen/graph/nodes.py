@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from cutlass_gen.epilogue.functions import Function
+from cutlass_gen.core.sizes import Size
+from cutlass_gen.core.tensor import DType
+from cutlass_gen.expression.functions import Function
 from cutlass_gen.ops.conv.description import Pair
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.sizes import Size
-from cutlass_gen.tensor import DType
 
 Shape = tuple[Size, ...]
 

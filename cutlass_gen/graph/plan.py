@@ -5,18 +5,18 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from cutlass_gen.arena import Buffer
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.arena import Buffer
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.names import module_name_from
+from cutlass_gen.core.sizes import Size, bounds, dims_in
+from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.target import Arch
 from cutlass_gen.graph import passes
 from cutlass_gen.graph.graph import Graph, nodes_of
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
 from cutlass_gen.graph.nodes import Call, Constant, Fused, Input, Node, Offloaded, Result, in_order, without_reshapes
 from cutlass_gen.graph.passes.fusion import copy_kernel
-from cutlass_gen.names import module_name_from
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.sizes import Size, bounds, dims_in
-from cutlass_gen.status import WORKSPACE_ALIGNMENT
-from cutlass_gen.target import Arch
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from cutlass_gen.core.sizes import Dim, Symbolic, expression
 from cutlass_gen.graph.nodes import (
     Apply,
     Call,
@@ -18,7 +19,6 @@ from cutlass_gen.graph.nodes import (
     in_order,
 )
 from cutlass_gen.graph.shapes import text
-from cutlass_gen.sizes import Dim, Symbolic, expression
 
 
 def _type(node: Node) -> str:

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import reading
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import Size, dims_in
+from cutlass_gen.core.tensor import GRAPH_DTYPES, INT32, dtype_named
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.nodes import Attend, Convolve, Matmul, Node
 from cutlass_gen.graph.shapes import text
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm
-from cutlass_gen.sizes import Size, dims_in
-from cutlass_gen.tensor import GRAPH_DTYPES, INT32, dtype_named
-from cutlass_gen.values import reading
 
 
 def matmul(a: Node, b: Node, *, math: str | None = None) -> Node:

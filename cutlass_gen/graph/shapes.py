@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative, read_size
 from cutlass_gen.graph.nodes import (
     Broadcast,
     Concatenate,
@@ -19,8 +21,6 @@ from cutlass_gen.graph.nodes import (
     Transpose,
     without_reshapes,
 )
-from cutlass_gen.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative, read_size
-from cutlass_gen.values import whole_number
 
 _LARGEST_EXTENT = 2**48
 _MOST_AXES = 16

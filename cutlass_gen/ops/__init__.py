@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.ops import attention, conv, gemm
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.values import one_of
 
 FAMILIES = {"gemm": gemm.FAMILY, "attention": attention.FAMILY, "conv": conv.FAMILY}
 DESCRIPTIONS = {description.kind: description for family in FAMILIES.values() for description in family.descriptions}

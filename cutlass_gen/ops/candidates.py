@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.config import Config, check_backend
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.target import Arch
 
 
 def backends(op: Operation, arch: Arch) -> list[str]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from cutlass_gen.target import Arch
-from cutlass_gen.values import FrozenDict, one_of
+from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.frozen import FrozenDict
+from cutlass_gen.core.target import Arch
 
 BACKENDS = ("classic", "collective", "direct")
 MAX_BLOCKS = 2**31 - 1

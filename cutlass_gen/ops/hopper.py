@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from cutlass_gen.arena import Arena
+from cutlass_gen.core.arena import Arena
+from cutlass_gen.core.target import HOPPER, Arch
+from cutlass_gen.core.tensor import BFLOAT16, FLOAT16, DType
 from cutlass_gen.ops.config import CompileCost
-from cutlass_gen.target import HOPPER, Arch
-from cutlass_gen.tensor import BFLOAT16, FLOAT16, DType
 
 COMPILE_COST = CompileCost(memory=700 * 2**20, together=16)
 

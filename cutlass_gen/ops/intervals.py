@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import Dim
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.candidates import backends, ranked, usable_forms, with_variants
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import TYPICAL_LIMIT, Operation
 from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd_sizes, workspace_up_to
-from cutlass_gen.sizes import Dim
-from cutlass_gen.target import Arch
 
 FINE, COARSE = 8, 1  # Steps to a doubling.
 # From each size on, the smallest step. Times jump where a size needs another tile, so finer ones would find nothing.

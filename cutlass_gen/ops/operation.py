@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import InputError, not_one_of
-from cutlass_gen.names import function_name
-from cutlass_gen.sizes import Dim, Size, Symbolic, evaluate, read_size
-from cutlass_gen.tensor import Tensor
+from cutlass_gen.core.errors import InputError, not_one_of
+from cutlass_gen.core.names import function_name
+from cutlass_gen.core.sizes import Dim, Size, Symbolic, evaluate, read_size
+from cutlass_gen.core.tensor import Tensor
 
 TYPICAL_LIMIT = 2**14  # Stands in for a size that has no bound.
 

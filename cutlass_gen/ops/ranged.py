@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.frozen import FrozenList
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.config import Config, Plan
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.target import Arch
-from cutlass_gen.values import FrozenList
 
 Sizes = tuple[int, ...]  # One for each of an operation's dimensions.
 

@@ -9,13 +9,13 @@ from functools import cache
 
 import numpy as np
 
-from cutlass_gen.errors import DeviceError
+from cutlass_gen.core.errors import DeviceError
+from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.status import CUDA_ERROR_BASE, STATUSES
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.drift import steadied
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.driver import DeviceBuffer, Event, Graph
-from cutlass_gen.status import CUDA_ERROR_BASE, STATUSES
-from cutlass_gen.values import ceil_div, round_up
 
 _GUARD_BYTES = 1024
 _POISON = 0xFF  # NaN in every float type.

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Protocol
 
-from cutlass_gen.errors import DeviceError
+from cutlass_gen.core.errors import DeviceError
 from cutlass_gen.profiler.worker import Worker
 from cutlass_gen.runtime import driver
 

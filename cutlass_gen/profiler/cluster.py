@@ -14,11 +14,11 @@ from typing import Any
 
 import ray
 
-from cutlass_gen.errors import CompilerKilledError, DeviceError, Error, InputError, ToolchainError, not_one_of
+from cutlass_gen.core.errors import CompilerKilledError, DeviceError, Error, InputError, ToolchainError, not_one_of
+from cutlass_gen.core.log import log
+from cutlass_gen.core.target import Arch, Gpu
 from cutlass_gen.profiler import channel
 from cutlass_gen.profiler.channel import Channel, WorkerLostError, WorkerProcess
-from cutlass_gen.profiler.progress import log
-from cutlass_gen.target import Arch, Gpu
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_toolchain

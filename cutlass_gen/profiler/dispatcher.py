@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from cutlass_gen.errors import Error, ProfileError
-from cutlass_gen.profiler.progress import log
+from cutlass_gen.core.errors import Error, ProfileError
+from cutlass_gen.core.log import log
+from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.profiler.supervisor import Supervisor, UnusableWorkerError
-from cutlass_gen.profiler.venue import Task, Team
-from cutlass_gen.values import ceil_div
+from cutlass_gen.profiler.tuner import Task, Team
 
 Outcome = Result | str  # Or why there is none.
 

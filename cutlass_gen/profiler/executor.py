@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from cutlass_gen.errors import DeviceError, Error, InputError
+from cutlass_gen.core.checks import whole_number
+from cutlass_gen.core.errors import DeviceError, Error, InputError
+from cutlass_gen.core.log import log
+from cutlass_gen.core.target import Arch, Gpu
 from cutlass_gen.profiler import channel
 from cutlass_gen.profiler.channel import Channel, WorkerHere, WorkerProcess
-from cutlass_gen.profiler.progress import log
 from cutlass_gen.runtime import driver
-from cutlass_gen.target import Arch, Gpu
 from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_toolchain
-from cutlass_gen.values import whole_number
 
 
 class Executor(Protocol):

@@ -1,11 +1,8 @@
-"""Shows long work on standard error: a live bar on a terminal, and log lines wherever logging sends them."""
+"""Shows long work as a live bar, where standard error is a terminal."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-log = logging.getLogger("cutlass_gen")
 
 # Receives what is happening now, and how many more steps are done.
 Advance = Callable[[str, int], None]

@@ -12,18 +12,19 @@ from typing import Any
 
 from filelock import FileLock
 
-from cutlass_gen import emitter, ops
-from cutlass_gen.errors import InputError, ToolchainError
+from cutlass_gen import ops
+from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.core.checks import check_format, flag, one_of, read_limited, reading
+from cutlass_gen.core.errors import InputError, ToolchainError
+from cutlass_gen.core.storage import cache_root, digest, publish, writing_to
+from cutlass_gen.core.target import Arch, parse_arch
 from cutlass_gen.ops.candidates import backends
 from cutlass_gen.ops.config import BACKENDS
+from cutlass_gen.ops.config_parsing import read_config, read_plain_config, read_sizes
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import cases
-from cutlass_gen.ops.reading import read_config, read_plain_config, read_sizes
 from cutlass_gen.profiler.results import EFFORTS, Result, Trial
-from cutlass_gen.storage import cache_root, digest, publish, writing_to
-from cutlass_gen.target import Arch, parse_arch
 from cutlass_gen.toolchain.discovery import find_nvcc
-from cutlass_gen.values import check_format, flag, one_of, read_limited, reading
 
 FORMAT = 1
 MAX_EXPORT_BYTES = 2**30

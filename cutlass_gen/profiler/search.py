@@ -11,7 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from cutlass_gen.errors import InputError, ProfileError
+from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.errors import InputError, ProfileError
+from cutlass_gen.core.log import log
+from cutlass_gen.core.storage import caching
+from cutlass_gen.core.target import Arch, arch_of
 from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.config import check_backend
 from cutlass_gen.ops.intervals import best_guess
@@ -19,16 +23,13 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.dispatcher import Dispatcher, Outcome
 from cutlass_gen.profiler.executor import Executor
-from cutlass_gen.profiler.progress import log, progress_bar
+from cutlass_gen.profiler.plan import is_measurable, survey
+from cutlass_gen.profiler.progress import progress_bar
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.supervisor import Supervisor
-from cutlass_gen.profiler.survey import is_measurable, survey
-from cutlass_gen.profiler.venue import Task, Team, Venue
-from cutlass_gen.storage import caching
-from cutlass_gen.target import Arch, arch_of
+from cutlass_gen.profiler.tuner import Task, Team, Venue
 from cutlass_gen.toolchain.capacity import check_jobs
 from cutlass_gen.toolchain.discovery import find_nvcc
-from cutlass_gen.values import one_of
 
 # Two searches on one GPU would spoil each other's times.
 _ONE_AT_A_TIME = threading.Lock()

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.target import Arch
 
 _MOST_BINARIES = 24
 _FEWEST_BINARIES = 12

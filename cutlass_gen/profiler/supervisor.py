@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from cutlass_gen.errors import DeviceError
+from cutlass_gen.core.errors import DeviceError
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.bench import Binary, Launch
 from cutlass_gen.profiler.channel import CandidateError, Channel, WorkerLostError

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from cutlass_gen import ops
-from cutlass_gen.errors import DeviceError
+from cutlass_gen.core.errors import DeviceError
 from cutlass_gen.profiler.bench import Bench, Binary, Launch
 from cutlass_gen.runtime import driver
 

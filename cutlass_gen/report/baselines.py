@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cutlass_gen import api
-from cutlass_gen.profiler.progress import log
+from cutlass_gen.core.log import log
 from cutlass_gen.profiler.results import Result
 
 
@@ -32,7 +32,7 @@ def why_no_baselines() -> str | None:
 
 def measure_baselines(results: Mapping[str, Result], arch: str, device: int) -> dict[str, Baseline]:
     """For those that were measured, and that PyTorch has a form of."""
-    from cutlass_gen.baseline.timing import beside_fastest_peer
+    from cutlass_gen.profiler.peers.comparison import beside_fastest_peer
 
     measured = {name: result for name, result in results.items() if result.trials}
     if not measured:

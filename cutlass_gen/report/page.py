@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cutlass_gen import emitter
-from cutlass_gen.errors import InputError
+from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.storage import SIGNATURE, check_writable, opening_of, publish
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.report.baselines import Baseline
 from cutlass_gen.report.rates import Rates, rates_of
 from cutlass_gen.report.scales import LogScale, label_heights
-from cutlass_gen.storage import SIGNATURE, check_writable, opening_of, publish
-from cutlass_gen.target import Arch
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from cutlass_gen.core.target import Arch
+from cutlass_gen.core.tensor import FLOAT32
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.target import Arch
-from cutlass_gen.tensor import FLOAT32
 
 
 @dataclass(frozen=True)

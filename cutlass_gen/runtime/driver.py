@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import DeviceError, InputError
-from cutlass_gen.target import Gpu
+from cutlass_gen.core.errors import DeviceError, InputError
+from cutlass_gen.core.target import Gpu
 
 _NO_GPU = "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a container with --gpus"
 _LAST_DEFAULT_STREAM = 2  # The handles up to it stand for a stream of whichever context is current.

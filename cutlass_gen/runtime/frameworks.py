@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.views import View, protocol_view
-from cutlass_gen.tensor import Tensor
 
 
 class Framework:

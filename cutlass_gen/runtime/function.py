@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cutlass_gen.errors import DeviceError, InputError, listing, not_one_of
-from cutlass_gen.names import symbol_of
+from cutlass_gen.core.errors import DeviceError, InputError, listing, not_one_of
+from cutlass_gen.core.names import symbol_of
+from cutlass_gen.core.status import STATUSES, WORKSPACE_ALIGNMENT
+from cutlass_gen.core.target import CPU
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.frameworks import Framework, framework_of
 from cutlass_gen.runtime.views import View, contiguous_bytes, protocol_view
-from cutlass_gen.status import STATUSES, WORKSPACE_ALIGNMENT
-from cutlass_gen.target import CPU
 
 if TYPE_CHECKING:
     from cutlass_gen.runtime.module import Module

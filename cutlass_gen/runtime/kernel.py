@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.runtime import driver, staging
-from cutlass_gen.runtime.fitting import fit
 from cutlass_gen.runtime.frameworks import GENERIC, framework_of, stream_handle
 from cutlass_gen.runtime.function import (
     Function,
@@ -23,6 +22,7 @@ from cutlass_gen.runtime.function import (
 )
 from cutlass_gen.runtime.manifest import Export
 from cutlass_gen.runtime.shortcuts import Shortcuts
+from cutlass_gen.runtime.size_inference import fit
 from cutlass_gen.runtime.views import check_type_and_shape, check_view
 
 if TYPE_CHECKING:

@@ -4,15 +4,15 @@ import json
 from dataclasses import dataclass
 
 from cutlass_gen import ops
-from cutlass_gen.errors import InputError
-from cutlass_gen.names import module_name
+from cutlass_gen.core.checks import check_format, flag, reading, whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.names import module_name
+from cutlass_gen.core.signature import Signature
+from cutlass_gen.core.storage import SIGNATURE
+from cutlass_gen.core.target import CPU, Arch, parse_arch
+from cutlass_gen.ops.config_parsing import read_config
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
-from cutlass_gen.ops.reading import read_config
-from cutlass_gen.runtime.signature import Signature
-from cutlass_gen.storage import SIGNATURE
-from cutlass_gen.target import CPU, Arch, parse_arch
-from cutlass_gen.values import check_format, flag, reading, whole_number
 
 FILE_NAME = "manifest.json"
 FORMAT = 1

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import InputError, not_one_of
+from cutlass_gen.core.checks import whole_number
+from cutlass_gen.core.errors import InputError, not_one_of
+from cutlass_gen.core.signature import Signature
+from cutlass_gen.core.sizes import evaluate
+from cutlass_gen.core.status import TENSOR_ALIGNMENT, WORKSPACE_ALIGNMENT
+from cutlass_gen.core.target import CPU
+from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.runtime import driver, staging
-from cutlass_gen.runtime.fitting import solve_sizes
 from cutlass_gen.runtime.frameworks import GENERIC, framework_of, stream_handle
 from cutlass_gen.runtime.function import (
     Function,
@@ -21,13 +26,8 @@ from cutlass_gen.runtime.function import (
     view_for,
     workspace_beside_numpy,
 )
-from cutlass_gen.runtime.signature import Signature
+from cutlass_gen.runtime.size_inference import solve_sizes
 from cutlass_gen.runtime.views import View, check_type_and_shape, check_view
-from cutlass_gen.sizes import evaluate
-from cutlass_gen.status import TENSOR_ALIGNMENT, WORKSPACE_ALIGNMENT
-from cutlass_gen.target import CPU
-from cutlass_gen.tensor import Tensor
-from cutlass_gen.values import whole_number
 
 if TYPE_CHECKING:
     from cutlass_gen.runtime.module import Module

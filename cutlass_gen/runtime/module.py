@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cutlass_gen.errors import Error, InputError, not_one_of
-from cutlass_gen.output import library_file, write_module
+from cutlass_gen.core.checks import reading
+from cutlass_gen.core.errors import Error, InputError, not_one_of
+from cutlass_gen.core.output_folder import library_file, write_module
+from cutlass_gen.core.storage import digest
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.kernel import Kernel
 from cutlass_gen.runtime.manifest import Manifest
 from cutlass_gen.runtime.model import Model
-from cutlass_gen.storage import digest
-from cutlass_gen.values import reading
 
 _LOADED: dict[str, ctypes.CDLL] = {}
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.runtime.driver import DeviceBuffer
-from cutlass_gen.tensor import Tensor
 
 
 def laid_out(tensor: Tensor, memory: NDArray[np.uint8]) -> NDArray[Any]:

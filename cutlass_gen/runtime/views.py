@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.runtime import driver
-from cutlass_gen.tensor import Tensor
 
 
 class View(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cutlass_gen.storage import cache_root, caching, digest, writing_to
+from cutlass_gen.core.storage import cache_root, caching, digest, writing_to
 
 _CHECKSUM_BYTES = len(digest())
 _ABANDONED_SECONDS = 3600

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from cutlass_gen.values import whole_number
+from cutlass_gen.core.checks import whole_number
 
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")

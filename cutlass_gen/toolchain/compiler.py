@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cutlass_gen.storage import digest
-from cutlass_gen.target import Arch
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.storage import digest
+from cutlass_gen.core.target import Arch
 from cutlass_gen.toolchain import binaries, ptxas
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.capacity import MemoryBudget, parallel_jobs
 from cutlass_gen.toolchain.discovery import Toolchain, compile_flags
 from cutlass_gen.toolchain.processes import ProcessGroup, cancelled
-from cutlass_gen.values import ceil_div
 
 _GLIBC_WORKAROUND = Path(__file__).parent / "glibc"
 _HIDE_SYMBOLS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from cutlass_gen.errors import ToolchainError
-from cutlass_gen.storage import digest, folder_digest
-from cutlass_gen.target import CPU, Arch
+from cutlass_gen.core.errors import ToolchainError
+from cutlass_gen.core.storage import digest, folder_digest
+from cutlass_gen.core.target import CPU, Arch
 
 OLDEST_NVCC = (12, 8)
 _INCLUDED_EXAMPLES = ("examples/41_fused_multi_head_attention",)

@@ -3,8 +3,8 @@
 import contextlib
 import platform
 
-from cutlass_gen.storage import digest
-from cutlass_gen.target import CPU
+from cutlass_gen.core.storage import digest
+from cutlass_gen.core.target import CPU
 from cutlass_gen.toolchain import binaries
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.discovery import compile_flags, find_host_compiler, host_compiler_version

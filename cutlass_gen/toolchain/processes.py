@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from cutlass_gen.errors import CompileError, CompilerKilledError
+from cutlass_gen.core.errors import CompileError, CompilerKilledError
 
 # It leads the compilers' process group, and wakes when its input closes, which the death of this process does.
 _WATCHDOG = 'read -r _; trap "" TERM; kill -TERM 0; command -p sleep 0.5; command -p rm -rf -- "$1"; kill -KILL 0'

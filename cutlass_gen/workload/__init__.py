@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from cutlass_gen.errors import InputError, SkippedRowsWarning
+from cutlass_gen.core.checks import read_limited, reading
+from cutlass_gen.core.errors import InputError, SkippedRowsWarning
 from cutlass_gen.ops.operation import DefaultName, Operation
-from cutlass_gen.values import read_limited, reading
 from cutlass_gen.workload import documents, tables
 from cutlass_gen.workload.entries import Entry
 from cutlass_gen.workload.spelling import assignment, unique

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.workload.entries import Entry
 from cutlass_gen.workload.spelling import type_name
 

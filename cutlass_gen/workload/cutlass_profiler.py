@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.ops.conv.description import Axis
-from cutlass_gen.values import one_of
 from cutlass_gen.workload.blas import Fields, types
 from cutlass_gen.workload.spelling import type_name, whole
 

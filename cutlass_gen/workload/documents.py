@@ -5,8 +5,8 @@ import re
 import tomllib
 from collections.abc import Iterator
 
-from cutlass_gen.errors import InputError, not_one_of
-from cutlass_gen.values import check_format
+from cutlass_gen.core.checks import check_format
+from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.workload.entries import Entry
 from cutlass_gen.workload.spelling import keyword, unique
 

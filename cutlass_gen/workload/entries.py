@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from cutlass_gen import ops
-from cutlass_gen.errors import InputError, not_one_of
+from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.workload import spelling
 

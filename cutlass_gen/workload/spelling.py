@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
-from cutlass_gen.epilogue import expression
-from cutlass_gen.epilogue.binding import STANDARD_OPERANDS
-from cutlass_gen.epilogue.functions import CALLABLE_NAMES
-from cutlass_gen.errors import InputError
-from cutlass_gen.names import function_name
-from cutlass_gen.sizes import Size, read_size
-from cutlass_gen.tensor import DTYPES, dtype_named
-from cutlass_gen.values import flag, whole_number
+from cutlass_gen.core.checks import flag, whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.names import function_name
+from cutlass_gen.core.sizes import Size, read_size
+from cutlass_gen.core.tensor import DTYPES, dtype_named
+from cutlass_gen.expression import syntax
+from cutlass_gen.expression.epilogue import STANDARD_OPERANDS
+from cutlass_gen.expression.functions import CALLABLE_NAMES
 
 Value = TypeVar("Value")
 
@@ -25,7 +25,7 @@ _OTHER_TYPE_NAMES = {
     "float8_e4m3": "float8_e4m3fn fp8_e4m3 e4m3 fe4m3 fp8",
 }
 _TYPE_NAMES = {other: name for name, others in _OTHER_TYPE_NAMES.items() for other in others.split()}
-_EPILOGUE_WORDS = {"acc", *STANDARD_OPERANDS, *CALLABLE_NAMES, *expression.SHORTHANDS}
+_EPILOGUE_WORDS = {"acc", *STANDARD_OPERANDS, *CALLABLE_NAMES, *syntax.SHORTHANDS}
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,_'\s])[0-9]{3}(\1[0-9]{3})*")
 _LARGEST = 2**63
 _MISSING = ("", "na", "n/a", "<na>", "nan", "null")
@@ -136,8 +136,8 @@ def _epilogue(given: object, declared: object) -> object:
         is_declared = isinstance(declared, Mapping) and word[0] in declared
         return word[0].lower() if word[0].lower() in _EPILOGUE_WORDS and not is_declared else word[0]
 
-    text = re.sub(r"\w+", standard, given) if isinstance(given, str) and len(given) <= expression.MAX_LENGTH else given
-    expression.parse(text)
+    text = re.sub(r"\w+", standard, given) if isinstance(given, str) and len(given) <= syntax.MAX_LENGTH else given
+    syntax.parse(text)
     return text
 
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from cutlass_gen import ops
-from cutlass_gen.errors import InputError, not_one_of
-from cutlass_gen.values import reading
+from cutlass_gen.core.checks import reading
+from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.workload import cutlass_profiler, tunableop
 from cutlass_gen.workload.blas import distinct_problems
 from cutlass_gen.workload.entries import FIELDS, Entry

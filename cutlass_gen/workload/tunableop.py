@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.workload.blas import Fields, types
 from cutlass_gen.workload.spelling import type_name
 

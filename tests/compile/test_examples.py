@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen import emitter
-from cutlass_gen.epilogue.functions import CALLABLE_NAMES, FUNCTIONS
+from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.core.target import HOPPER, parse_arch
+from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS
 from cutlass_gen.ops.candidates import backends
-from cutlass_gen.target import HOPPER, parse_arch
 from cutlass_gen.toolchain.capacity import parallel_jobs
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_nvcc, find_toolchain

@@ -8,10 +8,10 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.emitter import TEMPLATES
-from cutlass_gen.errors import InputError
-from cutlass_gen.names import parameter_name, symbol_name
-from cutlass_gen.target import HOPPER
+from cutlass_gen.codegen.operations import TEMPLATES
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.names import parameter_name, symbol_name
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include, find_nvcc
 from tests.support import exported_symbols
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.errors import CompileError, CompilerKilledError
-from cutlass_gen.target import HOPPER
+from cutlass_gen.core.errors import CompileError, CompilerKilledError
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.toolchain import binaries, discovery
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from tests.support import NO_GPU, run_cli, run_python

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from cutlass_gen.errors import DeviceError
+from cutlass_gen.core.errors import DeviceError
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.runtime import driver
-from cutlass_gen.target import HOPPER
 
 # JAX would take three quarters of the GPU's memory, which other tests need.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

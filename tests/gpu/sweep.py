@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import numpy as np
 
 import cutlass_gen as cg
-from cutlass_gen import emitter
+from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler.bench import Bench, Binary, Launch
 from cutlass_gen.runtime import driver
-from cutlass_gen.target import HOPPER
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_toolchain
 

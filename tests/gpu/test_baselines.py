@@ -29,7 +29,7 @@ def on_gpu(tensor, array):
 
 @pytest.mark.parametrize("op", [*USUAL, *all_examples()], ids=lambda op: op.summary)
 def test_every_peer_computes_the_same(op):
-    from cutlass_gen.baseline.timing import peers_of
+    from cutlass_gen.profiler.peers.comparison import peers_of
 
     arguments = random_arguments(op)
     expected = op.reference(**arguments)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen import target
+from cutlass_gen.core import target
 from cutlass_gen.ops.candidates import backends
 from tests.gpu.harness import Library
 from tests.support import all_examples, build_each, first_of_each_form

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen import emitter
+from cutlass_gen.codegen import operations as emitter
 from cutlass_gen.profiler import channel, records, shortlist, supervisor
 from cutlass_gen.profiler.executor import LocalExecutor
 from cutlass_gen.profiler.search import Search

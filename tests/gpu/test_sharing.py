@@ -11,8 +11,8 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.runtime import driver
-from cutlass_gen.target import HOPPER
 from cutlass_gen.toolchain.discovery import find_nvcc
 from tests.gpu.harness import Library, assert_close, random_arguments
 from tests.support import build_each, on_collective, on_every_form, run_python

@@ -1,9 +1,9 @@
 """The command line, with two pretended GPUs and a short search: python -m tests.pretend profile ..."""
 
 from cutlass_gen.cli import main
+from cutlass_gen.core.target import Gpu
 from cutlass_gen.profiler import channel, shortlist
 from cutlass_gen.runtime import driver
-from cutlass_gen.target import Gpu
 from tests.pretend.worker import MODEL, described
 
 driver.device_count = lambda: 2

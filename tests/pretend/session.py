@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from cutlass_gen.storage import cache_root
+from cutlass_gen.core.storage import cache_root
 from tests.support import ROOT
 
 

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cutlass_gen.arena import Buffer, lay_out, lay_out_stretched
+from cutlass_gen.core.arena import Buffer, lay_out, lay_out_stretched
 
 steps = st.integers(0, 5)
 needs = st.lists(st.tuples(st.integers(0, 3000), st.sampled_from([1, 8, 16, 1024]), steps, steps), max_size=12)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
-from cutlass_gen.ops.reading import legal_config
-from cutlass_gen.target import parse_arch
+from cutlass_gen.core.target import parse_arch
+from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.workload import parse_inline
 
 SIZES = {"batch": 2, "seq_q": 5, "seq_kv": 7, "heads": 4, "head_dim": 8}

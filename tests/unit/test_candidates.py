@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
+from cutlass_gen.core.target import HOPPER, Gpu, parse_arch
 from cutlass_gen.ops.candidates import ranked
-from cutlass_gen.ops.reading import legal_config
-from cutlass_gen.profiler.survey import survey
-from cutlass_gen.target import HOPPER, Gpu, parse_arch
+from cutlass_gen.ops.config_parsing import legal_config
+from cutlass_gen.profiler.plan import survey
 
 LAYER = cg.Gemm(m=1820, n=768, k=768)
 SHARED_KILOBYTES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99}

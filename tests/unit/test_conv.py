@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import cutlass_gen as cg
 from cutlass_gen import graph as G
 from cutlass_gen import ops
-from cutlass_gen.ops.reading import legal_config
-from cutlass_gen.target import parse_arch
+from cutlass_gen.core.target import parse_arch
+from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.workload import parse_inline
 
 FIELDS = {"batch": 2, "height": 9, "width": 11, "in_channels": 16, "out_channels": 24, "kernel": 3}

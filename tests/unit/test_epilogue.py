@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
-from cutlass_gen.epilogue.expression import evaluate, parse, unparse
-from cutlass_gen.epilogue.functions import CALLABLE_NAMES, FUNCTIONS
+from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS
+from cutlass_gen.expression.syntax import evaluate, parse, unparse
 
 FORMULAS = {
     "relu": lambda x: max(x, 0),

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
+from cutlass_gen.core.sizes import bounds, evaluate, exact_quotient
 from cutlass_gen.graph.indices import Quotient, Remainder, flatten, unravel, variable
-from cutlass_gen.sizes import bounds, evaluate, exact_quotient
 
 M, N = cg.Dim("m", 1, 8), cg.Dim("n", 0, 5)
 

@@ -7,9 +7,10 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.graph import plan, sources
+from cutlass_gen.codegen import graphs
+from cutlass_gen.core.target import CPU, HOPPER
+from cutlass_gen.graph import plan
 from cutlass_gen.graph.nodes import Fused
-from cutlass_gen.target import CPU, HOPPER
 from examples import bert
 from tests.graph_cases import ROWS, graph_of
 from tests.graphs import RandomGraph
@@ -21,7 +22,7 @@ BERT_BASE |= {"type_vocab_size": 2, "max_position_embeddings": 512, "layer_norm_
 
 def signature_of(graph):
     lowered = plan.lowered(graph, fuse=True)
-    return sources.render("module", lowered, CPU, plan.operations(lowered), [])[1]
+    return graphs.render("module", lowered, CPU, plan.operations(lowered), [])[1]
 
 
 def steps_of(function, **inputs):

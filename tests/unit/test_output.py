@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.output import write_module
+from cutlass_gen.core.output_folder import write_module
 from tests.released.test_release_1 import unpack_built_folders
 
 

@@ -13,9 +13,9 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.cli.tables import print_results
+from cutlass_gen.core.target import Gpu
 from cutlass_gen.profiler import records, search
 from cutlass_gen.profiler.channel import CandidateError
-from cutlass_gen.target import Gpu
 from cutlass_gen.toolchain.compiler import Library
 
 GPU = Gpu(0, "Test card", 90, 0, 132, (13, 0))

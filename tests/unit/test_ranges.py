@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import cutlass_gen as cg
 from cutlass_gen import ops
+from cutlass_gen.core.sizes import evaluate, expression
+from cutlass_gen.core.target import parse_arch
+from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.ranged import cases
-from cutlass_gen.ops.reading import legal_config
-from cutlass_gen.runtime.fitting import fit
-from cutlass_gen.sizes import evaluate, expression
-from cutlass_gen.target import parse_arch
+from cutlass_gen.runtime.size_inference import fit
 
 TOKENS = cg.Dim("tokens", 1, 8192)
 LAYER = cg.Gemm(m=TOKENS, n=4096, k=4096, name="layer")

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen import emitter
-from cutlass_gen.errors import StaleWinnerWarning
+from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.core.errors import StaleWinnerWarning
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.results import Result, Trial
-from cutlass_gen.target import HOPPER
 from tests.support import FIXTURES, run_python
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

@@ -7,10 +7,10 @@ import re
 import pytest
 
 import cutlass_gen as cg
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler.results import Result, Trial
 from cutlass_gen.report import page
 from cutlass_gen.report.baselines import Baseline
-from cutlass_gen.target import HOPPER
 
 
 def test_points_are_named_and_drawn_at_their_values(tmp_path):

@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.errors import CompileError, CompilerKilledError
+from cutlass_gen.core.errors import CompileError, CompilerKilledError
+from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler import supervisor
 from cutlass_gen.profiler.bench import Binary
 from cutlass_gen.profiler.channel import WorkerProcess
+from cutlass_gen.profiler.race import Compiling, Tournament
 from cutlass_gen.profiler.shortlist import Contender
-from cutlass_gen.profiler.tournament import Compiling, Tournament
-from cutlass_gen.target import HOPPER
 from cutlass_gen.toolchain.compiler import Library
 
 OP = cg.Gemm(m=256, n=256, k=256)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import cutlass_gen as cg
 from cutlass_gen import ops
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.workload import parse_inline
 from tests.support import FIXTURES, ROOT, all_examples, run_cli
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_gen.epilogue.functions import Function
+from cutlass_gen.core.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative
+from cutlass_gen.core.tensor import BOOL, DType
+from cutlass_gen.expression.functions import Function
 from cutlass_gen.graph.access import (
     CHUNK,
     LANE,
@@ -46,8 +48,6 @@ from cutlass_gen.graph.nodes import (
     View,
     in_order,
 )
-from cutlass_gen.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative
-from cutlass_gen.tensor import BOOL, DType
 
 SIZE_SUFFIX = "_size"  # Keeps the names of users' ranges apart from a kernel's own.
 

@@ -11,15 +11,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from cutlass_gen.arena import Buffer, StretchedArena, lay_out_stretched
+from cutlass_gen.core.arena import Buffer, StretchedArena, lay_out_stretched
+from cutlass_gen.core.sizes import Dim, Size, Symbolic, bounds, dims_in, exact_quotient
+from cutlass_gen.core.status import TENSOR_ALIGNMENT
+from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.graph.access import CHUNK, ROW, rows_and_columns
 from cutlass_gen.graph.graph import sizes_in
 from cutlass_gen.graph.kernels.program import Line, Program
 from cutlass_gen.graph.kernels.row_passes import Pass, passes, passes_by_load
 from cutlass_gen.graph.nodes import Fused, Number, Reduce, in_order
-from cutlass_gen.sizes import Dim, Size, Symbolic, bounds, dims_in, exact_quotient
-from cutlass_gen.status import TENSOR_ALIGNMENT
-from cutlass_gen.target import CPU, Arch
 
 _WARP = 32
 _LARGEST_GROUP = 512

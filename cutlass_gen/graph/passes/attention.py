@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.tensor import FLOAT32, DType
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Graph, Users, users_in
@@ -14,7 +15,6 @@ from cutlass_gen.graph.nodes import Attend, Broadcast, Cast, Matmul, Node, Softm
 from cutlass_gen.graph.passes.layouts import Ranges, copied, explicit_stride
 from cutlass_gen.graph.passes.rules import number_in, operands, scaled
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.tensor import FLOAT32, DType
 
 _MOST_STEPS = 8  # Between the first product and the softmax.
 _LARGEST_GROUP = 256

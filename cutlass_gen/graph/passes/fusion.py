@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from cutlass_gen.core.sizes import Size
+from cutlass_gen.core.tensor import BOOL
 from cutlass_gen.graph.access import Anchor, Domain
 from cutlass_gen.graph.graph import Graph, nodes_of, replaced
 from cutlass_gen.graph.nodes import Fused, Input, Node, Number, Result, Stored, in_order, without_reshapes
 from cutlass_gen.graph.passes.stages import MOST_RESULTS, Stages, Store, stores
-from cutlass_gen.sizes import Size
-from cutlass_gen.tensor import BOOL
 
 _GROUPS_TRIED = 4  # For each node that they share.
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cutlass_gen.epilogue import expression
-from cutlass_gen.epilogue.functions import FUNCTIONS
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.tensor import FLOAT32, OPERAND_DTYPES
+from cutlass_gen.expression import syntax
+from cutlass_gen.expression.functions import FUNCTIONS
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Graph, Users, users_in
@@ -19,7 +20,6 @@ from cutlass_gen.graph.passes.rules import number_in
 from cutlass_gen.graph.products import convolution_fields
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
-from cutlass_gen.tensor import FLOAT32, OPERAND_DTYPES
 
 # Past these, an epilogue would spill registers, and a kernel of its own is faster.
 _MOST_TERMS, _MOST_OPERANDS, _MOST_MATRICES = 48, 6, 2
@@ -99,7 +99,7 @@ class _Epilogue:
     product: _Product
     users: Users
     claimed: set[Node]  # By the epilogues of other products.
-    terms: dict[Node, expression.Node]
+    terms: dict[Node, syntax.Node]
     operands: dict[str, tuple[str, Strided]] = field(default_factory=dict)  # Each with its axes.
 
     @property
@@ -115,8 +115,8 @@ class _Epilogue:
         if not all(each in self.terms or self._add_side(each, depth) for each in node.inputs):
             return False
         terms = tuple(self.terms[each] for each in node.inputs)
-        self.terms[node] = expression.Call(node.function, terms) if isinstance(node, Apply) else terms[0]
-        return len(list(expression.walk(self.terms[node]))) <= _MOST_TERMS
+        self.terms[node] = syntax.Call(node.function, terms) if isinstance(node, Apply) else terms[0]
+        return len(list(syntax.walk(self.terms[node]))) <= _MOST_TERMS
 
     def _add_side(self, node: Node, depth: int) -> bool:
         if (number := number_in(node)) is not None:
@@ -146,9 +146,7 @@ class _Epilogue:
 
     def offloaded(self, last: Node) -> Node:
         operands = {name: f"{axes}:{view.root.dtype.name}" for name, (axes, view) in self.operands.items()}
-        op = self.product.op(
-            epilogue=expression.unparse(self.terms[last]), operands=operands, out_dtype=last.dtype.name
-        )
+        op = self.product.op(epilogue=syntax.unparse(self.terms[last]), operands=operands, out_dtype=last.dtype.name)
         views = self.product.views | {name: view for name, (_, view) in self.operands.items()}
         return self.product.ranges.node(op, views, last.shape)
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 
+from cutlass_gen.core.sizes import bounds
+from cutlass_gen.core.tensor import FLOAT32
 from cutlass_gen.graph import arithmetic, shapes
 from cutlass_gen.graph.access import rows_and_columns
 from cutlass_gen.graph.nodes import Apply, Call, Input, Node, Number, Reduce, Reshape, Softmax, Transpose
-from cutlass_gen.sizes import bounds
-from cutlass_gen.tensor import FLOAT32
 
 _MOST_FACTORS = 8
 # One block takes a whole row, so a few rows this long would leave the GPU idle.

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from cutlass_gen.core.sizes import Size
 from cutlass_gen.graph.access import (
     CHUNK,
     ROW,
@@ -31,7 +32,6 @@ from cutlass_gen.graph.nodes import (
     Transpose,
     without_reshapes,
 )
-from cutlass_gen.sizes import Size
 
 # These bound a kernel's compile time. Work is about the number of statements for one element.
 _MOST_WORK = 1024

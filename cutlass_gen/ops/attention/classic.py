@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.target import Arch
+from cutlass_gen.core.tensor import BFLOAT16, FLOAT32
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
-from cutlass_gen.target import Arch
-from cutlass_gen.tensor import BFLOAT16, FLOAT32
-from cutlass_gen.values import ceil_div
 
 _TILES = ((64, 64), (64, 128), (32, 128))
 _TENSOR_CORE_ALIGNMENT = 4  # Elements, in their narrowest accesses and in all their stores.

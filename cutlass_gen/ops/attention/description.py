@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import flag, one_of, whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import Size, describe, read_size
+from cutlass_gen.core.tensor import DTYPES, FLOATS, INT32, DType, Tensor, dtype_named
 from cutlass_gen.ops.attention.reference import attend
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.sizes import Size, describe, read_size
-from cutlass_gen.tensor import DTYPES, FLOATS, INT32, DType, Tensor, dtype_named
-from cutlass_gen.values import flag, one_of, whole_number
 
 MAX_SIZE = 2**29  # Kernels add lengths and a window in 32 bits.
 MAX_WIDTH = 512

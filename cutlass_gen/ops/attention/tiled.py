@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import ClassVar
 
-from cutlass_gen.arena import Arena, Buffer, lay_out
+from cutlass_gen.core.arena import Arena, Buffer, lay_out
+from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
-from cutlass_gen.status import WORKSPACE_ALIGNMENT
-from cutlass_gen.target import Arch
-from cutlass_gen.values import ceil_div, round_up
 
 _PANEL = LINE_BYTES // 2  # Elements in one swizzled line.
 _MAX_WIDTH = 256

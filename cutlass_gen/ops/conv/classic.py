@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.classic import Classic
-from cutlass_gen.target import Arch
-from cutlass_gen.values import ceil_div
 
 _MASK_BITS = 32
 

@@ -9,11 +9,12 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import Size, describe, read_size
+from cutlass_gen.core.tensor import FLOATS, DType, Tensor
 from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
-from cutlass_gen.sizes import Size, describe, read_size
-from cutlass_gen.tensor import FLOATS, DType, Tensor
-from cutlass_gen.values import ceil_div, whole_number
 
 Pair = int | tuple[int, int]  # For both axes, or for the height and then the width.
 

@@ -1,9 +1,9 @@
 """The `direct` GEMM forms, with the copy engine gathering the windows."""
 
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.swapped import Swapped
 from cutlass_gen.ops.gemm.tiled import Tiled
-from cutlass_gen.target import Arch
 
 # The fields of an im2col tensor map are narrow.
 _MAX_STRIDE, _MAX_CORNER = 8, 127

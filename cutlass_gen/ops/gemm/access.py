@@ -2,9 +2,9 @@
 
 import math
 
+from cutlass_gen.core.status import TENSOR_ALIGNMENT
+from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.status import TENSOR_ALIGNMENT
-from cutlass_gen.tensor import Tensor
 
 
 def vector_width(matrix: Tensor, most: int = TENSOR_ALIGNMENT) -> int:

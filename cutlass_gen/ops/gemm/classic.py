@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.target import Arch
+from cutlass_gen.core.tensor import BFLOAT16, FLOAT8
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.target import Arch
-from cutlass_gen.tensor import BFLOAT16, FLOAT8
-from cutlass_gen.values import ceil_div
 
 # Rows and columns of a block's tile, then of a warp's.
 Shape = tuple[int, int, int, int]

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from cutlass_gen.epilogue.binding import Operand
+from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.target import BLACKWELL, HOPPER, Arch
+from cutlass_gen.core.tensor import FLOAT32
+from cutlass_gen.expression.epilogue import Operand
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.target import BLACKWELL, HOPPER, Arch
-from cutlass_gen.tensor import FLOAT32
-from cutlass_gen.values import ceil_div, round_up
 
 # Each takes a minute to compile, so they are few: tile_m, tile_n, cluster_m, cluster_n, pingpong, stream_k.
 _KERNELS = {

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import flag, one_of, whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import Dim, Size, describe
+from cutlass_gen.core.tensor import FLOAT8, FLOATS, INT8, DType, Tensor
 from cutlass_gen.ops.gemm.product import MAX_SIZE, Product
-from cutlass_gen.sizes import Dim, Size, describe
-from cutlass_gen.tensor import FLOAT8, FLOATS, INT8, DType, Tensor
-from cutlass_gen.values import flag, one_of, whole_number
 
 MAX_STRIDE = 2**62
 

@@ -1,11 +1,11 @@
 """What the two `direct` forms share."""
 
+from cutlass_gen.core.target import Arch
+from cutlass_gen.core.tensor import BFLOAT16, FLOAT8, FLOAT16
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import slowest
 from cutlass_gen.ops.gemm import tma
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.target import Arch
-from cutlass_gen.tensor import BFLOAT16, FLOAT8, FLOAT16
 
 _INSTRUCTIONS_A_STEP = 4
 

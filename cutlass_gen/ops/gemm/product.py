@@ -9,13 +9,15 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_gen.epilogue.binding import Epilogue, Operand, bind
-from cutlass_gen.epilogue.expression import evaluate
-from cutlass_gen.errors import InputError
+from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.frozen import FrozenDict
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import Size
+from cutlass_gen.core.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
+from cutlass_gen.expression.epilogue import Epilogue, Operand, bind
+from cutlass_gen.expression.syntax import evaluate
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.sizes import Size
-from cutlass_gen.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
-from cutlass_gen.values import FrozenDict, ceil_div, one_of
 
 MAX_SIZE = 2**31 - 1
 MAX_TMA_SIZE = MAX_SIZE - 1024  # A tile's far edge must still be a 32-bit coordinate.

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import ClassVar, Self
 
-from cutlass_gen.arena import Arena, Buffer, lay_out
+from cutlass_gen.core.arena import Arena, Buffer, lay_out
+from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import LINE_BYTES
-from cutlass_gen.target import Arch
-from cutlass_gen.values import ceil_div, round_up
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = range(1, 9)  # Larger clusters are not portable.

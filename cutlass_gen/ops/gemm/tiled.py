@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any, ClassVar, Self
 
-from cutlass_gen.arena import Arena, Buffer, lay_out
+from cutlass_gen.core.arena import Arena, Buffer, lay_out
+from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
-from cutlass_gen.target import Arch
-from cutlass_gen.values import ceil_div, round_up
 
 _ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))

@@ -1,8 +1,8 @@
 """What the copy engine and the warpgroup instructions ask of a product, on `direct` and `collective` alike."""
 
+from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
-from cutlass_gen.tensor import Tensor
 
 
 def steps(op: Product) -> int:

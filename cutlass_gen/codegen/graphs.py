@@ -1,0 +1,148 @@
+"""Renders a lowered graph: its kernels, and the C function that launches them from one workspace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen.operations import Entry, SourceFile
+from cutlass_gen.codegen.source import Source
+from cutlass_gen.core import signature
+from cutlass_gen.core.arena import lay_out
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.rounding import round_up
+from cutlass_gen.core.signature import Signature
+from cutlass_gen.core.sizes import Size, expression
+from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.target import CPU, Arch
+from cutlass_gen.core.tensor import Tensor
+from cutlass_gen.graph.graph import Graph
+from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
+from cutlass_gen.graph.kernels.schedule import Schedule
+from cutlass_gen.graph.nodes import Call, Fused, Node, Offloaded, in_order
+from cutlass_gen.graph.plan import Memory, Plan, Step, most_bytes
+from cutlass_gen.graph.printing import title
+from cutlass_gen.ops.config import CompileCost
+from cutlass_gen.ops.operation import Operation
+
+_COMPILE_COST = CompileCost(memory=2**30, together=1)
+_MOST_TITLES = 12
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """One line of the C function."""
+
+    step: signature.Step
+    arguments: list[str]
+
+
+def _summary(kernel: Fused) -> str:
+    titles = list(dict.fromkeys(title(node) for node in in_order(kernel.results) if node.inputs)) or ["copy"]
+    return ", ".join(titles[:_MOST_TITLES] + ["..."] * (len(titles) > _MOST_TITLES))
+
+
+def _packed(nodes: Mapping[str, Node]) -> tuple[Tensor, ...]:
+    return tuple(Tensor.packed(name, node.dtype, node.shape) for name, node in nodes.items())
+
+
+class _Body:
+    """The workspace holds the intermediates, then scratch memory that each step may use in turn."""
+
+    def __init__(self, plan: Plan, arch: Arch, named: Mapping[Operation, Operation], entries: Sequence[Entry]) -> None:
+        self._plan, self._arch, self._named = plan, arch, named
+        buffers = plan.lifetimes()
+        arena = lay_out(buffers.values())
+        self._offsets = {memory: arena.offsets[buffer.name] for memory, buffer in buffers.items()}
+        self.calls = [step.node for step in plan.steps if isinstance(step.node, Call)]
+        needs = [0, *(entry.workspace_size for entry in entries), *(most_bytes(call.workspace) for call in self.calls)]
+        start = round_up(arena.size, WORKSPACE_ALIGNMENT) if max(needs) else arena.size
+        self._scratch = [self._at("workspace", start) if max(needs) else "nullptr", str(max(needs))]
+        self.workspace_size = start + max(needs)
+        self.constants: dict[Memory, str] = {}
+        self.kernels: dict[str, str] = {}  # From text to namespace.
+        self._names: dict[Schedule, str] = {}
+        self.launches = list(map(self._launch, plan.steps))
+
+    @staticmethod
+    def _at(base: str, offset: Size) -> str:
+        return base if offset == 0 else f"_graph::at({base}, {expression(offset)})"
+
+    def _address(self, memory: Memory, offset: Size = 0) -> str:
+        if memory.data is not None:
+            return self._at(self.constants.setdefault(memory, f"_constant{len(self.constants)}"), offset)
+        return self._at(memory.parameter or "workspace", self._offsets.get(memory, 0) + offset)
+
+    def _kernel_name(self, kernel: Fused, summary: str) -> str:
+        """Groups that differ may still have the same text."""
+        if (own := self._plan.schedules[kernel]) not in self._names:
+            variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": summary}
+            text = emitter.render_for(self._arch, "graph/kernel.cuh.j2", **variables)
+            self._names[own] = self.kernels.setdefault(text, f"fused{len(self.kernels) + 1}")
+        return self._names[own]
+
+    def _launch(self, step: Step) -> _Launch:
+        node, offsets, scratch = step.node, [0] * len(step.reads), self._scratch
+        if isinstance(node, Call):
+            kind, function, summary, sizes = "call", node.function, "a function of your own", node.sizes
+        elif isinstance(node, Offloaded):
+            kind, function, summary, sizes = node.op.kind, self._named[node.op].name, node.op.summary, node.sizes
+            offsets = [offset * each.dtype.bytes for offset, each in zip(node.offsets, node.inputs, strict=True)]
+        else:
+            kind, summary = "fused", _summary(node)
+            function, sizes, scratch = self._kernel_name(node, summary), self._plan.schedules[node].dims, []
+        tensors = [*map(self._address, step.reads, offsets), *map(self._address, step.writes)]
+        arguments = [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
+        return _Launch(signature.Step(kind, function, summary), arguments)
+
+
+def _distinct_calls(calls: Sequence[Call]) -> dict[str, Call]:
+    by_name = {call.function: call for call in calls}
+    for call in calls:
+        other = by_name[call.function]
+        if any(len(getattr(call, part)) != len(getattr(other, part)) for part in ("inputs", "types", "sizes")):
+            raise InputError(f"call: {call.function} is called with different numbers of inputs, outputs or sizes")
+    return by_name
+
+
+def render(
+    module: str, graph: Graph, arch: Arch, named: Mapping[Operation, Operation], entries: Sequence[Entry]
+) -> tuple[Source, Signature]:
+    """`entries` are the `named` operations, except on the CPU, which has one way to run each."""
+    plan = Plan(graph, arch)
+    body = _Body(plan, arch, named, entries)
+    calls = _distinct_calls(body.calls)
+    emitter.check_symbols(module, [graph.name, *calls, *(op.name for op in named.values())])
+    described = Signature(
+        graph.name,
+        _packed(graph._inputs),
+        _packed({name: node for name, node in graph._results.items() if name not in graph._inputs}),
+        updated=tuple(name for name in graph._inputs if name in graph._results),
+        dims=tuple(graph._dims.values()),
+        workspace_size=body.workspace_size,
+        steps=tuple(launch.step for launch in body.launches),
+    )
+    used = dict.fromkeys(
+        key for own in plan.schedules.values() for program in own.programs for key in program.functions
+    )
+    file_name, shared = emitter.source_name(graph.name, arch), {"module": module, "graph": described, "calls": calls}
+    code = emitter.render_for(
+        arch,
+        "graph/file.cu.j2",
+        **shared,
+        file_name=file_name,
+        real_functions=[function for function, is_float in used if is_float],
+        whole_functions=[function for function, is_float in used if not is_float],
+        ops=list(named.values()),
+        kernels=body.kernels,
+        constants=list(body.constants),
+        launches=body.launches,
+    )
+    files = emitter.function_sources(module, entries, exported=False) | {file_name: SourceFile(code, _COMPILE_COST)}
+    header = emitter.render_for(arch, "graph/header.h.j2", **shared)
+    names = [
+        *(each.name for each in described.tensors),
+        *(dim.name for dim in described.dims),
+        "workspace",
+        "workspace_bytes",
+    ]
+    return Source(module, arch, files, header, body.workspace_size, names + ["stream"] * (arch != CPU)), described

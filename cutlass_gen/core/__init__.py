@@ -1,0 +1,1 @@
+"""Plain values that every layer shares: types, tensors, sizes, targets, names, errors and files."""

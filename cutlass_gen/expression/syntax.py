@@ -1,0 +1,109 @@
+"""Parses, prints and evaluates an epilogue's expression."""
+
+import ast
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.names import parameter_name
+from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS, Function
+
+MAX_LENGTH = 4096
+MAX_DEPTH = 100
+
+SHORTHANDS = {"bias": "acc + bias", "bias_relu": "relu(acc + bias)", "bias_gelu": "gelu(acc + bias)"}
+_OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Function
+    arguments: tuple["Node", ...]
+
+
+Leaf = str | int | float
+Node = Call | Leaf
+
+
+def parse(text: object) -> Node:
+    if not isinstance(text, str):
+        raise InputError(f"epilogue: expected text such as 'relu(acc + bias)', got {text!r}")
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"epilogue: longer than {MAX_LENGTH} characters")
+    stripped = " ".join(text.split())
+    if "#" in stripped:
+        raise InputError(f"epilogue: {text!r} holds a comment")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(SHORTHANDS.get(stripped, stripped), mode="eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"epilogue: {text!r} is not an expression: {getattr(error, 'msg', error)}") from None
+    return _convert(tree.body, depth=0)
+
+
+def _convert(node: ast.expr, depth: int) -> Node:
+    if depth > MAX_DEPTH:
+        raise InputError(f"epilogue: nested more than {MAX_DEPTH} deep")
+
+    def call(name: str, *arguments: ast.expr) -> Call:
+        function = FUNCTIONS[name]
+        if len(arguments) != function.arity:
+            raise InputError(f"epilogue: {name} takes {function.arity} argument(s), not {len(arguments)}")
+        return Call(function, tuple(_convert(argument, depth + 1) for argument in arguments))
+
+    match node:
+        case ast.Name(id=name):
+            if name in CALLABLE_NAMES:
+                raise InputError(f"epilogue: {name} is a function; write {name}(acc)")
+            return parameter_name("epilogue", name)
+        case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
+            if not number <= _LARGEST_FLOAT:
+                raise InputError("epilogue: a number is too large for float32")
+            return number
+        case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+            return _convert(operand, depth + 1)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return call("negate", operand)
+        case ast.BinOp(left=left, op=operator, right=right) if type(operator) in _OPERATORS:
+            return call(_OPERATORS[type(operator)], left, right)
+        case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
+            return call(one_of("epilogue", name, CALLABLE_NAMES), *arguments)
+    construct = type(getattr(node, "op", node)).__name__
+    raise InputError(
+        f"epilogue: {construct} at column {node.col_offset + 1} is not allowed; "
+        f"use numbers, operands, + - * / and {', '.join(CALLABLE_NAMES)}"
+    )
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, Call):
+        for argument in node.arguments:
+            yield from walk(argument)
+
+
+def unparse(node: Node, leaf: Callable[[Leaf], str] = str, namespace: str = "") -> str:
+    """Text that reads the same in Python and C++. Nested operators are bracketed, which fixes the order of rounding."""
+    if not isinstance(node, Call):
+        return leaf(node)
+    parts = [unparse(argument, leaf, namespace) for argument in node.arguments]
+    if (symbol := node.function.symbol) is None:
+        return f"{namespace}{node.function.name}({', '.join(parts)})"
+    parts = [
+        f"({part})" if isinstance(argument, Call) and argument.function.symbol else part
+        for argument, part in zip(node.arguments, parts, strict=True)
+    ]
+    return f" {symbol} ".join(parts) if len(parts) == 2 else symbol + parts[0]
+
+
+def evaluate(node: Node, values: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    if isinstance(node, Call):
+        return node.function.numpy(*(evaluate(argument, values) for argument in node.arguments))
+    return values[node] if isinstance(node, str) else np.asarray(node)

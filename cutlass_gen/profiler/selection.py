@@ -1,0 +1,140 @@
+"""Decides which configuration each operation of a module gets: the one given, a measured winner, or the best guess."""
+
+import dataclasses
+import reprlib
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from cutlass_gen.codegen.operations import Entry
+from cutlass_gen.core.errors import Error, InputError, StaleWinnerWarning, not_one_of
+from cutlass_gen.core.log import log
+from cutlass_gen.core.target import HOPPER, Arch, Gpu, arch_of, parse_arch
+from cutlass_gen.ops.candidates import check_runnable
+from cutlass_gen.ops.config_parsing import legal_config
+from cutlass_gen.ops.intervals import best_guess
+from cutlass_gen.ops.operation import DefaultName, Operation
+from cutlass_gen.ops.ranged import AnyConfig
+from cutlass_gen.profiler import records
+from cutlass_gen.profiler.executor import LocalExecutor
+from cutlass_gen.profiler.plan import is_measurable
+from cutlass_gen.profiler.search import Search
+from cutlass_gen.runtime import driver
+
+
+def named_operations(what: object) -> list[Operation]:
+    """The operations of a module, each with a name of its own."""
+    items = list(what) if isinstance(what, Iterable) and not isinstance(what, str | Mapping) else [what]
+    ops = [item for item in items if isinstance(item, Operation)]
+    if not ops or len(ops) < len(items):
+        got = reprlib.repr(next((item for item in items if not isinstance(item, Operation)), what))
+        raise InputError(f"what: expected an operation such as cg.Gemm(...), or a sequence of them, got {got}")
+    chosen = Counter(op.name for op in ops if not isinstance(op.name, DefaultName))
+    if repeated := [name for name, count in chosen.items() if count > 1]:
+        raise InputError(f"name: {repeated[0]!r} is given twice")
+    uses, numbers = Counter(op.name for op in ops), Counter[str]()
+    for index, op in enumerate(ops):
+        if isinstance(op.name, DefaultName) and uses[op.name] > 1:
+            numbers[op.name] += 1
+            while (name := f"{op.name}_{numbers[op.name]}") in chosen:
+                numbers[op.name] += 1
+            ops[index] = dataclasses.replace(op, name=name)
+    return ops
+
+
+def target_arch(arch: object) -> Arch:
+    if arch is not None:
+        return parse_arch(arch)
+    gpu = driver.gpu_if_present()
+    return arch_of(gpu) if gpu else HOPPER
+
+
+def _given_configs(ops: Sequence[Operation], arch: Arch, backend: str | None, config: object) -> dict[str, AnyConfig]:
+    by_name = {op.name: op for op in ops}
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping) or isinstance(config.get("backend"), str) or not config.keys() & by_name.keys():
+        config = dict.fromkeys(by_name, config)
+    if unknown := [name for name in config if name not in by_name]:
+        raise not_one_of("config", unknown[0], by_name)
+    given = {name: legal_config(by_name[name], arch, fields) for name, fields in config.items()}
+    if other := [found.backend for found in given.values() if backend and found.backend not in (None, backend)]:
+        raise InputError(f"backend: is {backend!r}, but the config is for {other[0]!r}")
+    return given
+
+
+def _present_gpu(arch: Arch) -> Gpu | None:
+    gpu = driver.gpu_if_present()
+    return gpu if gpu and gpu.arch == arch else None
+
+
+def winners_model(arch: Arch, requested: object) -> str | None:
+    """The GPU model whose winners to use: the one asked for, the one present, or the only one cached."""
+    if requested is not None and not isinstance(requested, str):
+        raise InputError(f"gpu: expected a model's name as `cutlass-gen cache list` shows it, got {requested!r}")
+    if (present := _present_gpu(arch)) and requested in (None, present.model):
+        return present.model
+    models = records.cached_models(arch)
+    if requested is None and len(models) > 1:
+        raise InputError(
+            f"gpu: winners for {arch.name} are cached for several models; choose one of {', '.join(models)}"
+        )
+    if requested is not None and requested not in models:
+        log.warning("No %s winners are cached for %r, only for: %s", arch.name, requested, ", ".join(models) or "none")
+    return requested or next(iter(models), None)
+
+
+def _only_guessed(op: Operation) -> bool:
+    return bool(op.dims) and not is_measurable(op)
+
+
+def select(
+    ops: Sequence[Operation],
+    arch: Arch,
+    *,
+    backend: str | None,
+    config: object,
+    gpu: str | None,
+    require_tuned: bool,
+    tune: bool,
+    jobs: int | None = None,
+) -> list[Entry]:
+    if not ops and config is not None:
+        raise InputError(f"config: nothing here takes one on {arch.name}")
+    check_runnable(ops, arch, backend)
+    given = _given_configs(ops, arch, backend, config)
+    entries = {op.name: Entry(op, given[op.name], arch) for op in ops if op.name in given}
+    open_ops = [op for op in ops if op.name not in entries]
+    present, model = (_present_gpu(arch), winners_model(arch, gpu)) if open_ops else (None, None)
+    found = {op.name: records.find(op, arch, model, backend) if model else None for op in open_ops}
+
+    can_measure = tune and present and present.model == model
+    unmeasured = [
+        op for op in open_ops if can_measure and ((record := found[op.name]) is None or record.is_provisional)
+    ]
+    unmeasured = [op for op in unmeasured if not _only_guessed(op)]
+    if present and unmeasured:
+        for result in Search(backend=backend, jobs=jobs).run(unmeasured, LocalExecutor([present])).values():
+            entries[result.op.name] = Entry(result.op, result.config, arch, tuned=True)
+
+    for op in open_ops:
+        if op.name in entries:
+            continue
+        if record := found[op.name]:
+            if record.stale:
+                message = f"{op.name}: its winner was measured with other templates or another nvcc; profile it again"
+                warnings.warn(message, StaleWinnerWarning, stacklevel=3)
+            entries[op.name] = Entry(op, record.result.config, arch, tuned=True)
+        elif require_tuned and _only_guessed(op):
+            raise Error(f"require_tuned: {op.name} cannot be measured until each size has a range, not ?")
+        elif require_tuned:
+            raise Error(
+                f"require_tuned: no winner is cached for {op.name} on {model or arch.name}; "
+                "run `cutlass-gen profile` on that GPU, or `cutlass-gen cache import` its winners"
+            )
+        else:
+            entries[op.name] = Entry(op, best_guess(op, arch, backend), arch)
+    if guessed := sum(not entries[op.name].tuned for op in open_ops):
+        reason = "Nothing is cached" if present else f"No {arch.name} GPU is present and nothing is cached"
+        log.info("%s for %d of %d operation(s): using the cost model's defaults, not tuned", reason, guessed, len(ops))
+    return [entries[op.name] for op in ops]
