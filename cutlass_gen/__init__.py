@@ -4,13 +4,12 @@ import importlib
 from typing import Any
 
 from cutlass_gen import graph
-from cutlass_gen.api import build, candidates, emit, profile
+from cutlass_gen.api import build, candidates, emit, load, profile
 from cutlass_gen.core.errors import Error
 from cutlass_gen.core.sizes import Dim
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
-from cutlass_gen.runtime.module import load
 from cutlass_gen.workload import read_workload
 
 __version__ = "0.1.0"

@@ -1,29 +1,49 @@
 """The public functions."""
 
+import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, overload
 
-from cutlass_gen.building import draft, operations_in
-from cutlass_gen.codegen.source import Source
+from cutlass_gen.codegen.graphs import graph_source
+from cutlass_gen.codegen.operations import operations_source
+from cutlass_gen.codegen.source import Source, build_library, check_symbols
 from cutlass_gen.core.checks import flag
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.graph import Graph
+from cutlass_gen.core.names import default_module_name, module_name
+from cutlass_gen.core.target import CPU
+from cutlass_gen.graph import Graph, plan
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.profiler.executor import executor_for
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.profiler.search import Search
-from cutlass_gen.profiler.selection import select, target_arch
-from cutlass_gen.runtime.kernel import Kernel
-from cutlass_gen.runtime.model import Model
-from cutlass_gen.runtime.module import Module
+from cutlass_gen.profiler.selection import named_operations, select, target_arch
+from cutlass_gen.runtime.library import BuiltLibrary
+from cutlass_gen.runtime.module import Kernel, Model, Module
 from cutlass_gen.toolchain.capacity import check_jobs
 
 What = Operation | Sequence[Operation] | Graph
 ArchName = str | int | None
 GivenConfig = Mapping[str, Any] | Sequence[Any] | None
+
+
+def _lower(what: object, fuse: bool) -> tuple[Graph | None, list[Operation]]:
+    """The graph, if it is one, and the operations to tune, each with a name of its own."""
+    if not isinstance(what, Graph):
+        return None, named_operations(what)
+    graph = plan.lowered(what, flag("fuse", fuse))
+    return graph, list(plan.operations(graph).values())
+
+
+def _source(what: object, arch: ArchName, name: str | None, fuse: bool, **selection: Any) -> Source:
+    graph, ops = _lower(what, fuse)
+    functions = [graph.name] if graph else [op.name for op in ops]
+    module = default_module_name(functions) if name is None else module_name(name)
+    check_symbols(module, functions)
+    target = CPU if graph and arch == CPU.name else target_arch(arch)
+    entries = select([] if target == CPU else ops, target, **selection)
+    return graph_source(module, graph, target, entries) if graph else operations_source(module, entries)
 
 
 def candidates(op: Operation, arch: ArchName = None, backend: str | None = None) -> list[AnyConfig]:
@@ -45,8 +65,7 @@ def emit(
     fuse: bool = True,
 ) -> Source:
     """Source for the cached winners, else the best guesses. Needs neither nvcc nor a GPU."""
-    choose = partial(select, backend=backend, config=config, gpu=gpu, require_tuned=require_tuned, tune=False)
-    return draft(what, arch, name, fuse, choose).source
+    return _source(what, arch, name, fuse, backend=backend, config=config, gpu=gpu, require_tuned=require_tuned)
 
 
 @overload
@@ -87,7 +106,7 @@ def profile(
     gpu: str | None = None,
 ) -> Result | dict[str, Result]:
     """Compiles, checks and times candidates, and caches the best. `budget` is in seconds."""
-    ops = operations_in(what, fuse)
+    _, ops = _lower(what, fuse)
     search = Search(effort, backend, jobs, budget)
     with executor_for(devices, ray, gpu) as executor:
         results = search.run(ops, executor)
@@ -149,12 +168,13 @@ def build(
 ) -> Any:
     """A kernel, a module of them, or a graph's model. Profiles first where a GPU is present and nothing is cached."""
     check_jobs(jobs)
-    options: dict[str, Any] = {
-        "backend": backend,
-        "config": config,
-        "gpu": gpu,
-        "require_tuned": require_tuned,
-        "jobs": jobs,
-    }
-    module = draft(what, arch, name, fuse, partial(select, **options, tune=flag("tune", tune))).compile(jobs)
+    selection = {"backend": backend, "config": config, "gpu": gpu, "require_tuned": require_tuned}
+    module = Module(
+        build_library(_source(what, arch, name, fuse, **selection, tune=flag("tune", tune), jobs=jobs), jobs)
+    )
     return module[what.name] if isinstance(what, Operation | Graph) else module
+
+
+def load(folder: str | os.PathLike[str]) -> Module:
+    """Opens a built folder. Needs no nvcc."""
+    return Module(BuiltLibrary.read(folder))

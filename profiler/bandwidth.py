@@ -11,8 +11,8 @@ from torch.nn import functional
 import cutlass_gen as cg
 from cutlass_gen import graph as G
 from cutlass_gen.profiler.peers.comparison import OURS, measure
-from cutlass_gen.runtime.model import Model
-from profiler.benchmark import describe_machine
+from cutlass_gen.runtime.module import Model
+from profiler.benchmark import PUBLISHED, describe_machine
 
 ELEMENTS = 2**26
 # Each takes the graph's functions or PyTorch's, then the inputs that it names.
@@ -49,7 +49,7 @@ def compare(model: Model, case: str, dtype: str, width: int) -> str:
 
     expected = function(functional, *(tensor.float() for tensor in inputs))
     torch.testing.assert_close(ours({}), expected.to(result.dtype))
-    samples = measure({OURS: ours, "copy": lambda _: copy.copy_(source)}, [{}], calls=8)
+    samples = measure({OURS: ours, "copy": lambda _: copy.copy_(source)}, [{}], PUBLISHED)
     own, peer = (statistics.median(samples[name]) for name in (OURS, "copy"))
     cells = (
         case,

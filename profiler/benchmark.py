@@ -20,11 +20,13 @@ from cutlass_gen.ops.intervals import FINE, intervals
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import RangedConfig, Sizes
 from cutlass_gen.profiler.peers.comparison import OURS, measure, operand_sets, peers_of, with_workspace
+from cutlass_gen.profiler.timing import Round
 from cutlass_gen.report.rates import rates_of
-from cutlass_gen.runtime.kernel import Kernel
+from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
 from profiler.checks import CHECKS
 
+PUBLISHED = Round(25, 20_000)
 SIZES_IN_A_RANGE = 12
 # The fields that a row shows, by their headings.
 COLUMNS = {
@@ -61,8 +63,8 @@ class Row:
     config: Config
     samples: Mapping[str, Sequence[float]]
 
-    def median(self, contender: str) -> float:
-        return statistics.median(self.samples[contender])
+    def median(self, candidate: str) -> float:
+        return statistics.median(self.samples[candidate])
 
     @property
     def peer(self) -> str:
@@ -98,11 +100,11 @@ def race(op: Operation, kernels: Mapping[str, Kernel], keep_all: bool = False) -
     """Checks the kernels and their peers, then times them all."""
     sets = operand_sets(op)
     with peers_of(op, sets[0]) as peers:
-        contenders = {name: with_workspace(kernel) for name, kernel in kernels.items()} | peers
-        for name, contender in contenders.items():
+        candidates = {name: with_workspace(kernel) for name, kernel in kernels.items()} | peers
+        for name, candidate in candidates.items():
             sets[0]["out"].fill_(math.nan)
-            CHECKS[op.family](op, sets[0], contender(sets[0]), is_peer=name in peers)
-        return measure(contenders, sets, keep_all=keep_all)
+            CHECKS[op.family](op, sets[0], candidate(sets[0]), is_peer=name in peers)
+        return measure(candidates, sets, PUBLISHED, keep_all)
 
 
 def compare(kernel: Kernel, sizes: Sizes) -> Row:

@@ -11,13 +11,12 @@ from torch.nn import functional
 
 import cutlass_gen as cg
 from cutlass_gen.profiler.peers.comparison import OURS, measure
-from cutlass_gen.profiler.peers.epilogue import Contender
-from cutlass_gen.runtime.model import Model
+from cutlass_gen.profiler.peers.epilogue import Peer
+from cutlass_gen.runtime.module import Model
 from examples import bert
-from profiler.benchmark import describe_machine, with_spread
+from profiler.benchmark import PUBLISHED, describe_machine, with_spread
 
 SHAPES = ((1, 128), (8, 384), (32, 512))
-CALLS_IN_A_GRAPH = 4
 COMPILED = "torch.compile"
 
 Tensors = Mapping[str, Any]
@@ -68,16 +67,16 @@ def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: 
     out = {"hidden": torch.full_like(expected, torch.nan, dtype=torch.half)}
     # The graph that `measure` captures takes the place of the one that "max-autotune" would.
     compiled = torch.compile(forward, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
-    contenders: dict[str, Contender] = {
+    candidates: dict[str, Peer] = {
         OURS: lambda _: model(ids, segments, mask, **weights, out=out, workspace=workspace)["hidden"],
         COMPILED: lambda _: compiled(weights, ids, segments, mask, config),
         "eager": lambda _: forward(weights, ids, segments, mask, config),
     }
-    errors = {name: float((call({}) - expected).norm() / expected.norm()) for name, call in contenders.items()}
+    errors = {name: float((call({}) - expected).norm() / expected.norm()) for name, call in candidates.items()}
     if not errors[OURS] < min(0.01, 2 * errors["eager"]) or not errors[COMPILED] < 0.01:
         raise AssertionError(f"relative errors against transformers in float32: {errors}")
-    launches = count_launches(lambda: contenders[OURS]({}))
-    samples = measure(contenders, [{}], CALLS_IN_A_GRAPH, keep_all=True)
+    launches = count_launches(lambda: candidates[OURS]({}))
+    samples = measure(candidates, [{}], PUBLISHED, keep_all=True)
     speedup = statistics.median(samples[COMPILED]) / statistics.median(samples[OURS])
     cells = [f"{batch} x {length}", *map(with_spread, samples.values()), f"**{speedup:.2f}**", str(launches)]
     return f"| {' | '.join(cells)} | {errors[OURS]:.1e}; {errors[COMPILED]:.1e} |"

@@ -1,4 +1,4 @@
-"""Holds each contender's output against float64 before it is timed."""
+"""Holds each candidate's output against float64 before it is timed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend
 from cutlass_gen.core.tensor import FLOAT8
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.conv.description import Conv2d
-from cutlass_gen.ops.gemm.description import Matmul
+from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.profiler.peers import conv, gemm
 from cutlass_gen.profiler.peers.attention import attend
 from cutlass_gen.profiler.peers.epilogue import Arguments, finished
@@ -26,10 +26,10 @@ def _assert_close(found: Any, expected: Any, is_peer: bool, lost: float = 0) -> 
     torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=max(tolerance, 2e-4, lost))
 
 
-def _check_gemm(op: Matmul, arguments: Arguments, found: Any, is_peer: bool) -> None:
+def _check_gemm(op: AnyGemm, arguments: Arguments, found: Any, is_peer: bool) -> None:
     exact = _in_float64(arguments)
     expected = finished(op, exact, torch.matmul(*gemm.factors(op, exact)))
-    share = 0 if op.input_type != FLOAT8 else 2**-10 if op.promotes_sums else 2**-6
+    share = 0 if op.input_type != FLOAT8 else 2**-10 if op.promotes_accumulators else 2**-6
     _assert_close(found, expected, is_peer, share * float(expected.abs().max()))
 
 

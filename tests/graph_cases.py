@@ -298,9 +298,7 @@ class Offload(Cases):
     )
     def test_attention_as_described(self, fields):
         op = cg.Attention(batch=3, seq_q=20, heads=4, head_dim=16, **fields)
-        arrays = {
-            tensor.name: normal(*tensor.shape, dtype="float16", seed=i) for i, tensor in enumerate(op.tensors[:-1])
-        }
+        arrays = {tensor.name: normal(*tensor.shape, dtype="float16", seed=i) for i, tensor in enumerate(op.inputs)}
         arrays |= op.sample_indices(np.random.default_rng(0))
         options = {name: getattr(op, name) for name in ("layout", "causal", "window", "scale", "heads", "kv_heads")}
         options |= {"seq_q": op.seq_q, "seq_kv": op.seq_kv} if op.varlen else {}

@@ -22,7 +22,7 @@ def cache() -> None:
 def list_winners() -> None:
     """Show the cached winners."""
     rows = []
-    for record in records.all_records():
+    for record in records.all_records(with_trials=False):
         result = record.result
         notes = (result.effort, record.backend, not result.complete and "cut short", record.stale and "stale")
         search = ", ".join(note for note in notes if note)

@@ -15,7 +15,7 @@ from cutlass_gen.core.storage import cache_root, writing_to
 from cutlass_gen.core.target import HOPPER, arch_of
 from cutlass_gen.ops.gemm.description import Gemm
 from cutlass_gen.runtime import driver
-from cutlass_gen.runtime.kernel import Kernel
+from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.toolchain import capacity
 from cutlass_gen.toolchain.discovery import cutlass_include, find_host_compiler, find_nvcc
 
@@ -66,7 +66,7 @@ class _SmallKernel:
     def run(self) -> str:
         # Sums of small whole numbers are exact.
         random = np.random.default_rng(0)
-        inputs = {t.name: random.integers(-3, 4, t.shape).astype(t.dtype.numpy) for t in self._OP.tensors[:-1]}
+        inputs = {t.name: random.integers(-3, 4, t.shape).astype(t.dtype.numpy) for t in self._OP.inputs}
         if not np.array_equal(self._kernel(**inputs), self._OP.reference(**inputs)):
             raise DeviceError("it gave wrong results")
         return "its results are right"

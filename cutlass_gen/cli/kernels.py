@@ -8,12 +8,12 @@ from typing import Any
 import click
 
 from cutlass_gen import api
-from cutlass_gen.building import built_files, default_module_name
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results, print_table
+from cutlass_gen.codegen.source import built_files
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.log import log
-from cutlass_gen.core.names import module_name
+from cutlass_gen.core.names import default_module_name, module_name
 from cutlass_gen.core.output_folder import check_output
 from cutlass_gen.core.target import arch_of
 from cutlass_gen.ops.intervals import every_candidate
@@ -82,7 +82,7 @@ def build(
 ) -> None:
     """Write sources, a header and a shared library, tuned if there is a GPU."""
     name = stem if name is None else module_name(name)
-    check_output(output, built_files(default_module_name(ops) if name is None else name))
+    check_output(output, built_files(default_module_name([op.name for op in ops]) if name is None else name))
     if devices or ray is not None:
         if no_tune:
             raise InputError("no-tune: nothing is measured, so it cannot be used with --devices or --ray")
@@ -119,8 +119,5 @@ def candidates(
     if as_json:
         click.echo(json.dumps({name: [config for config, _ in items] for name, items in listed.items()}))
         return
-    # Plain lines: laying out a table of thousands of rows would take many seconds.
-    width = max(len("operation"), *map(len, listed))
-    click.echo(f"{'operation':{width}}  estimate, us  configuration")
-    for name, items in listed.items():
-        click.echo("\n".join(f"{name:{width}}  {estimate:12.1f}  {config.label}" for config, estimate in items))
+    rows = ((name, f"{estimate:.1f}", config.label) for name, items in listed.items() for config, estimate in items)
+    print_table(("operation", "estimate, us", "configuration"), rows, ("estimate, us",))

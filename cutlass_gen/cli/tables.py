@@ -13,20 +13,29 @@ from cutlass_gen.ops.ranged import RangedConfig
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.report.baselines import Baseline
 
+_MOST_LAID_OUT = 200  # Rich takes a millisecond or two for each row.
 _SPEED = ("microseconds", "TFLOP/s")
 _COMPARED = ("baseline", "speed-up")
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()) -> None:
+def _print_lines(headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Collection[str]) -> None:
+    columns = zip(headings, *rows, strict=True)
+    line = "  ".join(f"{{:{'>' if own[0] in numeric else '<'}{max(map(len, own))}}}" for own in columns)
+    click.echo("\n".join(line.format(*row).rstrip() for row in (headings, *rows)))
+
+
+def print_table(headings: Sequence[str], cells: Iterable[Sequence[str]], numeric: Collection[str] = ()) -> None:
+    if len(rows := list(cells)) > _MOST_LAID_OUT:
+        return _print_lines(headings, rows, numeric)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
         table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*map(Text, row))
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # A file or a pipe gets whole lines.
-    console.print(table)
+    return console.print(table)
 
 
 def _print_by_size(result: Result, intervals: RangedConfig) -> None:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cutlass_gen.codegen import operations as emitter
-from cutlass_gen.codegen.operations import Entry, SourceFile
-from cutlass_gen.codegen.source import Source
-from cutlass_gen.core import signature
+from cutlass_gen.codegen.operations import EntryPoint, function_sources
+from cutlass_gen.codegen.rendering import render
+from cutlass_gen.codegen.source import Source, SourceFile, check_symbols, source_name
 from cutlass_gen.core.arena import lay_out
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.rounding import round_up
@@ -18,11 +17,12 @@ from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
 from cutlass_gen.graph.kernels.schedule import Schedule
-from cutlass_gen.graph.nodes import Call, Fused, Node, Offloaded, in_order
-from cutlass_gen.graph.plan import Memory, Plan, Step, most_bytes
+from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded, in_order
+from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep, most_bytes, operations
 from cutlass_gen.graph.printing import title
 from cutlass_gen.ops.config import CompileCost
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.runtime.manifest import GraphExport, Step
 
 _COMPILE_COST = CompileCost(memory=2**30, together=1)
 _MOST_TITLES = 12
@@ -32,7 +32,7 @@ _MOST_TITLES = 12
 class _Launch:
     """One line of the C function."""
 
-    step: signature.Step
+    step: Step
     arguments: list[str]
 
 
@@ -48,12 +48,14 @@ def _packed(nodes: Mapping[str, Node]) -> tuple[Tensor, ...]:
 class _Body:
     """The workspace holds the intermediates, then scratch memory that each step may use in turn."""
 
-    def __init__(self, plan: Plan, arch: Arch, named: Mapping[Operation, Operation], entries: Sequence[Entry]) -> None:
+    def __init__(
+        self, plan: GraphPlan, arch: Arch, named: Mapping[Operation, Operation], entries: Sequence[EntryPoint]
+    ) -> None:
         self._plan, self._arch, self._named = plan, arch, named
         buffers = plan.lifetimes()
         arena = lay_out(buffers.values())
         self._offsets = {memory: arena.offsets[buffer.name] for memory, buffer in buffers.items()}
-        self.calls = [step.node for step in plan.steps if isinstance(step.node, Call)]
+        self.calls = [step.node for step in plan.steps if isinstance(step.node, ExternalCall)]
         needs = [0, *(entry.workspace_size for entry in entries), *(most_bytes(call.workspace) for call in self.calls)]
         start = round_up(arena.size, WORKSPACE_ALIGNMENT) if max(needs) else arena.size
         self._scratch = [self._at("workspace", start) if max(needs) else "nullptr", str(max(needs))]
@@ -76,26 +78,26 @@ class _Body:
         """Groups that differ may still have the same text."""
         if (own := self._plan.schedules[kernel]) not in self._names:
             variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": summary}
-            text = emitter.render_for(self._arch, "graph/kernel.cuh.j2", **variables)
+            text = render("graph/kernel.cuh.j2", self._arch, **variables)
             self._names[own] = self.kernels.setdefault(text, f"fused{len(self.kernels) + 1}")
         return self._names[own]
 
-    def _launch(self, step: Step) -> _Launch:
+    def _launch(self, step: PlannedStep) -> _Launch:
         node, offsets, scratch = step.node, [0] * len(step.reads), self._scratch
-        if isinstance(node, Call):
+        if isinstance(node, ExternalCall):
             kind, function, summary, sizes = "call", node.function, "a function of your own", node.sizes
         elif isinstance(node, Offloaded):
             kind, function, summary, sizes = node.op.kind, self._named[node.op].name, node.op.summary, node.sizes
-            offsets = [offset * each.dtype.bytes for offset, each in zip(node.offsets, node.inputs, strict=True)]
+            offsets = [each.dtype.bytes_for(offset) for offset, each in zip(node.offsets, node.inputs, strict=True)]
         else:
             kind, summary = "fused", _summary(node)
             function, sizes, scratch = self._kernel_name(node, summary), self._plan.schedules[node].dims, []
         tensors = [*map(self._address, step.reads, offsets), *map(self._address, step.writes)]
         arguments = [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
-        return _Launch(signature.Step(kind, function, summary), arguments)
+        return _Launch(Step(kind, function, summary), arguments)
 
 
-def _distinct_calls(calls: Sequence[Call]) -> dict[str, Call]:
+def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
     by_name = {call.function: call for call in calls}
     for call in calls:
         other = by_name[call.function]
@@ -104,30 +106,31 @@ def _distinct_calls(calls: Sequence[Call]) -> dict[str, Call]:
     return by_name
 
 
-def render(
-    module: str, graph: Graph, arch: Arch, named: Mapping[Operation, Operation], entries: Sequence[Entry]
-) -> tuple[Source, Signature]:
-    """`entries` are the `named` operations, except on the CPU, which has one way to run each."""
-    plan = Plan(graph, arch)
+def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryPoint]) -> Source:
+    """`entries` are the graph's operations, except on the CPU, which has one way to run each."""
+    plan, named = GraphPlan(graph, arch), operations(graph)
     body = _Body(plan, arch, named, entries)
     calls = _distinct_calls(body.calls)
-    emitter.check_symbols(module, [graph.name, *calls, *(op.name for op in named.values())])
+    check_symbols(module, [graph.name, *calls, *(op.name for op in named.values())])
     described = Signature(
         graph.name,
         _packed(graph._inputs),
         _packed({name: node for name, node in graph._results.items() if name not in graph._inputs}),
+        tuple(graph._dims.values()),
+        by_position=len(graph._inputs),
         updated=tuple(name for name in graph._inputs if name in graph._results),
-        dims=tuple(graph._dims.values()),
-        workspace_size=body.workspace_size,
-        steps=tuple(launch.step for launch in body.launches),
     )
+    export = GraphExport(described, body.workspace_size, tuple(launch.step for launch in body.launches))
     used = dict.fromkeys(
         key for own in plan.schedules.values() for program in own.programs for key in program.functions
     )
-    file_name, shared = emitter.source_name(graph.name, arch), {"module": module, "graph": described, "calls": calls}
-    code = emitter.render_for(
-        arch,
+    file_name, shared = (
+        source_name(graph.name, arch),
+        {"module": module, "graph": described, "export": export, "calls": calls},
+    )
+    code = render(
         "graph/file.cu.j2",
+        arch,
         **shared,
         file_name=file_name,
         real_functions=[function for function, is_float in used if is_float],
@@ -137,12 +140,6 @@ def render(
         constants=list(body.constants),
         launches=body.launches,
     )
-    files = emitter.function_sources(module, entries, exported=False) | {file_name: SourceFile(code, _COMPILE_COST)}
-    header = emitter.render_for(arch, "graph/header.h.j2", **shared)
-    names = [
-        *(each.name for each in described.tensors),
-        *(dim.name for dim in described.dims),
-        "workspace",
-        "workspace_bytes",
-    ]
-    return Source(module, arch, files, header, body.workspace_size, names + ["stream"] * (arch != CPU)), described
+    files = function_sources(module, entries, exported=False) | {file_name: SourceFile(code, _COMPILE_COST)}
+    header = render("graph/header.h.j2", arch, **shared)
+    return Source(module, arch, files, header, [export])

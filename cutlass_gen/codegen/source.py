@@ -1,35 +1,69 @@
-"""What `emit` returns."""
+"""The source of a module, which `emit` returns and `build` compiles."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from cutlass_gen.codegen import operations as emitter
-from cutlass_gen.codegen.operations import Entry, SourceFile
+from cutlass_gen.codegen.rendering import render
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.output_folder import write_module
+from cutlass_gen.core.log import log
+from cutlass_gen.core.names import symbol_of
+from cutlass_gen.core.output_folder import library_file, write_module
+from cutlass_gen.core.storage import digest
 from cutlass_gen.core.target import CPU, Arch
-from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include
+from cutlass_gen.ops.config import CompileCost
+from cutlass_gen.runtime import manifest
+from cutlass_gen.runtime.library import BuiltLibrary
+from cutlass_gen.runtime.manifest import Export, Manifest
+from cutlass_gen.toolchain.binaries import Compiled
+from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include, find_toolchain
+from cutlass_gen.toolchain.host import host_library
+
+_CMAKE_FILE = "CMakeLists.txt"
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    code: str
+    cost: CompileCost
+
+
+def source_name(stem: str, arch: Arch) -> str:
+    return f"{stem}.{'cpp' if arch == CPU else 'cu'}"
+
+
+def built_files(module: str) -> list[str]:
+    """Those that every built folder has, whichever kernels win."""
+    return [f"{module}.h", library_file(module), _CMAKE_FILE, manifest.FILE_NAME]
+
+
+def check_symbols(module: str, functions: Iterable[str]) -> None:
+    owners = dict.fromkeys((f"{module}_module_workspace_size", f"{module}_status_string"), f"the module {module}")
+    for name in functions:
+        for symbol in (symbol_of(name), f"{symbol_of(name)}_workspace_size"):
+            if symbol in owners:
+                raise InputError(f"name: {name} and {owners[symbol]} would both define {symbol}")
+            owners[symbol] = name
 
 
 class Source:
     """The sources and the C header of a module."""
 
     def __init__(
-        self,
-        name: str,
-        arch: Arch,
-        functions: Mapping[str, SourceFile],
-        header: str,
-        workspace_size: int,
-        arguments: Sequence[str] | None,
+        self, name: str, arch: Arch, functions: Mapping[str, SourceFile], header: str, exports: Sequence[Export]
     ) -> None:
-        self._arch, self._arguments = arch, arguments
-        self._sources = emitter.with_module_functions(name, arch, functions, workspace_size)
+        self._arch, self._exports = arch, tuple(exports)
         self.name = name
         self.header = header
         self.flags = compile_flags(arch)
-        self.workspace_size = workspace_size
+        self.workspace_size = max(export.workspace_size for export in exports)
+        file_name = source_name(name, arch)
+        code = render("common/module.cu.j2", arch, module=name, file_name=file_name, workspace_size=self.workspace_size)
+        main = functions.get(file_name)
+        own = SourceFile(f"{main.code}\n{code}", main.cost) if main else SourceFile(code, CompileCost(0, 1))
+        self._sources = {**functions, file_name: own}
 
     @property
     def code(self) -> str:
@@ -47,22 +81,28 @@ class Source:
     @property
     def arguments(self) -> list[str]:
         """The names of the C parameters, in order."""
-        if self._arguments is None:
+        if len(self._exports) > 1:
             raise InputError("arguments: a module has several functions; emit one operation to get its arguments")
-        return list(self._arguments)
+        stream = ["stream"] * (self._arch != CPU)
+        return [*self._exports[0].signature.parameters, "workspace", "workspace_bytes", *stream]
 
     def write(self, folder: str | os.PathLike[str]) -> list[Path]:
         return write_module(folder, self.name, {name: text.encode() for name, text in self.files.items()})
 
 
-def source_of(module: str, entries: Sequence[Entry]) -> Source:
-    op, tensors = entries[0].op, (tensor.name for tensor in entries[0].op.tensors)
-    arguments = [*tensors, *op.size_parameters, *op.scalars, "workspace", "workspace_bytes", "stream"]
-    return Source(
-        module,
-        entries[0].arch,
-        emitter.function_sources(module, entries),
-        emitter.module_header(module, entries),
-        max(entry.workspace_size for entry in entries),
-        arguments if len(entries) == 1 else None,
-    )
+def _compile(source: Source, jobs: int | None) -> Compiled:
+    if source._arch == CPU:
+        return host_library(library_file(source.name), source.code)
+    units = [Unit(file.code, file.cost.together, file.cost.memory) for file in source._sources.values()]
+    with Compiler(find_toolchain(), source._arch, jobs) as compiler:
+        return compiler.library(library_file(source.name), units)
+
+
+def build_library(source: Source, jobs: int | None) -> BuiltLibrary:
+    name, arch, library = source.name, source._arch, _compile(source, jobs)
+    for warning in library.warnings:
+        log.warning("ptxas: %s", warning)
+    cmake = render("common/CMakeLists.txt.j2", arch, module=name, sources=source._sources, flags=source.flags)
+    files = {file: text.encode() for file, text in (source.files | {_CMAKE_FILE: cmake}).items()}
+    files[library_file(name)] = library.data
+    return BuiltLibrary(Manifest(name, arch, source._exports, tuple(files), digest(library.data)), files)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from cutlass_gen.core.errors import InputError
@@ -91,3 +92,7 @@ def module_name_from(text: str) -> str:
         with contextlib.suppress(InputError):
             return module_name(attempt)
     return f"kernels_{name}_module"
+
+
+def default_module_name(functions: Sequence[str]) -> str:
+    return module_name_from(functions[0]) if len(functions) == 1 else "kernels"

@@ -1,37 +1,52 @@
-"""What the C function of a graph takes, as a manifest records it."""
+"""What a generated C function takes, be it an operation's or a graph's, and how a call's shapes give its sizes."""
 
-import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass_gen.core.checks import one_of, whole_number
-from cutlass_gen.core.names import function_name, parameter_name
-from cutlass_gen.core.sizes import Dim, size_from_json, size_to_json
-from cutlass_gen.core.tensor import GRAPH_DTYPES, Tensor, dtype_named
+from cutlass_gen.core.checks import whole_number
+from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.sizes import Dim, Size, dims_in, evaluate, exact_quotient
+from cutlass_gen.core.tensor import Tensor
+
+Shapes = Mapping[str, Sequence[Any]]  # By the names of tensors.
 
 
-@dataclass(frozen=True)
-class Step:
-    """One launch of a model."""
+class _Equation(NamedTuple):
+    """An axis whose extent is `slope * size + rest`, where those two depend only on the `others`."""
 
-    kind: str  # An operation's, "fused" or "call".
-    kernel: str  # Steps with the same one share its code.
-    summary: str
+    size: str
+    tensor: str
+    axis: int
+    slope: Size
+    rest: Size
+    others: frozenset[str]
+
+
+def _equations(tensor: Tensor) -> Iterator[_Equation]:
+    for axis, extent in enumerate(tensor.shape):
+        dims = {dim.name: dim for dim in dims_in(extent)}
+        for name, dim in dims.items():
+            rest = evaluate(extent, {**dims, name: 0})
+            if dim not in dims_in(slope := exact_quotient(extent - rest, dim)):
+                yield _Equation(name, tensor.name, axis, slope, rest, frozenset(dims) - {name})
 
 
 @dataclass(frozen=True)
 class Signature:
+    """Its parameters are the inputs, outputs, sizes and scalars, then the workspace and the stream."""
+
     name: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    updated: tuple[str, ...]
     dims: tuple[Dim, ...]
-    workspace_size: int
-    steps: tuple[Step, ...]
+    by_position: int  # How many of the inputs a Python call may pass without their names.
+    updated: tuple[str, ...] = ()  # Inputs that it writes to.
+    scalars: tuple[str, ...] = ()
+    default_sizes: Mapping[str, Size] = field(default_factory=dict)  # For those that no shape shows.
 
-    @property
+    @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.inputs + self.outputs
 
@@ -39,37 +54,46 @@ class Signature:
     def written(self) -> frozenset[str]:
         return frozenset([*self.updated, *(tensor.name for tensor in self.outputs)])
 
-    def to_dict(self) -> dict[str, Any]:
-        def described(tensors: tuple[Tensor, ...]) -> list[dict[str, Any]]:
-            return [{"name": t.name, "dtype": t.dtype.name, "shape": list(map(size_to_json, t.shape))} for t in tensors]
+    @property
+    def parameters(self) -> list[str]:
+        """Those before the workspace."""
+        return [*(tensor.name for tensor in self.tensors), *(dim.name for dim in self.dims), *self.scalars]
 
-        return {
-            "name": self.name,
-            "dims": list(map(dataclasses.asdict, self.dims)),
-            "inputs": described(self.inputs),
-            "outputs": described(self.outputs),
-            "updated": self.updated,
-            "workspace_size": self.workspace_size,
-            "steps": list(map(dataclasses.asdict, self.steps)),
-        }
+    @cached_property
+    def _equations(self) -> list[_Equation]:
+        return [equation for tensor in self.tensors for equation in _equations(tensor)]
 
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "Signature":
-        dims = {dim.name: dim for dim in (Dim(**own) for own in fields["dims"])}
+    def _solutions(self, shapes: Shapes, known: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+        """Each size with the tensor that shows it. The caller adds it to `known`, which may reveal others."""
+        for tensor in self.tensors:
+            if tensor.shape and len(shape := shapes.get(tensor.name, tensor.shape)) != len(tensor.shape):
+                raise InputError(f"{tensor.name}: expected {len(tensor.shape)} axes, got shape {tuple(shape)}")
+        for _ in self.dims:
+            for size, name, axis, slope, rest, others in self._equations:
+                if size not in known and name in shapes and others <= known.keys() and (step := evaluate(slope, known)):
+                    yield size, name, (shapes[name][axis] - evaluate(rest, known)) // step
+        for dim in self.dims:
+            if dim.name not in known:
+                if dim.name not in self.default_sizes:
+                    raise InputError(
+                        f"{dim.name}: no input's shape shows it, so give it by name or, in an operation, a range"
+                    )
+                yield dim.name, dim.name, evaluate(self.default_sizes[dim.name], known)
 
-        def tensor(own: Mapping[str, Any]) -> Tensor:
-            shape = tuple(size_from_json(extent, dims) for extent in own["shape"])
-            return Tensor.packed(
-                parameter_name("name", own["name"]), dtype_named("dtype", own["dtype"], GRAPH_DTYPES), shape
-            )
+    def unchecked_sizes(self, shapes: Shapes) -> dict[str, Any]:
+        """It does not inspect the extents of an operation, so they may be PyTorch's symbols."""
+        known: dict[str, Any] = {}
+        for size, _, value in self._solutions(shapes, known):
+            known[size] = value
+        return known
 
-        inputs = tuple(map(tensor, fields["inputs"]))
-        return cls(
-            function_name("name", fields["name"]),
-            inputs,
-            tuple(map(tensor, fields["outputs"])),
-            tuple(one_of("updated", name, [each.name for each in inputs]) for name in fields["updated"]),
-            tuple(dims.values()),
-            whole_number("workspace_size", fields["workspace_size"], 0, 2**63),
-            tuple(Step(**own) for own in fields["steps"]),
-        )
+    def at(self, shapes: Shapes, given: Mapping[str, Any]) -> tuple[list[Tensor], list[int]]:
+        """The tensors of one call, and its size arguments."""
+        ranges = {dim.name: (dim.low, dim.largest) for dim in self.dims}
+        known = {name: whole_number(name, value, *ranges[name]) for name, value in given.items()}
+        for size, source, value in self._solutions(shapes, known):
+            try:
+                known[size] = whole_number(size, value, *ranges[size])
+            except InputError as error:
+                raise InputError(f"{error} from the shape of {source}") from None
+        return [tensor.at(known) if known else tensor for tensor in self.tensors], [known[name] for name in ranges]

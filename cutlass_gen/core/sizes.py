@@ -13,7 +13,7 @@ from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import parameter_name
 
-# An int, a Dim or a Polynomial. Kernel forms and cost models only ever meet ints, so a union would just hide that.
+# An int, a Dim or a Polynomial. Configurations and cost models only ever meet ints, so a union would just hide that.
 Size: TypeAlias = Any
 # Each product of dimensions, in the order of their names, with its coefficient.
 _Terms = Mapping[tuple["Dim", ...], int]

@@ -23,6 +23,6 @@ STATUSES = (
     Status(3, "overlap", "out or the workspace overlaps another argument", True),
     Status(4, "workspace_too_small", "the workspace is null or smaller than the stated size", True),
     Status(5, "wrong_architecture", "the library was built for another GPU architecture"),
-    Status(6, "tensor_map_refused", "the driver could not describe a tensor to the copy engine"),
+    Status(6, "tensor_map_refused", "the driver could not describe a tensor to TMA"),
     Status(7, "size_out_of_range", "a size is outside the range that the header states", True),
 )

@@ -11,17 +11,30 @@ import ml_dtypes
 import numpy as np
 
 from cutlass_gen.core.errors import InputError, not_one_of
-from cutlass_gen.core.sizes import Symbolic
+from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import Symbolic, evaluate
 
 
 @dataclass(frozen=True)
 class DType:
     name: str
-    bytes: int
+    bits: int
     cuda: str
     cutlass: str
     ptx: str
     numpy: np.dtype[Any]
+
+    def bytes_for(self, elements: int) -> int:
+        """Types narrower than a byte share them."""
+        return elements * (self.bits // 8) if self.bits % 8 == 0 else ceil_div(elements * self.bits, 8)
+
+    @property
+    def item_bytes(self) -> int:
+        """Of the smallest access."""
+        return self.bytes_for(1)
+
+    def elements_in(self, size: int) -> int:
+        return 8 * size // self.bits
 
     @cached_property
     def array_name(self) -> str:
@@ -37,21 +50,21 @@ class DType:
         return self.numpy.kind not in "ib"
 
 
-FLOAT16 = DType("float16", 2, "__half", "cutlass::half_t", "f16", np.dtype(np.float16))
-BFLOAT16 = DType("bfloat16", 2, "__nv_bfloat16", "cutlass::bfloat16_t", "bf16", np.dtype(ml_dtypes.bfloat16))
-FLOAT32 = DType("float32", 4, "float", "float", "f32", np.dtype(np.float32))
-INT8 = DType("int8", 1, "int8_t", "int8_t", "s8", np.dtype(np.int8))
-INT32 = DType("int32", 4, "int32_t", "int32_t", "s32", np.dtype(np.int32))
+FLOAT16 = DType("float16", 16, "__half", "cutlass::half_t", "f16", np.dtype(np.float16))
+BFLOAT16 = DType("bfloat16", 16, "__nv_bfloat16", "cutlass::bfloat16_t", "bf16", np.dtype(ml_dtypes.bfloat16))
+FLOAT32 = DType("float32", 32, "float", "float", "f32", np.dtype(np.float32))
+INT8 = DType("int8", 8, "int8_t", "int8_t", "s8", np.dtype(np.int8))
+INT32 = DType("int32", 32, "int32_t", "int32_t", "s32", np.dtype(np.int32))
 # Array libraries call it float8_e4m3fn. Their float8_e4m3 is another format, which has infinities.
-FLOAT8 = DType("float8_e4m3", 1, "__nv_fp8_e4m3", "cutlass::float_e4m3_t", "e4m3", np.dtype(ml_dtypes.float8_e4m3fn))
+FLOAT8 = DType("float8_e4m3", 8, "__nv_fp8_e4m3", "cutlass::float_e4m3_t", "e4m3", np.dtype(ml_dtypes.float8_e4m3fn))
 
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
 OPERAND_DTYPES = (*FLOATS, INT8, INT32)  # What an epilogue can read.
 DTYPES = {dtype.name: dtype for dtype in (*OPERAND_DTYPES, FLOAT8)}
 
 # Only graphs have these.
-INT64 = DType("int64", 8, "int64_t", "int64_t", "s64", np.dtype(np.int64))
-BOOL = DType("bool", 1, "bool", "bool", "pred", np.dtype(np.bool_))
+INT64 = DType("int64", 64, "int64_t", "int64_t", "s64", np.dtype(np.int64))
+BOOL = DType("bool", 8, "bool", "bool", "pred", np.dtype(np.bool_))
 GRAPH_DTYPES = (*OPERAND_DTYPES, INT64, BOOL)
 
 
@@ -82,10 +95,9 @@ class Tensor:
     def packed(cls, name: str, dtype: DType, shape: tuple[int, ...]) -> "Tensor":
         return cls(name, dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
-    def sized(self, call_sizes: Mapping[str, int]) -> "Tensor":
-        if self.counted_by is None:
-            return self
-        return Tensor(self.name, self.dtype, (call_sizes[self.counted_by], *self.shape[1:]), self.strides)
+    def at(self, sizes: Mapping[str, Any]) -> "Tensor":
+        shape, strides = (tuple(evaluate(size, sizes) for size in own) for own in (self.shape, self.strides))
+        return Tensor(self.name, self.dtype, shape, strides, self.counted_by)
 
     @property
     def size(self) -> int:
@@ -104,12 +116,12 @@ class Tensor:
 
     @property
     def span_bytes(self) -> int:
-        return self.span * self.dtype.bytes
+        return self.dtype.bytes_for(self.span)
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
-        return tuple(stride * self.dtype.bytes for stride in self.strides)
+        return tuple(map(self.dtype.bytes_for, self.strides))
 
     def has_layout_of(self, other: "Tensor") -> bool:
         """Whether each element lies at the same bytes as the same element of `other`."""
-        return (self.shape, self.byte_strides, self.dtype.bytes) == (other.shape, other.byte_strides, other.dtype.bytes)
+        return (self.shape, self.byte_strides, self.dtype.bits) == (other.shape, other.byte_strides, other.dtype.bits)

@@ -1,1 +1,1 @@
-"""The epilogue language: parsed into a tree, and only ever rendered from that tree."""
+"""The scalar language: parsed into a tree, and only ever rendered from that tree."""

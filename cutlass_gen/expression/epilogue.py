@@ -8,7 +8,7 @@ import numpy as np
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.tensor import OPERAND_DTYPES, DType, dtype_named
-from cutlass_gen.expression.functions import Function
+from cutlass_gen.expression.functions import CALLABLE_NAMES, ScalarFunction
 from cutlass_gen.expression.syntax import Call, Leaf, Node, parse, unparse, walk
 
 # The generated function's other parameters, and its one local variable.
@@ -42,7 +42,7 @@ class Epilogue:
         return unparse(self.expression)
 
     @property
-    def functions(self) -> list[Function]:
+    def functions(self) -> list[ScalarFunction]:
         """Each function and operator that it uses, once."""
         return list(dict.fromkeys(node.function for node in walk(self.expression) if isinstance(node, Call)))
 
@@ -79,13 +79,15 @@ def bind(
     for name in names:
         if name in _TAKEN or name in factors:
             raise InputError(f"epilogue: {name!r} is taken by the generated function; choose another name")
+        if name in CALLABLE_NAMES and name not in specifications:
+            raise InputError(f"epilogue: {name} is a function; write {name}(acc)")
         if name not in specifications:
             raise InputError(
                 f"epilogue: {name!r} is not acc, bias, residual, alpha or beta; "
                 f"declare its axes, as in operands={{{name!r}: 'n'}}"
             )
     scalars = tuple(name for name in names if specifications[name] == "scalar")
-    default = None if inputs.bytes == 1 else output
+    default = None if inputs.bits == 8 else output
     operands = tuple(_operand(name, specifications[name], axes, default) for name in names if name not in scalars)
     dtypes = (inputs, output, *(operand.dtype for operand in operands))
     is_integer = not scalars and all(dtype.is_integer for dtype in dtypes) and _keeps_integers(expression)

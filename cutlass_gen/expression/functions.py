@@ -1,17 +1,20 @@
-"""The table of operators and functions. Every back end and every reference renders these rows."""
+"""The table of operators and functions. Epilogues, graphs, checkers and references all render these rows."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Function:
-    """`fast` ships; `exact` is the profiler's float64 form. Both are C++ expressions over x, y and z."""
+class ScalarFunction:
+    """`fast` ships; `exact` is the profiler's float64 version. Both are C++ expressions over x, y and z.
+
+    `fast` may call the helpers in templates/include/cutlass_gen_scalar.cuh.
+    """
 
     name: str
     arity: int
@@ -20,7 +23,8 @@ class Function:
     numpy: Callable[..., NDArray[Any]]
     instructions: int = 1  # Roughly, for the cost models.
     keeps_integers: bool = False
-    symbol: str | None = None  # Set for operators.
+    symbol: str | None = None  # Set for operators, as Python writes them.
+    kind: Literal["smooth", "periodic", "comparison", "logic", "choice"] = "smooth"
 
     @property
     def parameters(self) -> str:
@@ -30,6 +34,24 @@ class Function:
     def approximate(self) -> bool:
         """Whether `fast` may be off by more than one float32 rounding."""
         return self.symbol is None and not self.keeps_integers
+
+    @property
+    def is_predicate(self) -> bool:
+        """It gives bool in a graph, and 0 or 1 in an epilogue."""
+        return self.kind in ("comparison", "logic")
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether C++ writes it as an operator too."""
+        return self.symbol is not None and not self.is_predicate
+
+
+def _predicate(name: str, symbol: str, code: str) -> ScalarFunction:
+    def numpy(*values: NDArray[Any]) -> Any:
+        return getattr(np, name)(*values).astype(np.result_type(*values))
+
+    kind: Any = "logic" if symbol.isalpha() else "comparison"
+    return ScalarFunction(name, 1 + ("y" in code), code, code, numpy, keeps_integers=True, symbol=symbol, kind=kind)
 
 
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -41,24 +63,38 @@ def _sigmoid(x: NDArray[Any]) -> Any:
 
 
 _ROWS = (
-    Function("add", 2, "x + y", "x + y", np.add, keeps_integers=True, symbol="+"),
-    Function("subtract", 2, "x - y", "x - y", np.subtract, keeps_integers=True, symbol="-"),
-    Function("multiply", 2, "x * y", "x * y", np.multiply, keeps_integers=True, symbol="*"),
-    Function("divide", 2, "x / y", "x / y", np.divide, instructions=10, symbol="/"),
-    Function("negate", 1, "-x", "-x", np.negative, keeps_integers=True, symbol="-"),
-    Function("relu", 1, "larger(x, Value(0))", "::fmax(x, 0.0)", lambda x: np.maximum(x, 0), keeps_integers=True),
-    Function("abs", 1, "magnitude(x)", "::fabs(x)", np.abs, keeps_integers=True),
-    Function("min", 2, "smaller(x, y)", "::fmin(x, y)", np.minimum, keeps_integers=True),
-    Function("max", 2, "larger(x, y)", "::fmax(x, y)", np.maximum, keeps_integers=True),
-    Function("clamp", 3, "smaller(larger(x, y), z)", "::fmin(::fmax(x, y), z)", np.clip, 2, keeps_integers=True),
-    Function("exp", 1, "expf(x)", "::exp(x)", np.exp, 10),
-    Function("log", 1, "logf(x)", "::log(x)", np.log, 20),
-    Function("sqrt", 1, "sqrtf(x)", "::sqrt(x)", np.sqrt, 10),
-    Function("erf", 1, "erff(x)", "::erf(x)", _erf, 24),
-    Function("tanh", 1, "tanhf(x)", "::tanh(x)", np.tanh, 18),
-    Function("sigmoid", 1, "logistic(x)", "1 / (1 + ::exp(-x))", _sigmoid, 12),
-    Function("silu", 1, "x * logistic(x)", "x / (1 + ::exp(-x))", lambda x: x * _sigmoid(x), 12),
-    Function(
+    ScalarFunction("add", 2, "x + y", "x + y", np.add, keeps_integers=True, symbol="+"),
+    ScalarFunction("subtract", 2, "x - y", "x - y", np.subtract, keeps_integers=True, symbol="-"),
+    ScalarFunction("multiply", 2, "x * y", "x * y", np.multiply, keeps_integers=True, symbol="*"),
+    ScalarFunction("divide", 2, "x / y", "x / y", np.divide, instructions=10, symbol="/"),
+    ScalarFunction("negate", 1, "-x", "-x", np.negative, keeps_integers=True, symbol="-"),
+    _predicate("less", "<", "x < y"),
+    _predicate("less_equal", "<=", "x <= y"),
+    _predicate("greater", ">", "x > y"),
+    _predicate("greater_equal", ">=", "x >= y"),
+    _predicate("equal", "==", "x == y"),
+    _predicate("not_equal", "!=", "x != y"),
+    _predicate("logical_and", "and", "x && y"),
+    _predicate("logical_or", "or", "x || y"),
+    _predicate("logical_not", "not", "!x"),
+    ScalarFunction("where", 3, "x ? y : z", "x ? y : z", np.where, keeps_integers=True, kind="choice"),
+    ScalarFunction("relu", 1, "larger(x, Value(0))", "::fmax(x, 0.0)", lambda x: np.maximum(x, 0), keeps_integers=True),
+    ScalarFunction("abs", 1, "magnitude(x)", "::fabs(x)", np.abs, keeps_integers=True),
+    ScalarFunction("min", 2, "smaller(x, y)", "::fmin(x, y)", np.minimum, keeps_integers=True),
+    ScalarFunction("max", 2, "larger(x, y)", "::fmax(x, y)", np.maximum, keeps_integers=True),
+    ScalarFunction("clamp", 3, "smaller(larger(x, y), z)", "::fmin(::fmax(x, y), z)", np.clip, 2, keeps_integers=True),
+    ScalarFunction("exp", 1, "expf(x)", "::exp(x)", np.exp, 10),
+    ScalarFunction("log", 1, "logf(x)", "::log(x)", np.log, 20),
+    ScalarFunction("sqrt", 1, "sqrtf(x)", "::sqrt(x)", np.sqrt, 10),
+    ScalarFunction("rsqrt", 1, "1.f / sqrtf(x)", "1 / ::sqrt(x)", lambda x: 1 / np.sqrt(x), 20),
+    ScalarFunction("power", 2, "powf(x, y)", "::pow(x, y)", np.float_power, 80),
+    ScalarFunction("sin", 1, "sinf(x)", "::sin(x)", np.sin, 40, kind="periodic"),
+    ScalarFunction("cos", 1, "cosf(x)", "::cos(x)", np.cos, 40, kind="periodic"),
+    ScalarFunction("erf", 1, "erff(x)", "::erf(x)", _erf, 24),
+    ScalarFunction("tanh", 1, "tanhf(x)", "::tanh(x)", np.tanh, 18),
+    ScalarFunction("sigmoid", 1, "logistic(x)", "1 / (1 + ::exp(-x))", _sigmoid, 12),
+    ScalarFunction("silu", 1, "x * logistic(x)", "x / (1 + ::exp(-x))", lambda x: x * _sigmoid(x), 12),
+    ScalarFunction(
         "gelu",
         1,
         "larger(x, -0.f) - weighted_normal_tail(fabsf(x))",
@@ -66,7 +102,7 @@ _ROWS = (
         lambda x: 0.5 * x * _erfc(-x / math.sqrt(2)),
         12,
     ),
-    Function(
+    ScalarFunction(
         "gelu_tanh",
         1,
         # (1 + tanh(u)) / 2 is the logistic of 2u. The tanh instruction is faster but has only 11 good bits.

@@ -12,19 +12,22 @@ from numpy.typing import NDArray
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import parameter_name
-from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS, Function
+from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS, ScalarFunction
 
 MAX_LENGTH = 4096
 MAX_DEPTH = 100
 
 SHORTHANDS = {"bias": "acc + bias", "bias_relu": "relu(acc + bias)", "bias_gelu": "gelu(acc + bias)"}
-_OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
+_OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
+_OPERATORS |= {ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal", ast.Eq: "equal"}
+_OPERATORS |= {ast.NotEq: "not_equal", ast.And: "logical_and", ast.Or: "logical_or"}
+_OPERATORS |= {ast.USub: "negate", ast.Not: "logical_not"}
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class Call:
-    function: Function
+    function: ScalarFunction
     arguments: tuple["Node", ...]
 
 
@@ -58,10 +61,9 @@ def _convert(node: ast.expr, depth: int) -> Node:
             raise InputError(f"epilogue: {name} takes {function.arity} argument(s), not {len(arguments)}")
         return Call(function, tuple(_convert(argument, depth + 1) for argument in arguments))
 
+    operator: ast.AST
     match node:
         case ast.Name(id=name):
-            if name in CALLABLE_NAMES:
-                raise InputError(f"epilogue: {name} is a function; write {name}(acc)")
             return parameter_name("epilogue", name)
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             if not number <= _LARGEST_FLOAT:
@@ -69,8 +71,15 @@ def _convert(node: ast.expr, depth: int) -> Node:
             return number
         case ast.UnaryOp(op=ast.UAdd(), operand=operand):
             return _convert(operand, depth + 1)
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return call("negate", operand)
+        case ast.UnaryOp(op=operator, operand=operand) if type(operator) in _OPERATORS:
+            return call(_OPERATORS[type(operator)], operand)
+        case ast.Compare(left=left, ops=[operator], comparators=[right]) if type(operator) in _OPERATORS:
+            return call(_OPERATORS[type(operator)], left, right)
+        case ast.Compare(ops=[_, _, *_]):
+            raise InputError("epilogue: comparisons cannot be chained; join them with `and`")
+        case ast.BoolOp(op=operator, values=[*others, last]):
+            first = ast.BoolOp(operator, others) if len(others) > 1 else others[0]
+            return call(_OPERATORS[type(operator)], first, last)
         case ast.BinOp(left=left, op=operator, right=right) if type(operator) in _OPERATORS:
             return call(_OPERATORS[type(operator)], left, right)
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
@@ -78,7 +87,7 @@ def _convert(node: ast.expr, depth: int) -> Node:
     construct = type(getattr(node, "op", node)).__name__
     raise InputError(
         f"epilogue: {construct} at column {node.col_offset + 1} is not allowed; "
-        f"use numbers, operands, + - * / and {', '.join(CALLABLE_NAMES)}"
+        f"use numbers, operands, + - * /, comparisons, and, or, not, {', '.join(CALLABLE_NAMES)}"
     )
 
 
@@ -90,17 +99,18 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def unparse(node: Node, leaf: Callable[[Leaf], str] = str, namespace: str = "") -> str:
-    """Text that reads the same in Python and C++. Nested operators are bracketed, which fixes the order of rounding."""
+    """As Python or, given the namespace of the functions, as C++. Brackets fix the order of rounding."""
+
+    def is_operator(node: Node) -> bool:
+        return isinstance(node, Call) and bool(node.function.is_arithmetic if namespace else node.function.symbol)
+
     if not isinstance(node, Call):
         return leaf(node)
-    parts = [unparse(argument, leaf, namespace) for argument in node.arguments]
-    if (symbol := node.function.symbol) is None:
+    parts, symbol = [unparse(argument, leaf, namespace) for argument in node.arguments], str(node.function.symbol)
+    if not is_operator(node):
         return f"{namespace}{node.function.name}({', '.join(parts)})"
-    parts = [
-        f"({part})" if isinstance(argument, Call) and argument.function.symbol else part
-        for argument, part in zip(node.arguments, parts, strict=True)
-    ]
-    return f" {symbol} ".join(parts) if len(parts) == 2 else symbol + parts[0]
+    parts = [f"({part})" if is_operator(own) else part for own, part in zip(node.arguments, parts, strict=True)]
+    return f" {symbol} ".join(parts) if len(parts) == 2 else symbol + " " * symbol.isalpha() + parts[0]
 
 
 def evaluate(node: Node, values: Mapping[str, NDArray[Any]]) -> NDArray[Any]:

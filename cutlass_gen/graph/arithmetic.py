@@ -1,7 +1,7 @@
 """Builds elementwise nodes and reductions, with NumPy's rules for types."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,38 +9,11 @@ import numpy as np
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Symbolic, is_size
 from cutlass_gen.core.tensor import BOOL, FLOAT32, INT64, DType
-from cutlass_gen.expression.functions import FUNCTIONS, Function
+from cutlass_gen.expression.functions import FUNCTIONS
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.nodes import Apply, Cast, Node, Number, Reduce, Shape
 
 Operand = Any  # A node, a number or a size.
-
-
-def _operator(name: str, symbol: str, numpy: Callable[..., Any]) -> Function:
-    return Function(name, 2, f"x {symbol} y", f"x {symbol} y", numpy, keeps_integers=True, symbol=symbol)
-
-
-_COMPARISONS = (
-    _operator("less", "<", np.less),
-    _operator("less_equal", "<=", np.less_equal),
-    _operator("greater", ">", np.greater),
-    _operator("greater_equal", ">=", np.greater_equal),
-    _operator("equal", "==", np.equal),
-    _operator("not_equal", "!=", np.not_equal),
-)
-_LOGIC = (
-    _operator("logical_and", "&&", np.logical_and),
-    _operator("logical_or", "||", np.logical_or),
-    Function("logical_not", 1, "!x", "!x", np.logical_not, keeps_integers=True, symbol="!"),
-)
-WHERE = Function("where", 3, "x ? y : z", "x ? y : z", np.where, keeps_integers=True, symbol="?")
-_OTHERS = (
-    Function("power", 2, "powf(x, y)", "::pow(x, y)", np.power),
-    Function("rsqrt", 1, "1.f / sqrtf(x)", "1 / ::sqrt(x)", lambda x: 1 / np.sqrt(x)),
-    Function("sin", 1, "sinf(x)", "::sin(x)", np.sin),
-    Function("cos", 1, "cosf(x)", "::cos(x)", np.cos),
-)
-_TABLE = FUNCTIONS | {row.name: row for row in (*_COMPARISONS, *_LOGIC, *_OTHERS)}
 
 
 def common_type(operands: Sequence[Operand]) -> DType:
@@ -48,11 +21,11 @@ def common_type(operands: Sequence[Operand]) -> DType:
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Node)}
     loose = [operand for operand in operands if not isinstance(operand, Node)]
     if floats := [dtype for dtype in dtypes if dtype.is_float]:
-        return floats[0] if all(dtype == floats[0] or dtype.bytes == 1 for dtype in dtypes) else FLOAT32
+        return floats[0] if all(dtype == floats[0] or dtype.bits == 8 for dtype in dtypes) else FLOAT32
     if not all(map(is_size, loose)):
         return FLOAT32
     if integers := dtypes - {BOOL}:
-        return max(integers, key=lambda dtype: dtype.bytes)
+        return max(integers, key=lambda dtype: dtype.bits)
     return BOOL if all(isinstance(number, bool) for number in loose) else INT64
 
 
@@ -102,14 +75,14 @@ def _common_shape(name: str, operands: Sequence[Operand]) -> Shape:
 
 
 def apply(name: str, *operands: Operand) -> Node:
-    function, dtype, shape = _TABLE[name], common_type(operands), _common_shape(name, operands)
-    if function in _LOGIC:
+    function, dtype, shape = FUNCTIONS[name], common_type(operands), _common_shape(name, operands)
+    if function.kind == "logic":
         dtype = BOOL
     elif not (dtype.is_float or function.keeps_integers):
         dtype = FLOAT32
     elif dtype == BOOL and name in ("subtract", "negate"):
         raise InputError(f"{name}: takes no bool; use astype first")
-    elif function in _COMPARISONS:
+    elif function.kind == "comparison":
         return Apply(tuple(_comparable(operand, shape, dtype) for operand in operands), shape, BOOL, function)
     return Apply(tuple(_conformed(operand, shape, dtype) for operand in operands), shape, dtype, function)
 
@@ -117,7 +90,7 @@ def apply(name: str, *operands: Operand) -> Node:
 def where(condition: Operand, *choices: Operand) -> Node:
     dtype, shape = common_type(choices), _common_shape("where", (condition, *choices))
     inputs = (_conformed(condition, shape, BOOL), *(_conformed(choice, shape, dtype) for choice in choices))
-    return Apply(inputs, shape, dtype, WHERE)
+    return Apply(inputs, shape, dtype, FUNCTIONS["where"])
 
 
 def power(base: Operand, exponent: Operand) -> Node:

@@ -10,7 +10,7 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import symbol_name
 from cutlass_gen.core.tensor import BOOL, INT64
 from cutlass_gen.graph import arithmetic, products, shapes
-from cutlass_gen.graph.nodes import Arange, Call, Node, Result, Softmax
+from cutlass_gen.graph.nodes import Arange, ExternalCall, LaunchOutput, Node, Softmax
 from cutlass_gen.graph.value import (
     Value,
     constant_node,
@@ -231,7 +231,7 @@ def call(
     types = tuple(
         (shapes.read_shape("call: shape", shape), read_dtype("call: dtype", dtype)) for shape, dtype in described
     )
-    node = Call(
+    node = ExternalCall(
         tuple(map(node_of, shapes.as_tuple(inputs))),
         (),
         BOOL,
@@ -240,4 +240,6 @@ def call(
         tuple(shapes.read_extent("call: sizes", size) for size in shapes.as_tuple(sizes)),
         shapes.read_extent("call: workspace", workspace),
     )
-    return [derived(Result((node,), *own, position), *shapes.as_tuple(inputs)) for position, own in enumerate(types)]
+    return [
+        derived(LaunchOutput((node,), *own, position), *shapes.as_tuple(inputs)) for position, own in enumerate(types)
+    ]

@@ -8,7 +8,7 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import function_name, parameter_name
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, dims_in
 from cutlass_gen.graph import shapes
-from cutlass_gen.graph.nodes import Attend, Call, Input, Move, Node, Number, Slice, in_order
+from cutlass_gen.graph.nodes import Attend, ExternalCall, Input, Move, Node, Number, Slice, in_order
 from cutlass_gen.graph.printing import listing
 from cutlass_gen.graph.value import Value, node_of, nodes_of_one_type, read_dtype
 
@@ -25,7 +25,7 @@ def sizes_in(node: Node) -> list[Size]:
             return [*node.shape, *node.starts]
         case Attend(longest=(_, _) as longest):
             return [*node.shape, *longest]
-        case Call():
+        case ExternalCall():
             return [*(extent for shape, _ in node.types for extent in shape), *node.sizes, node.workspace]
     return list(node.shape)
 

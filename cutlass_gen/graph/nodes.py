@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from cutlass_gen.core.sizes import Size
 from cutlass_gen.core.tensor import DType
-from cutlass_gen.expression.functions import Function
+from cutlass_gen.expression.functions import ScalarFunction
 from cutlass_gen.ops.conv.description import Pair
 from cutlass_gen.ops.operation import Operation
 
@@ -62,7 +62,7 @@ class Arange(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Node):
-    function: Function  # Its inputs all have its shape.
+    function: ScalarFunction  # Its inputs all have its shape.
 
 
 class Cast(Node):
@@ -171,11 +171,11 @@ class Offloaded(Stored):
 
 
 class Launch(Stored):
-    """Has no value of its own: each `Result` of it is one."""
+    """Has no value of its own: each `LaunchOutput` of it is one."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Call(Launch):
+class ExternalCall(Launch):
     function: str
     types: tuple[tuple[Shape, DType], ...]
     sizes: tuple[Size, ...]
@@ -189,7 +189,7 @@ class Fused(Launch):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(Stored):
+class LaunchOutput(Stored):
     position: int
 
 

@@ -14,7 +14,17 @@ from cutlass_gen.core.target import Arch
 from cutlass_gen.graph import passes
 from cutlass_gen.graph.graph import Graph, nodes_of
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
-from cutlass_gen.graph.nodes import Call, Constant, Fused, Input, Node, Offloaded, Result, in_order, without_reshapes
+from cutlass_gen.graph.nodes import (
+    Constant,
+    ExternalCall,
+    Fused,
+    Input,
+    LaunchOutput,
+    Node,
+    Offloaded,
+    in_order,
+    without_reshapes,
+)
 from cutlass_gen.graph.passes.fusion import copy_kernel
 from cutlass_gen.ops.operation import Operation
 
@@ -29,8 +39,8 @@ class Memory:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    node: Fused | Offloaded | Call
+class PlannedStep:
+    node: Fused | Offloaded | ExternalCall
     reads: list[Memory]
     writes: list[Memory]
 
@@ -44,10 +54,10 @@ def most_bytes(size: Size) -> int:
     return int(most)
 
 
-def _written_bytes(node: Fused | Offloaded | Call) -> list[Size]:
-    if isinstance(node, Call):
-        return [math.prod(shape) * dtype.bytes for shape, dtype in node.types]
-    return [each.size * each.dtype.bytes for each in (node.results if isinstance(node, Fused) else [node])]
+def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
+    if isinstance(node, ExternalCall):
+        return [dtype.bytes_for(math.prod(shape)) for shape, dtype in node.types]
+    return [each.dtype.bytes_for(each.size) for each in (node.results if isinstance(node, Fused) else [node])]
 
 
 def lowered(graph: Graph, fuse: bool) -> Graph:
@@ -68,16 +78,16 @@ def operations(graph: Graph) -> dict[Operation, Operation]:
     return named
 
 
-class Plan:
+class GraphPlan:
     def __init__(self, graph: Graph, arch: Arch) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[PlannedStep] = []
         self.schedules: dict[Node, Schedule] = {}
         self._arch = arch
         self._distinct: dict[object, Schedule] = {}
         self._memory: dict[Node, Memory] = {}
-        self._made_by: dict[Node | Memory, Step] = {}
-        self._read_by: dict[Memory, list[Step]] = defaultdict(list)
-        self._order: dict[Step, int] = {}
+        self._made_by: dict[Node | Memory, PlannedStep] = {}
+        self._read_by: dict[Memory, list[PlannedStep]] = defaultdict(list)
+        self._order: dict[PlannedStep, int] = {}
         for node in (*graph._inputs.values(), *nodes_of(graph)):
             self._add(node)
         self._deliver(graph)
@@ -88,19 +98,19 @@ class Plan:
     def _add(self, node: Node) -> None:
         match node:
             case Input():
-                self._memory.setdefault(node, Memory(node.size * node.dtype.bytes, parameter=node.name))
+                self._memory.setdefault(node, Memory(node.dtype.bytes_for(node.size), parameter=node.name))
             case Constant():
                 self._memory[node] = Memory(len(node.data), data=node.data)
-            case Result():
+            case LaunchOutput():
                 self._memory[node] = self._made_by[node.inputs[0]].writes[node.position]
-            case Fused() | Offloaded() | Call():
+            case Fused() | Offloaded() | ExternalCall():
                 reads, writes = list(map(self._memory_of, node.inputs)), list(map(Memory, _written_bytes(node)))
                 self._memory[node] = writes[0]
-                self._append(Step(node, reads, writes))
+                self._append(PlannedStep(node, reads, writes))
 
-    def _append(self, step: Step) -> None:
+    def _append(self, step: PlannedStep) -> None:
         self._made_by |= dict.fromkeys((step.node, *step.writes), step)
-        if isinstance(step.node, Call) or any(memory.bytes != 0 for memory in step.writes):
+        if isinstance(step.node, ExternalCall) or any(memory.bytes != 0 for memory in step.writes):
             if isinstance(step.node, Fused):
                 self.schedules[step.node] = self._schedule(step.node)
             for memory in step.reads:
@@ -128,7 +138,7 @@ class Plan:
         return not reading
 
     def _copy(self, node: Node, source: Memory, parameter: str | None) -> Memory:
-        self._append(Step(copy_kernel(node), [source], [Memory(source.bytes, parameter)]))
+        self._append(PlannedStep(copy_kernel(node), [source], [Memory(source.bytes, parameter)]))
         return self.steps[-1].writes[0]
 
     def _deliver(self, graph: Graph) -> None:

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from cutlass_gen.core.sizes import Dim, Symbolic, expression
 from cutlass_gen.graph.nodes import (
     Apply,
-    Call,
     Constant,
+    ExternalCall,
     Fused,
     Input,
     Launch,
+    LaunchOutput,
     Node,
     Number,
     Offloaded,
     Reduce,
-    Result,
     in_order,
 )
 from cutlass_gen.graph.shapes import text
@@ -39,7 +39,7 @@ def title(node: Node) -> str:
             return node.name
         case Offloaded():
             return node.op.kind
-        case Call():
+        case ExternalCall():
             return f"call {node.function}"
     return type(node).__name__.lower()
 
@@ -63,7 +63,7 @@ def _lines(roots: Sequence[Node], names: dict[Node, str], numbers: Iterator[int]
             names.setdefault(node, node.name)
         elif isinstance(node, Number):
             names[node] = _detail(node.value)
-        elif isinstance(node, Result):
+        elif isinstance(node, LaunchOutput):
             names[node] = f"{names[node.inputs[0]]}.{node.position}"
         else:
             names[node], arguments = f"%{next(numbers)}", [names[each] for each in node.inputs]

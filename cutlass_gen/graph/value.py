@@ -30,7 +30,7 @@ def constant_node(values: object, dtype: object = None) -> Node:
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise InputError(f"operand: expected a value of a graph, a number or an array, got {type(values).__name__}")
     wanted = read_dtype("constant: dtype", dtype or ("float32" if array.dtype == np.float64 else array.dtype))
-    if array.size * wanted.bytes > _MOST_CONSTANT_BYTES:
+    if wanted.bytes_for(array.size) > _MOST_CONSTANT_BYTES:
         raise InputError(f"constant: holds over {_MOST_CONSTANT_BYTES} bytes; make it an input")
     if array.size == 1:
         return arithmetic.rounded(array.item(), array.shape, wanted)

@@ -11,17 +11,21 @@ from cutlass_gen.ops.operation import Operation
 
 def backends(op: Operation, arch: Arch) -> list[str]:
     """The back ends that can run the operation."""
-    return sorted({form.backend for form in FAMILIES[op.family].forms if form.refusal(op.typical, arch) is None})
+    return sorted(
+        {kernel.backend for kernel in FAMILIES[op.family].kernels if kernel.kernel_rejection(op.typical, arch) is None}
+    )
 
 
-def usable_forms(op: Operation, arch: Arch, backend: str | None) -> list[type[Config]]:
+def usable_kernels(op: Operation, arch: Arch, backend: str | None) -> list[type[Config]]:
     check_backend(backend)
-    refusals = {
-        form: form.refusal(op.typical, arch) for form in FAMILIES[op.family].forms if backend in (None, form.backend)
+    rejections = {
+        kernel: kernel.kernel_rejection(op.typical, arch)
+        for kernel in FAMILIES[op.family].kernels
+        if backend in (None, kernel.backend)
     }
-    if usable := [form for form, refusal in refusals.items() if refusal is None]:
+    if usable := [kernel for kernel, rejection in rejections.items() if rejection is None]:
         return usable
-    reasons = "; ".join(dict.fromkeys(f"{form.backend} {refusal}" for form, refusal in refusals.items()))
+    reasons = "; ".join(dict.fromkeys(f"{kernel.backend} {rejection}" for kernel, rejection in rejections.items()))
     if others := backends(op, arch):
         reasons = reasons or f"there are no {backend} kernels for {op.kind}"
         raise InputError(f"backend: cannot run {op.name} on {arch.name}: {reasons}. Use {' or '.join(others)}.")
@@ -34,19 +38,19 @@ def check_runnable(ops: Iterable[Operation], arch: Arch, backend: str | None) ->
     problems = []
     for op in ops:
         try:
-            usable_forms(op, arch, backend)
+            usable_kernels(op, arch, backend)
         except InputError as error:
             problems.append(str(error))
     if problems:
         raise InputError("\n".join(problems))
 
 
-def ranked(op: Operation, arch: Arch, backend: str | None = None, reserves: bool = False) -> dict[Config, float]:
-    """Each candidate that the cost model can tell from the others, with its estimate. Best first, reserves last."""
-    usable = usable_forms(op, arch, backend)
-    held_back = {form for form in usable if backend is None and form.is_reserve(op, arch)}
-    space = (config for form in usable if reserves or form not in held_back for config in form.space(op, arch))
-    estimates = {config: config.estimate(op, arch) for config in space if config.flaw(op, arch) is None}
+def ranked(op: Operation, arch: Arch, backend: str | None = None, fallbacks: bool = False) -> dict[Config, float]:
+    """Each candidate that the cost model can tell from the others, with its estimate. Best first, fallbacks last."""
+    usable = usable_kernels(op, arch, backend)
+    held_back = {kernel for kernel in usable if backend is None and kernel.is_fallback(op, arch)}
+    space = (config for kernel in usable if fallbacks or kernel not in held_back for config in kernel.space(op, arch))
+    estimates = {config: config.estimate(op, arch) for config in space if config.config_rejection(op, arch) is None}
     if not estimates:
         if backend is not None:
             others = sorted({config.backend for config in ranked(op, arch)})

@@ -32,7 +32,7 @@ class CompileCost:
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelPlan:
     """What a configuration means for one operation."""
 
     constants: Mapping[str, object]  # For the template, beside the configuration's own fields.
@@ -45,7 +45,7 @@ class Config(FrozenDict[Any]):
     """Both a record with named fields and the dict of those fields, so it goes through JSON as it is."""
 
     backend: ClassVar[str]
-    form: ClassVar[str]  # Its template is <family>/<form>.cu.j2.
+    form: ClassVar[str]  # The kernel's name, as stored configurations call it.
     compile_cost: ClassVar[CompileCost]
     run_time_fields: ClassVar[tuple[str, ...]]  # Kernel arguments: configurations that differ only here share a binary.
 
@@ -69,11 +69,11 @@ class Config(FrozenDict[Any]):
 
     @classmethod
     @abstractmethod
-    def refusal(cls, op: Any, arch: Arch) -> str | None:
-        """Why no configuration of this form can run the operation, if that is so."""
+    def kernel_rejection(cls, op: Any, arch: Arch) -> str | None:
+        """Why no configuration of this kernel can run the operation, if that is so."""
 
     @classmethod
-    def is_reserve(cls, op: Any, arch: Arch) -> bool:
+    def is_fallback(cls, op: Any, arch: Arch) -> bool:
         """Whether it is worth its compile time only when its back end is named, or in the widest search."""
         return False
 
@@ -87,19 +87,19 @@ class Config(FrozenDict[Any]):
         yield self
 
     @abstractmethod
-    def flaw(self, op: Any, arch: Arch) -> str | None:
+    def config_rejection(self, op: Any, arch: Arch) -> str | None:
         """Why this configuration would fail or be wrong. It must catch any field values: users supply them too."""
 
-    def objection(self, op: Any, arch: Arch) -> str | None:
-        """Why it cannot run the operation, whether its form or its fields are the cause."""
-        return self.refusal(op, arch) or self.flaw(op, arch)
+    def rejection(self, op: Any, arch: Arch) -> str | None:
+        """Why it cannot run the operation, whether its kernel or its fields are the cause."""
+        return self.kernel_rejection(op, arch) or self.config_rejection(op, arch)
 
     @abstractmethod
     def estimate(self, op: Any, arch: Arch) -> float:
         """Predicted microseconds. Only the ranking matters."""
 
     @abstractmethod
-    def plan(self, op: Any, arch: Arch) -> Plan: ...
+    def plan(self, op: Any, arch: Arch) -> KernelPlan: ...
 
     @property
     @abstractmethod

@@ -18,9 +18,9 @@ def read_plain_config(op: Operation, fields: object) -> Config:
     """Checks names and types only. Fields are numbers and flags, so none can carry text into a source."""
     if not isinstance(fields, Mapping):
         raise InputError(f"config: expected one of cg.candidates(op) or its JSON form, got {fields!r}")
-    forms = {f"{known.backend} {known.form}": known for known in FAMILIES[op.family].forms}
-    form = forms[one_of("config: backend and form", f"{fields.get('backend')} {fields.get('form')}", forms)]
-    declared = form.declared_fields()
+    kernels = {f"{known.backend} {known.form}": known for known in FAMILIES[op.family].kernels}
+    kernel = kernels[one_of("config: backend and form", f"{fields.get('backend')} {fields.get('form')}", kernels)]
+    declared = kernel.declared_fields()
     values: dict[str, Any] = {}
     for name, value in fields.items():
         if name in declared:
@@ -32,7 +32,7 @@ def read_plain_config(op: Operation, fields: object) -> Config:
         name for name, field in declared.items() if name not in values and field.default is dataclasses.MISSING
     ]:
         raise InputError(f"config: lacks {', '.join(missing)}")
-    make: Callable[..., Config] = form
+    make: Callable[..., Config] = kernel
     return make(**values)
 
 

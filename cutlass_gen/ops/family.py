@@ -10,6 +10,6 @@ from cutlass_gen.ops.operation import Operation
 @dataclass(frozen=True)
 class Family:
     descriptions: tuple[type[Operation], ...]
-    forms: tuple[type[Config], ...]
+    kernels: tuple[type[Config], ...]
     examples: Callable[[], list[Operation]]  # Awkward cases, which the shared tests emit, compile and check.
     builds_on: tuple[str, ...] = ()  # The families whose templates its own include.

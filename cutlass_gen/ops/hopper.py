@@ -17,13 +17,13 @@ MMA_ROWS = 64
 BARRIER_BYTES = 8
 
 
-def refusal(arch: Arch, inputs: DType, allowed: Sequence[DType] = (FLOAT16, BFLOAT16)) -> str | None:
+def rejection(arch: Arch, inputs: DType, allowed: Sequence[DType] = (FLOAT16, BFLOAT16)) -> str | None:
     if arch != HOPPER:
         return "needs sm_90a"
     return None if inputs in allowed else f"takes {', '.join(each.name for each in allowed)}, not dtype {inputs.name}"
 
 
-def stride_refusal(name: str, byte_strides: Iterable[int]) -> str | None:
+def stride_rejection(name: str, byte_strides: Iterable[int]) -> str | None:
     if any(stride % TMA_ALIGNMENT or stride >= TMA_STRIDE_LIMIT for stride in byte_strides):
         return f"needs the strides of {name} to be multiples of {TMA_ALIGNMENT} bytes, under 2^40"
     return None

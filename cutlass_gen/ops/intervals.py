@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Dim
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops.candidates import backends, ranked, usable_forms, with_variants
+from cutlass_gen.ops.candidates import backends, ranked, usable_kernels, with_variants
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import TYPICAL_LIMIT, Operation
 from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd_sizes, workspace_up_to
@@ -30,7 +30,7 @@ def _ladder(op: Operation, dim: Dim, density: int) -> list[int]:
     while (last := rungs[-1]) < (dim.high or min(largest, TYPICAL_LIMIT)):
         octave = 1 << last.bit_length() - 1
         smallest = last if last < 16 else next(step for start, step in _SMALLEST_STEPS.items() if last >= start)
-        is_halved = density == FINE and op.at([max(dim.low, last)]).out.size < _FEW_OUTPUTS
+        is_halved = density == FINE and op.at([max(dim.low, last)]).output_size < _FEW_OUTPUTS
         rungs.append(last + max(smallest, octave // (2 * density if is_halved else density)))
     return [*(rung for rung in rungs[:-1] if rung >= dim.low), largest]
 
@@ -45,11 +45,11 @@ def intervals(op: Operation, density: int) -> list[Sizes]:
 
 
 def estimates_within(
-    op: Operation, upper: Sizes, arch: Arch, backend: str | None, reserves: bool = False
+    op: Operation, upper: Sizes, arch: Arch, backend: str | None, fallbacks: bool = False
 ) -> dict[Config, float]:
     """Candidates for one interval, best first. Where `backend` cannot take it, the others may."""
     fixed = op.typical_up_to(upper)
-    estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None, reserves)
+    estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None, fallbacks)
     bounded = {c: estimate for c, estimate in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}
     if not bounded:
         raise _needs_range(op)
@@ -74,7 +74,7 @@ class Choices:
         """Earlier kernels that could serve this interval too, each with its latest schedule."""
         fixed = self.op.typical_up_to(upper)
         for config in reversed({config.compiled_fields: config for _, config in self.pairs}.values()):
-            is_legal = config.objection(fixed, self.arch) is None
+            is_legal = config.rejection(fixed, self.arch) is None
             if is_legal and workspace_up_to(self.op, upper, config, self.arch) is not None:
                 yield config
 
@@ -104,16 +104,16 @@ class Choices:
             if following is None or (following[0][:-1], following[1]) != (upper[:-1], config)
         ]
         if not self.takes_everything(*pairs[-1]):
-            pairs.append((self.op.largest_sizes, self.fallback()))
+            pairs.append((self.op.largest_sizes, self.catch_all()))
         return RangedConfig.of(pairs)
 
-    def fallback(self) -> Config:
+    def catch_all(self) -> Config:
         largest = self.op.largest_sizes
-        odd = ranked(self.op.at(odd_sizes(self.op, largest)), self.arch, reserves=self.backend is not None)
+        odd = ranked(self.op.at(odd_sizes(self.op, largest)), self.arch, fallbacks=self.backend is not None)
         for config in sorted(odd, key=lambda config: self.backend not in (None, config.backend)):
             if self.takes_everything(largest, config):
                 return config
-        usable_forms(self.op.at(self.op.smallest_sizes), self.arch, None)  # Raises if those sizes are the cause.
+        usable_kernels(self.op.at(self.op.smallest_sizes), self.arch, None)  # Raises if those sizes are the cause.
         raise _needs_range(self.op)
 
     def takes_everything(self, upper: Sizes, config: Config) -> bool:
@@ -137,10 +137,10 @@ def over_whole_range(op: Operation, config: Config, arch: Arch) -> RangedConfig:
 def every_candidate(op: Operation, arch: Arch, backend: str | None) -> dict[AnyConfig, float]:
     """With their estimates. For ranges: the best guess, then each that suits the largest sizes, used throughout."""
     if not op.dims:
-        return dict(with_variants(op, arch, ranked(op, arch, backend, reserves=True)).items())
-    usable_forms(op, arch, backend)
-    estimates = estimates_within(op, op.largest_sizes, arch, backend, reserves=True)
-    fallback = Choices(op, arch, backend).fallback()
+        return dict(with_variants(op, arch, ranked(op, arch, backend, fallbacks=True)).items())
+    usable_kernels(op, arch, backend)
+    estimates = estimates_within(op, op.largest_sizes, arch, backend, fallbacks=True)
+    fallback = Choices(op, arch, backend).catch_all()
     found = {best_guess(op, arch, backend): next(iter(estimates.values()))}
     for config, estimate in estimates.items():
         needs_help = not Choices(op, arch, backend).takes_everything(op.largest_sizes, config)

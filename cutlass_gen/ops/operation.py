@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.core.names import function_name
+from cutlass_gen.core.signature import Signature
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, evaluate, read_size
+from cutlass_gen.core.status import MAX_CALL_SIZE
 from cutlass_gen.core.tensor import Tensor
 
 TYPICAL_LIMIT = 2**14  # Stands in for a size that has no bound.
@@ -50,6 +52,7 @@ class Operation(metaclass=_CheckedFields):
     family: ClassVar[str]  # Its folder under templates/.
     ranged_fields: ClassVar[tuple[str, ...]]  # Those that may be a Dim, in the order of the C parameters.
     largest_size: ClassVar[int]  # Of a Dim.
+    always_stored: ClassVar[tuple[str, ...]] = ()  # Fields that released keys hold even at their defaults.
 
     name: str = DefaultName()
 
@@ -84,7 +87,7 @@ class Operation(metaclass=_CheckedFields):
 
     @property
     def size_parameters(self) -> list[str]:
-        return [*(dim.name for dim in self.dims), *self.call_sizes]
+        return [dim.name for dim in self.signature.dims]
 
     @property
     def largest_sizes(self) -> tuple[int, ...]:
@@ -95,7 +98,9 @@ class Operation(metaclass=_CheckedFields):
         """That need a kernel: where a size of 0 empties the output, the function returns at once."""
         typical = self.typical_sizes(self.largest_sizes)
         zeroed = ((*typical[:index], 0, *typical[index + 1 :]) for index in range(len(typical)))
-        return tuple(dim.low or int(self.at(sizes).out.size == 0) for dim, sizes in zip(self.dims, zeroed, strict=True))
+        return tuple(
+            dim.low or int(self.at(sizes).output_size == 0) for dim, sizes in zip(self.dims, zeroed, strict=True)
+        )
 
     def _at_largest(self, size: Size) -> int:
         return int(evaluate(size, {dim.name: high for dim, high in zip(self.dims, self.largest_sizes, strict=True)}))
@@ -144,8 +149,13 @@ class Operation(metaclass=_CheckedFields):
         return _as_text((self._with_dims(renamed) if renamed else self).identity)
 
     def _given_fields(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in values.items() if value is not None}
+        """Without those at their defaults, so that a new field changes no key and orphans no winner."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {
+            field.name: value
+            for field, value in values
+            if value is not None and (value != field.default or field.name in self.always_stored)
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._given_fields()), ()  # Cached properties hold lambdas.
@@ -154,13 +164,40 @@ class Operation(metaclass=_CheckedFields):
         """As an entry of a JSON workload."""
         return {"op": self.kind} | _as_text(self._given_fields())
 
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """In the order of the C parameters."""
+        return self.inputs + self.outputs
+
     @property
-    def out(self) -> Tensor:
-        return self.tensors[-1]
+    def output_size(self) -> int:
+        """Elements of all outputs. With none, nothing is launched."""
+        return sum(tensor.size for tensor in self.outputs)
+
+    @cached_property
+    def signature(self) -> Signature:
+        totals = {name: Dim(name, 0, MAX_CALL_SIZE) for name in self.call_sizes}
+
+        def at_any_total(tensor: Tensor) -> Tensor:
+            total: Size = totals.get(tensor.counted_by or "")
+            return dataclasses.replace(tensor, shape=(total, *tensor.shape[1:])) if total else tensor
+
+        inputs = {tensor.name: at_any_total(tensor) for tensor in self.inputs}
+        ranges = (dataclasses.replace(dim, high=high) for dim, high in zip(self.dims, self.largest_sizes, strict=True))
+        return Signature(
+            str(self.name),
+            tuple(inputs.values()),
+            tuple(map(at_any_total, self.outputs)),
+            (*ranges, *totals.values()),
+            by_position=len(self.main_inputs),
+            scalars=self.scalars,
+            default_sizes={dim.name: dim.high for dim in self.dims if dim.high is not None}
+            | {name: inputs[source].shape[0] for name, source in self.call_sizes.items()},
+        )
 
     @property
     def bytes_moved(self) -> int:
-        return sum(min(tensor.size, tensor.span) * tensor.dtype.bytes for tensor in self.tensors)
+        return sum(tensor.dtype.bytes_for(min(tensor.size, tensor.span)) for tensor in self.tensors)
 
     @property
     @abstractmethod
@@ -179,8 +216,13 @@ class Operation(metaclass=_CheckedFields):
 
     @property
     @abstractmethod
-    def tensors(self) -> tuple[Tensor, ...]:
-        """In the order of the C parameters, so `out` is last."""
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The main ones, then the others alphabetically."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The first is named `out`."""
 
     @property
     def call_sizes(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.frozen import FrozenList
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops.config import Config, Plan
+from cutlass_gen.ops.config import Config, KernelPlan
 from cutlass_gen.ops.operation import Operation
 
 Sizes = tuple[int, ...]  # One for each of an operation's dimensions.
@@ -44,7 +44,7 @@ class Case:
 
     op: Operation  # Of fixed sizes: the one that the kernel is rendered for.
     config: Config
-    plan: Plan
+    plan: KernelPlan
     workspace_size: int
     lowest: Sizes = ()
     highest: Sizes = ()
@@ -63,8 +63,8 @@ def _odd_multiple(multiple: int, near: int) -> int:
     return multiple * ((near // multiple - 1) | 1)
 
 
-def _plan_if_legal(op: Operation, config: Config, arch: Arch) -> Plan | None:
-    return None if config.objection(op, arch) else config.plan(op, arch)
+def _plan_if_legal(op: Operation, config: Config, arch: Arch) -> KernelPlan | None:
+    return None if config.rejection(op, arch) else config.plan(op, arch)
 
 
 def workspace_up_to(op: Operation, upper: Sizes, config: Config, arch: Arch) -> int | None:
@@ -110,7 +110,7 @@ def _case(op: Operation, upper: Sizes, sizes: Sizes, config: Config, arch: Arch)
             if takes(trial):
                 return True
             # A better aligned size may have a plan of its own, and still suits this one.
-            is_better = size > 0 and size % (2 * step) == 0 and config.objection(op.at(trial), arch) is None
+            is_better = size > 0 and size % (2 * step) == 0 and config.rejection(op.at(trial), arch) is None
             return is_better and takes(_replaced(sizes, index, size + step))
 
         if not options or is_legal(options[0]):
@@ -136,7 +136,7 @@ def cases_of(op: Operation, upper: Sizes, config: Config, arch: Arch) -> Iterato
 def cases(op: Operation, config: AnyConfig, arch: Arch) -> list[Case]:
     """In the order in which a call tries them. Refuses a configuration that leaves any size without a kernel."""
     if isinstance(config, Config):
-        if reason := config.objection(op, arch):
+        if reason := config.rejection(op, arch):
             raise InputError(f"config: cannot run {op.name} on {arch.name}: {config.backend} {reason}")
         plan = config.plan(op, arch)
         return [Case(op, config, plan, plan.workspace_size)]

@@ -68,4 +68,4 @@ class Dispatcher:
                 self._outcomes[key] = error.failures[name] if isinstance(error, ProfileError) else str(error)
             else:
                 if not result.interrupted:
-                    log.info("[%d/%d] %s: %.1f us", len(self._outcomes), len(self._tasks), name, result.microseconds)
+                    log.info("[%d/%d] %s: %s", len(self._outcomes), len(self._tasks), name, result.config.label)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 _REACH = 4  # Samples on either side. A swing lasts tens of milliseconds.
 _PASSES = 4
-_FEWEST_RUNNERS = 3  # With fewer, a sample's neighbours are mostly its own runner's.
+_FEWEST_GRAPHS = 3  # With fewer, a sample's neighbours are mostly its own graph's.
 
 
 def steadied(order: Sequence[int], samples: Sequence[float]) -> list[list[float]]:
-    """Each runner's samples, scaled by how slow the samples next to them were. `order` says whose each one is."""
-    turns = [[turn for turn, owner in enumerate(order) if owner == runner] for runner in range(max(order) + 1)]
+    """Each graph's samples, scaled by how slow the samples next to them were. `order` says whose each one is."""
+    turns = [[turn for turn, owner in enumerate(order) if owner == graph] for graph in range(max(order) + 1)]
     logs = [math.log(sample) for sample in samples]
     drift = [0.0] * len(logs)
-    for _ in range(_PASSES if len(turns) >= _FEWEST_RUNNERS else 0):
+    for _ in range(_PASSES if len(turns) >= _FEWEST_GRAPHS else 0):
         levels = [statistics.median(logs[turn] - drift[turn] for turn in own) for own in turns]
         excess = [log - levels[owner] for log, owner in zip(logs, order, strict=True)]
         local = [

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from cutlass_gen import ops
-from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen.probes import templates_digest
 from cutlass_gen.core.checks import check_format, flag, one_of, read_limited, reading
 from cutlass_gen.core.errors import InputError, ToolchainError
 from cutlass_gen.core.storage import cache_root, digest, publish, writing_to
@@ -40,11 +40,11 @@ class Record:
 
     @classmethod
     def fresh(cls, result: Result, arch: Arch, backend: str | None) -> "Record":
-        return cls(result, arch, backend, emitter.templates_digest(result.op.family), find_nvcc().version)
+        return cls(result, arch, backend, templates_digest(result.op.family), find_nvcc().version)
 
     @property
     def stale(self) -> bool:
-        if self.templates != emitter.templates_digest(self.result.op.family):
+        if self.templates != templates_digest(self.result.op.family):
             return True
         try:
             return self.compiler != find_nvcc().version
@@ -155,11 +155,11 @@ def _path(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Path:
     return folder() / arch.name / digest(gpu) / f"{digest(json.dumps([op.key, backend], sort_keys=True))}.json"
 
 
-def _read(path: Path) -> Record | None:
+def _read(path: Path, with_trials: bool = True) -> Record | None:
     """A damaged record is a miss."""
     try:
         with reading(str(path)):
-            return Record.from_dict(json.loads(path.read_bytes()))
+            return Record.from_dict({**json.loads(path.read_bytes()), **({} if with_trials else {"trials": ()})})
     except InputError:
         return None
 
@@ -224,8 +224,9 @@ def clear() -> None:
             shutil.rmtree(arch)
 
 
-def all_records() -> list[Record]:
-    return list(filter(None, map(_read, sorted(folder().glob("*/*/*.json")))))
+def all_records(with_trials: bool = True) -> list[Record]:
+    """Trials are nearly all of a record, and of the time to read it."""
+    return list(filter(None, (_read(path, with_trials) for path in sorted(folder().glob("*/*/*.json")))))
 
 
 def cached_models(arch: Arch) -> list[str]:

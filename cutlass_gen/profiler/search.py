@@ -23,11 +23,11 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.dispatcher import Dispatcher, Outcome
 from cutlass_gen.profiler.executor import Executor
-from cutlass_gen.profiler.plan import is_measurable, survey
+from cutlass_gen.profiler.plan import is_measurable, plan_search
 from cutlass_gen.profiler.progress import progress_bar
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.supervisor import Supervisor
-from cutlass_gen.profiler.tuner import Task, Team, Venue
+from cutlass_gen.profiler.tuner import Task, Team, Tuner
 from cutlass_gen.toolchain.capacity import check_jobs
 from cutlass_gen.toolchain.discovery import find_nvcc
 
@@ -79,8 +79,8 @@ class Search:
         if not is_measurable(op):
             guess = Result(op, model, best_guess(op, arch, self.backend), 0, (), self.effort, True)
             return guess if op.dims else self._remember(guess, arch)
-        contests = survey(op, arch, self.backend, self.effort, record.result.config if record else None)
-        return Task(op, contests, records.progress(op, arch, model, self.backend, self.effort))
+        plans = plan_search(op, arch, self.backend, self.effort, record.result.config if record else None)
+        return Task(op, plans, records.progress(op, arch, model, self.backend, self.effort))
 
     def _remember(self, result: Result, arch: Arch) -> Result:
         with caching():
@@ -92,8 +92,8 @@ class Search:
         self, tasks: Mapping[str, Task], executor: Executor, arch: Arch, deadline: float | None
     ) -> dict[str, Outcome]:
         executor.gpu.check_driver("nvcc", find_nvcc().major)
-        contests = [contest for task in tasks.values() for contest in task.contests.values() if contest]
-        total = sum(1 if self.effort == "first" else len(contest.contenders) for contest in contests)
+        plans = [plan for task in tasks.values() for plan in task.plans.values() if plan]
+        total = sum(1 if self.effort == "first" else len(plan.candidates) for plan in plans)
         model, stopped = executor.gpu.model, threading.Event()
         # Leaving stops the workers, then the compiles, and then waits for the threads to store what they have.
         with ExitStack() as stack:
@@ -105,10 +105,10 @@ class Search:
             for worker in workers:
                 stack.callback(worker.stop)
             stack.callback(stopped.set)
-            venue = Venue(model, arch, self.effort, self.backend, compiler, advance, stopped)
-            venue.start_compiling(contests, best_guesses_first=deadline is not None)
+            tuner = Tuner(model, arch, self.effort, self.backend, compiler, advance, stopped)
+            tuner.start_compiling(plans, best_guesses_first=deadline is not None)
 
             def measure(task: Task, team: Team, share: float | None) -> Result:
-                return self._remember(venue.measure(task, team, share), arch)
+                return self._remember(tuner.measure(task, team, share), arch)
 
             return Dispatcher(tasks, workers, measure, deadline, stopped).run(threads)

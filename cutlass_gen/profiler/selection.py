@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from cutlass_gen.codegen.operations import Entry
+from cutlass_gen.codegen.operations import EntryPoint
 from cutlass_gen.core.errors import Error, InputError, StaleWinnerWarning, not_one_of
 from cutlass_gen.core.log import log
 from cutlass_gen.core.target import HOPPER, Arch, Gpu, arch_of, parse_arch
@@ -96,14 +96,14 @@ def select(
     config: object,
     gpu: str | None,
     require_tuned: bool,
-    tune: bool,
+    tune: bool = False,
     jobs: int | None = None,
-) -> list[Entry]:
+) -> list[EntryPoint]:
     if not ops and config is not None:
         raise InputError(f"config: nothing here takes one on {arch.name}")
     check_runnable(ops, arch, backend)
     given = _given_configs(ops, arch, backend, config)
-    entries = {op.name: Entry(op, given[op.name], arch) for op in ops if op.name in given}
+    entries = {op.name: EntryPoint(op, given[op.name], arch) for op in ops if op.name in given}
     open_ops = [op for op in ops if op.name not in entries]
     present, model = (_present_gpu(arch), winners_model(arch, gpu)) if open_ops else (None, None)
     found = {op.name: records.find(op, arch, model, backend) if model else None for op in open_ops}
@@ -115,7 +115,7 @@ def select(
     unmeasured = [op for op in unmeasured if not _only_guessed(op)]
     if present and unmeasured:
         for result in Search(backend=backend, jobs=jobs).run(unmeasured, LocalExecutor([present])).values():
-            entries[result.op.name] = Entry(result.op, result.config, arch, tuned=True)
+            entries[result.op.name] = EntryPoint(result.op, result.config, arch, tuned=True)
 
     for op in open_ops:
         if op.name in entries:
@@ -123,8 +123,8 @@ def select(
         if record := found[op.name]:
             if record.stale:
                 message = f"{op.name}: its winner was measured with other templates or another nvcc; profile it again"
-                warnings.warn(message, StaleWinnerWarning, stacklevel=3)
-            entries[op.name] = Entry(op, record.result.config, arch, tuned=True)
+                warnings.warn(message, StaleWinnerWarning, stacklevel=4)
+            entries[op.name] = EntryPoint(op, record.result.config, arch, tuned=True)
         elif require_tuned and _only_guessed(op):
             raise Error(f"require_tuned: {op.name} cannot be measured until each size has a range, not ?")
         elif require_tuned:
@@ -133,7 +133,7 @@ def select(
                 "run `cutlass-gen profile` on that GPU, or `cutlass-gen cache import` its winners"
             )
         else:
-            entries[op.name] = Entry(op, best_guess(op, arch, backend), arch)
+            entries[op.name] = EntryPoint(op, best_guess(op, arch, backend), arch)
     if guessed := sum(not entries[op.name].tuned for op in open_ops):
         reason = "Nothing is cached" if present else f"No {arch.name} GPU is present and nothing is cached"
         log.info("%s for %d of %d operation(s): using the cost model's defaults, not tuned", reason, guessed, len(ops))

@@ -14,13 +14,13 @@ HOPELESS = 1.3  # Times the best estimate.
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     """Configurations that share a binary. Those in one group differ only in ways that the cost model cannot see."""
 
     groups: tuple[tuple[Config, ...], ...]
 
     @classmethod
-    def alone(cls, config: Config) -> "Contender":
+    def alone(cls, config: Config) -> "Candidate":
         return cls(((config,),))
 
     @property
@@ -35,17 +35,17 @@ def shortlist(
     effort: str,
     favourite: Config | None = None,
     most: int | None = None,
-) -> list[Contender]:
+) -> list[Candidate]:
     """`estimates` come best first. A `favourite`, such as a stale winner, goes before them all."""
     binaries: dict[object, list[Config]] = {}
     for config in estimates:
         binaries.setdefault(config.compiled_fields, []).append(config)
     limit = HOPELESS * min(estimates.values())
-    contenders = [Contender.alone(favourite)] if favourite else []
+    candidates = [Candidate.alone(favourite)] if favourite else []
     for rank, leaders in enumerate(binaries.values()):
         if effort != "max":
             if rank >= (most or _MOST_BINARIES) or (rank >= _FEWEST_BINARIES and estimates[leaders[0]] > limit):
                 break
             leaders = leaders[:_GROUPS_PER_BINARY]
-        contenders.append(Contender(tuple(tuple(leader.variants(op, arch)) for leader in leaders)))
-    return contenders
+        candidates.append(Candidate(tuple(tuple(leader.variants(op, arch)) for leader in leaders)))
+    return candidates

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from cutlass_gen.core.errors import DeviceError
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.profiler.bench import Binary, Launch
+from cutlass_gen.profiler.bench import Binary, KernelLaunch
 from cutlass_gen.profiler.channel import CandidateError, Channel, WorkerLostError
+from cutlass_gen.profiler.timing import Round
 
 PATIENCE_SECONDS = 15.0  # On top of a generous multiple of the expected time.
 _SLOWDOWN = 100
@@ -69,19 +70,17 @@ class Supervisor:
         self._prepared = False
         self._expected_microseconds = expected_microseconds
 
-    def check(self, launch: Launch) -> str | None:
+    def check(self, launch: KernelLaunch) -> str | None:
         problem: str | None = self._ask({"check": dataclasses.asdict(launch)}, 2 * self._expected_microseconds)
         if problem:
             self._discard()  # A wrong kernel may also have overwritten the inputs or the bounds.
         return problem
 
-    def time(self, launches: Sequence[Launch], rounds: int, sample: float) -> list[list[float]]:
+    def time(self, launches: Sequence[KernelLaunch], length: Round) -> list[list[float]]:
         expected = self._expected_microseconds
-        options = {"expected_microseconds": expected, "rounds": rounds, "sample": sample}
-        duration = len(launches) * (rounds + 2) * max(sample, 2 * expected)
-        times: list[list[float]] = self._ask(
-            {"time": list(map(dataclasses.asdict, launches)), "options": options}, duration
-        )
+        request = {"time": list(map(dataclasses.asdict, launches)), "expected": expected, "round": vars(length)}
+        duration = len(launches) * (length.samples + 3) * max(length.sample_microseconds, 2 * expected)
+        times: list[list[float]] = self._ask(request, duration)
         return times
 
     def _ask(self, request: dict[str, object], expected_microseconds: float, retries: int = _RETRIES) -> Any:

@@ -6,23 +6,26 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen import probes
 from cutlass_gen.core.errors import Error
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.intervals import COARSE, Choices, intervals
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import Sizes
 from cutlass_gen.profiler.bench import Binary
-from cutlass_gen.profiler.plan import Contest
+from cutlass_gen.profiler.halving import Compiling, SuccessiveHalving
+from cutlass_gen.profiler.plan import SearchPlan
 from cutlass_gen.profiler.progress import Advance
-from cutlass_gen.profiler.race import Compiling, Tournament
+from cutlass_gen.profiler.pruning import is_close, pruned
 from cutlass_gen.profiler.results import Result, Trial
-from cutlass_gen.profiler.shortlist import HOPELESS, Contender
+from cutlass_gen.profiler.shortlist import HOPELESS, Candidate
 from cutlass_gen.profiler.supervisor import Supervisor
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 
 _NEW_KERNEL_MUST_WIN_BY = 1.015  # Less is noise.
+_WORTH_RECORDING = 1.04  # Times an interval's winner. These may take its place when kernels are pruned.
 
 Team = Sequence[Supervisor]
 
@@ -30,12 +33,12 @@ Team = Sequence[Supervisor]
 @dataclass(frozen=True)
 class Task:
     op: Operation
-    contests: Mapping[Sizes, Contest | None]
+    plans: Mapping[Sizes, SearchPlan | None]
     measured: Sequence[Trial] = ()  # By a search that was interrupted.
 
 
 @dataclass(frozen=True)
-class Venue:
+class Tuner:
     gpu: str
     arch: Arch
     effort: str
@@ -44,81 +47,91 @@ class Venue:
     advance: Advance
     stopped: threading.Event  # Once it is set, workers and compiles fail, and what was measured is the result.
 
-    def _compile(self, wanted: Sequence[tuple[Operation, Contender]]) -> list[Compiling]:
-        probes = [emitter.candidate_probe(op, contender.best_guess, self.arch) for op, contender in wanted]
-        costs = (contender.best_guess.compile_cost for _, contender in wanted)
-        units = [Unit(probe.code, cost.together, cost.memory) for probe, cost in zip(probes, costs, strict=True)]
-        started = zip(wanted, probes, self.compiler.probes(units), strict=True)
-        return [Compiling(contender, probe.scope, library) for (_, contender), probe, library in started]
+    def _compile(self, wanted: Sequence[tuple[Operation, Candidate]]) -> list[Compiling]:
+        sources = [probes.candidate_probe(op, candidate.best_guess, self.arch) for op, candidate in wanted]
+        costs = (candidate.best_guess.compile_cost for _, candidate in wanted)
+        units = [Unit(probe.code, cost.together, cost.memory) for probe, cost in zip(sources, costs, strict=True)]
+        started = zip(wanted, sources, self.compiler.probes(units), strict=True)
+        return [Compiling(candidate, probe.scope, library) for (_, candidate), probe, library in started]
 
-    def start_compiling(self, contests: Sequence[Contest], best_guesses_first: bool) -> None:
-        self.compiler.probes([Unit(contest.checker.code) for contest in contests])
+    def start_compiling(self, plans: Sequence[SearchPlan], best_guesses_first: bool) -> None:
+        self.compiler.probes([Unit(plan.checker.code) for plan in plans])
         if best_guesses_first or self.effort == "first":  # Then each has a kernel however soon the search ends.
-            self._compile([(contest.op, contest.contenders[0]) for contest in contests])
+            self._compile([(plan.op, plan.candidates[0]) for plan in plans])
         if self.effort != "first":
-            self._compile([(contest.op, contender) for contest in contests for contender in contest.contenders])
+            self._compile([(plan.op, candidate) for plan in plans for candidate in plan.candidates])
 
-    def _screen(self, tournament: Tournament, team: Team, contest: Contest, guests: Sequence[Contender] = ()) -> None:
-        (checker,) = self.compiler.probes([Unit(contest.checker.code)])
-        op, contenders = contest.op, [*contest.contenders, *guests]
+    def _screen(
+        self, halving: SuccessiveHalving, team: Team, plan: SearchPlan, carried: Sequence[Candidate] = ()
+    ) -> None:
+        (checker,) = self.compiler.probes([Unit(plan.checker.code)])
+        op, candidates = plan.op, [*plan.candidates, *carried]
         for worker in team:
-            worker.turn_to(op, Binary(str(checker.result().path), contest.checker.scope), contest.expected_microseconds)
-        for batch in ([contender] for contender in contenders) if self.effort == "first" else [contenders]:
-            if not tournament.has_winner:
-                tournament.screen(self._compile([(op, contender) for contender in batch]), self.advance)
+            worker.turn_to(op, Binary(str(checker.result().path), plan.checker.scope), plan.expected_microseconds)
+        for batch in ([candidate] for candidate in candidates) if self.effort == "first" else [candidates]:
+            if not halving.has_winner:
+                halving.screen(self._compile([(op, candidate) for candidate in batch]), self.advance)
         self.advance(f"{op.name}: comparing the fastest", 0)
 
     def measure(self, task: Task, team: Team, deadline: float | None) -> Result:
-        if (contest := task.contests.get(())) is None:
+        if (plan := task.plans.get(())) is None:
             return self._measure_ranges(task, team, deadline)
-        tournament = Tournament(task.op, self.arch, self.effort, team, deadline, task.measured)
+        halving = SuccessiveHalving(task.op, self.arch, self.effort, team, deadline, task.measured)
         try:
-            self._screen(tournament, team, contest)
-            return tournament.decide(self.gpu)
+            self._screen(halving, team, plan)
+            return halving.decide(self.gpu)
         except Error:
-            if self.stopped.is_set() and tournament.has_winner:
-                return tournament.so_far(self.gpu)
+            if self.stopped.is_set() and halving.has_winner:
+                return halving.so_far(self.gpu)
             raise
 
     def _measure_interval(
-        self, choices: Choices, upper: Sizes, contest: Contest, team: Team, deadline: float | None
+        self, choices: Choices, upper: Sizes, plan: SearchPlan, team: Team, deadline: float | None
     ) -> tuple[list[Trial], bool]:
         """Its trials, led by the one that ships, and whether they are complete."""
-        limit = HOPELESS * contest.expected_microseconds
-        earlier = [config for config in choices.usable_in(upper) if config.estimate(contest.op, self.arch) <= limit]
+        limit = HOPELESS * plan.expected_microseconds
+        earlier = [config for config in choices.usable_in(upper) if config.estimate(plan.op, self.arch) <= limit]
         # A schedule that suited smaller sizes may not suit these, so each also brings the ones that it would have now.
-        guests = [Contender((tuple(config.variants(contest.op, self.arch)), (config,))) for config in earlier]
-        tournament = Tournament(contest.op, self.arch, self.effort, team, deadline)
-        self._screen(tournament, team, contest, guests)
-        times = tournament.finalists([group[0] for guest in guests for group in guest.groups])
+        carried = [Candidate((tuple(config.variants(plan.op, self.arch)), (config,))) for config in earlier]
+        halving = SuccessiveHalving(plan.op, self.arch, self.effort, team, deadline)
+        self._screen(halving, team, plan, carried)
+        times = halving.finalists([group[0] for own in carried for group in own.groups])
         winner = choices.best(times, _NEW_KERNEL_MUST_WIN_BY)
-        runners_up = (tournament.trial(config, time) for config, time in times.items() if config != winner)
-        own = (tournament.trial(winner, tournament.time_afresh(winner)), *runners_up, *tournament.dropped)
-        return [dataclasses.replace(trial, sizes=choices.op.typical_sizes(upper)) for trial in own], tournament.complete
+        halving.time_afresh(winner)
+        trials = halving.trials(winner)
+        near = (trial for trial in trials if trial.config in times or is_close(trial, trials[0], _WORTH_RECORDING))
+        own = (*near, *halving.dropped)
+        return [dataclasses.replace(trial, sizes=choices.op.typical_sizes(upper)) for trial in own], halving.complete
 
     def _measure_ranges(self, task: Task, team: Team, deadline: float | None) -> Result:
         op, done = task.op, defaultdict[Sizes, list[Trial]](list)
         for trial in task.measured:
             done[trial.sizes].append(trial)
-        choices, trials, complete, microseconds = Choices(op, self.arch, self.backend), list[Trial](), True, 0.0
-        left = dict(task.contests)
+        choices, complete, left = Choices(op, self.arch, self.backend), True, dict(task.plans)
+        measured: dict[Sizes, list[Trial]] = {}
         try:
-            for upper, contest in task.contests.items():
-                if contest is None or (trials and deadline is not None and time.monotonic() > deadline):
+            for upper, plan in task.plans.items():
+                if plan is None or (measured and deadline is not None and time.monotonic() > deadline):
                     choices.guess(upper)
-                    complete &= contest is None
+                    complete &= plan is None
                 else:
                     own = done[op.typical_sizes(upper)]
                     if not own or any(trial.error for trial in own):
-                        own, is_whole = self._measure_interval(choices, upper, contest, team, deadline)
+                        own, is_whole = self._measure_interval(choices, upper, plan, team, deadline)
                         complete &= is_whole
                     choices.pairs.append((upper, own[0].config))
-                    trials, microseconds = trials + own, own[0].microseconds or 0
+                    measured[upper] = own
                 del left[upper]
         except Error:
-            if not (self.stopped.is_set() and trials):
+            if not (self.stopped.is_set() and measured):
                 raise
             for upper in filter(left.__contains__, intervals(op, COARSE)):  # Few, since the user is waiting.
                 choices.guess(upper)
-        config = choices.finish()
-        return Result(op, self.gpu, config, microseconds, tuple(trials), self.effort, complete and not left, bool(left))
+        if not left:
+            guessed = [config for upper, config in choices.pairs if upper not in measured]
+            measured = pruned(measured, guessed)
+            choices.pairs = [
+                (upper, measured[upper][0].config if upper in measured else c) for upper, c in choices.pairs
+            ]
+        trials, last = tuple(chain(*measured.values())), [*measured.values()][-1][0].microseconds or 0
+        return Result(op, self.gpu, choices.finish(), last, trials, self.effort, complete and not left, bool(left))

@@ -9,14 +9,15 @@ from typing import Any
 
 from cutlass_gen import ops
 from cutlass_gen.core.errors import DeviceError
-from cutlass_gen.profiler.bench import Bench, Binary, Launch
+from cutlass_gen.profiler.bench import Bench, Binary, KernelLaunch
+from cutlass_gen.profiler.timing import Round
 from cutlass_gen.runtime import driver
 
 _PR_SET_PDEATHSIG = 1
 
 
-def _launch(fields: dict[str, Any]) -> Launch:
-    return Launch(Binary(**fields["binary"]), tuple(fields["schedule"]), fields["workspace_size"])
+def _launch(fields: dict[str, Any]) -> KernelLaunch:
+    return KernelLaunch(Binary(**fields["binary"]), tuple(fields["schedule"]), fields["workspace_size"])
 
 
 class Worker:
@@ -33,12 +34,11 @@ class Worker:
                 return vars(driver.current_gpu())
             case {"prepare": fields, "checker": checker}:
                 self._bench = None  # Frees the previous operation's memory first.
-                l2_bytes = driver.current_gpu().l2_bytes
-                self._bench = Bench(ops.from_dict(fields), Binary(**checker), self._stream, l2_bytes)
+                self._bench = Bench(ops.from_dict(fields), Binary(**checker), self._stream, is_timed=True)
             case {"check": launch} if self._bench:
                 return self._bench.check(_launch(launch))
-            case {"time": launches, "options": options} if self._bench:
-                return self._bench.time([_launch(launch) for launch in launches], **options)
+            case {"time": launches, "expected": expected, "round": length} if self._bench:
+                return self._bench.time([_launch(launch) for launch in launches], expected, Round(**length))
         return None
 
     def close(self) -> None:

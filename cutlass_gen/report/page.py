@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen.rendering import render
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.storage import SIGNATURE, check_writable, opening_of, publish
 from cutlass_gen.core.target import Arch
@@ -90,9 +90,9 @@ def write(
     why_no_baselines: str | None,
 ) -> None:
     rates = rates_of(gpu, arch)
-    page = emitter.render_for(
-        arch,
+    page = render(
         "report/page.html.j2",
+        arch,
         title=title,
         gpu=gpu,
         rates=rates,

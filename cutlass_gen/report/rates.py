@@ -17,7 +17,7 @@ class Rates:
 
     def operations(self, op: Operation) -> float:
         inputs, math = op.tensors[0].dtype, getattr(op, "math", "3xtf32")  # Attention's float32 is 3xtf32.
-        share = {"tf32": 1 / 2, "3xtf32": 1 / 6}.get(math, 1 / 15) if inputs == FLOAT32 else 2 / inputs.bytes
+        share = {"tf32": 1 / 2, "3xtf32": 1 / 6}.get(math, 1 / 15) if inputs == FLOAT32 else 16 / inputs.bits
         return share * self.half_operations
 
     def floor(self, op: Operation) -> float:

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from cutlass_gen.core.target import Gpu
 
 _NO_GPU = "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a container with --gpus"
 _LAST_DEFAULT_STREAM = 2  # The handles up to it stand for a stream of whichever context is current.
+_ALREADY_THERE = nullcontext()
 
 
 @cache
@@ -78,7 +79,7 @@ def is_held_exclusively(ordinal: int) -> bool:
     if _attribute(ordinal, "COMPUTE_MODE") != _api().CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS:
         return False
     *_, is_active = _api().cuDevicePrimaryCtxGetState(_call("cuDeviceGet", ordinal))
-    return bool(is_active) or _current_context_of(ordinal) is not None
+    return bool(is_active or (int(_call("cuCtxGetCurrent")) and current_device() == ordinal))
 
 
 def gpu_if_present() -> Gpu | None:
@@ -93,24 +94,27 @@ def _primary_context(device: int) -> Any:
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
 
 
-def _current_context_of(device: int) -> Any:
-    context = _call("cuCtxGetCurrent")
-    return context if int(context) and int(_call("cuCtxGetDevice")) == device else None
+def on_device(device: int, stream: int = 0) -> AbstractContextManager[None]:
+    """Enters the stream's context, else the caller's, else the device's primary one. The first two may be green.
 
-
-def _context_for(device: int, stream: int) -> Any:
-    """The stream's own, else the caller's, either of which may be a green context. Else the device's primary one."""
-    if stream > _LAST_DEFAULT_STREAM:
-        return _call("cuStreamGetCtx", stream)
-    return _current_context_of(device) or _primary_context(device)
+    A library's own copy of the CUDA runtime follows the driver's current context.
+    """
+    api = _api()
+    status, current_device = api.cuCtxGetDevice()
+    is_current = not status and int(current_device) == device
+    if stream <= _LAST_DEFAULT_STREAM:
+        return _ALREADY_THERE if is_current else _entering(_primary_context(device), device)
+    context = _call("cuStreamGetCtx", stream)
+    return (
+        _ALREADY_THERE if is_current and int(context) == int(api.cuCtxGetCurrent()[1]) else _entering(context, device)
+    )
 
 
 @contextmanager
-def on_device(device: int, stream: int = 0) -> Iterator[None]:
-    """A library's own copy of the CUDA runtime follows the driver's current context."""
-    _call("cuCtxPushCurrent", _context_for(device, stream))
+def _entering(context: Any, device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent", context)
     try:
-        if stream > _LAST_DEFAULT_STREAM and (own := int(_call("cuCtxGetDevice"))) != device:
+        if (own := int(_call("cuCtxGetDevice"))) != device:
             raise InputError(f"stream: belongs to device {own}, and the arrays are on device {device}")
         yield
     finally:
@@ -172,7 +176,7 @@ class DeviceBuffer:
         return data
 
 
-class Graph:
+class CudaGraph:
     """Whatever `enqueue` puts on the stream, ready to replay."""
 
     def __init__(self, stream: int, enqueue: Callable[[], object]) -> None:

@@ -1,7 +1,9 @@
 """What differs between array libraries. None is imported: whoever holds one of its arrays has loaded it."""
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,111 +11,161 @@ import numpy as np
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.runtime import driver
-from cutlass_gen.runtime.views import View, protocol_view
+from cutlass_gen.runtime.views import ArrayView, check_view, protocol_view
+
+Allocate = Callable[[], tuple[Any, int]]  # Gives a new array and its address.
+_AS_IT_IS = nullcontext()
 
 
 class Framework:
     """Any array with DLPack or __cuda_array_interface__. With no stream or allocator to borrow, calls synchronise."""
 
     synchronous = True
-    accepts_out = True
+    accepts_writes = True
 
     def owns(self, array: object) -> bool:
         return False
 
-    def view(self, name: str, array: Any, stream: int) -> View:
+    def view(self, name: str, array: Any, stream: int) -> ArrayView:
         return protocol_view(name, array, stream)
+
+    def view_beside(self, name: str, array: Any, stream: int) -> ArrayView:
+        """Of any library's array, which may still be in the making on that library's stream."""
+        owner = framework_of(array)
+        is_ordered = owner is self or owner.synchronous
+        view = (GENERIC if owner is NUMPY else owner).view(name, array, stream)
+        return view if is_ordered else protocol_view(name, array, stream)
+
+    def describe(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+        """Quickly: all that their views hold, as a key and the addresses. The key is None if they need real views."""
+        return None, []
 
     def current_stream(self, like: Any) -> int:
         return 0
 
-    def empty(self, tensor: Tensor, like: Any, stream: int) -> Any:
+    def allocating(self, device: int, stream: int, is_current: bool, for_scratch: bool) -> AbstractContextManager[Any]:
+        """An allocator reuses memory in the order of the stream that it was allocated on."""
+        return driver.on_device(device, stream)
+
+    def _empty(self, tensor: Tensor, like: Any) -> Any:
+        namespace = like.__array_namespace__()
+        return namespace.empty(tensor.shape, dtype=getattr(namespace, tensor.dtype.name), device=like.device)
+
+    def allocator(self, tensor: Tensor, like: Any, stream: int) -> Allocate:
         if not hasattr(like, "__array_namespace__"):
             raise InputError(f"out: required, because there is no standard way to make a new {type(like).__name__}")
         if tensor.span != tensor.size:
             raise InputError(f"out: a new {type(like).__name__} cannot have the strides {tensor.strides}")
-        namespace = like.__array_namespace__()
-        return namespace.empty(tensor.shape, dtype=getattr(namespace, tensor.dtype.name), device=like.device)
 
-    def scratch(self, size: int, like: Any, stream: int) -> tuple[int, object]:
-        """An address, and the object that owns it."""
-        buffer = driver.DeviceBuffer(size)
-        return buffer.pointer, buffer
+        def allocate() -> tuple[Any, int]:
+            check_view(tensor, view := self.view(tensor.name, array := self._empty(tensor, like), stream), 1)
+            return array, view.pointer
+
+        return allocate
+
+    def scratch_allocator(self, tensor: Tensor, like: Any, stream: int) -> Allocate:
+        return lambda: (buffer := driver.DeviceBuffer(tensor.size), buffer.pointer)
 
     def mark_written(self, array: Any) -> None:
         pass
 
 
+class NumPy(Framework):
+    def owns(self, array: object) -> bool:
+        return array is None or isinstance(array, np.ndarray | np.generic)  # A graph may have no input.
+
+    def view(self, name: str, array: Any, stream: int) -> ArrayView:
+        return ArrayView(array.ctypes.data, array.shape, array.strides, array.dtype.name, array.itemsize, None)
+
+
 class Jax(Framework):
-    accepts_out = False
+    accepts_writes = False
 
     def owns(self, array: object) -> bool:
         return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
 
-    def view(self, name: str, array: Any, stream: int) -> View:
+    def view(self, name: str, array: Any, stream: int) -> ArrayView:
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise InputError(f"{name}: a traced JAX value has no memory; call the kernel outside jit")
         return protocol_view(name, array.block_until_ready(), stream)
 
-    def empty(self, tensor: Tensor, like: Any, stream: int) -> Any:
+    def _empty(self, tensor: Tensor, like: Any) -> Any:
         """Outside its 64-bit mode, JAX would quietly make int32 for int64."""
         jax = sys.modules["jax"]
         with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
-            return super().empty(tensor, like, stream)
+            return super()._empty(tensor, like)
 
 
-def has_memory(tensor: Any) -> bool:
+def _has_memory(tensor: Any, address: int) -> bool:
     """A PyTorch tensor that wraps others, or whose storage was freed, gives its offset alone as its address."""
-    try:
-        return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size())
-    except RuntimeError:
-        return False
+    return bool(address > tensor.storage_offset() * tensor.element_size())
 
 
 class Torch(Framework):
+    """It uses the functions under `torch.cuda`'s, since each of the public ones costs as much as a whole call."""
+
     synchronous = False
 
     def owns(self, array: object) -> bool:
         return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
-    def view(self, name: str, array: Any, stream: int) -> View:
-        self._require_cuda(name, array)
+    def view(self, name: str, array: Any, stream: int) -> ArrayView:
+        if not array.is_cuda:
+            raise InputError(f"{name}: expected a tensor on a CUDA device, got one on {array.device}")
         if array.layout != sys.modules["torch"].strided or array.is_nested or array.is_neg():
             raise InputError(f"{name}: expected a plain dense tensor")
-        if array.numel() and not has_memory(array):
+        layouts, addresses = self.describe([array])
+        if array.numel() and (layouts is None or not _has_memory(array, addresses[0])):
             raise InputError(f"{name}: this {type(array).__name__} has no memory of its own; pass a plain tensor")
         item_bytes = array.element_size()
         strides = tuple(stride * item_bytes for stride in array.stride())
         dtype = str(array.dtype).removeprefix("torch.")
-        return View(array.data_ptr(), tuple(array.shape), strides, dtype, item_bytes, array.get_device())
+        return ArrayView(sum(addresses), tuple(array.shape), strides, dtype, item_bytes, array.get_device())
 
-    @staticmethod
-    def _require_cuda(name: str, array: Any) -> None:
-        if not array.is_cuda:
-            raise InputError(f"{name}: expected a tensor on a CUDA device, got one on {array.device}")
+    def describe(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+        layouts, addresses = [], []
+        try:
+            for t in arrays:
+                addresses.append(address := 0 if t is None else t.data_ptr())
+                layouts.append(
+                    t is None or (t.shape, t.stride(), t.dtype, t.get_device(), t.is_neg(), _has_memory(t, address))
+                )
+        except (AttributeError, RuntimeError, TypeError):
+            return None, []
+        return tuple(layouts), addresses
 
     def current_stream(self, like: Any) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(like.device).cuda_stream) if like.is_cuda else 0
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(like.get_device())) if like.is_cuda else 0
 
-    def _on_stream(self, like: Any, stream: int) -> Any:
-        """The allocator reuses memory in the order of the stream that it was allocated on."""
-        if stream == self.current_stream(like):
-            return nullcontext()
+    def allocating(self, device: int, stream: int, is_current: bool, for_scratch: bool) -> AbstractContextManager[Any]:
+        return _AS_IT_IS if is_current else self._on_stream(device, stream)
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def _stream_numbers(device: int, stream: int) -> tuple[int, int, int]:
         cuda = sys.modules["torch"].cuda
-        return cuda.stream(cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device))
+        own = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+        return own.stream_id, own.device_index, own.device_type
 
-    def empty(self, tensor: Tensor, like: Any, stream: int) -> Any:
-        torch = sys.modules["torch"]
-        with self._on_stream(like, stream):
-            return torch.empty_strided(
-                tensor.shape, tensor.strides, dtype=getattr(torch, tensor.dtype.name), device=like.device
-            )
+    @contextmanager
+    def _on_stream(self, device: int, stream: int) -> Iterator[None]:
+        core = sys.modules["torch"]._C
+        old_device, old_stream = core._cuda_getDevice(), core._cuda_getCurrentStream(device)
+        core._cuda_setStream(*self._stream_numbers(device, stream))  # It also makes the device current.
+        try:
+            yield
+        finally:
+            core._cuda_setStream(*old_stream)
+            if old_device != device:
+                core._cuda_setDevice(old_device)
 
-    def scratch(self, size: int, like: Any, stream: int) -> tuple[int, object]:
+    def allocator(self, tensor: Tensor, like: Any, stream: int) -> Allocate:
         torch = sys.modules["torch"]
-        with self._on_stream(like, stream):
-            buffer = torch.empty(size, dtype=torch.uint8, device=like.device)
-        return buffer.data_ptr(), buffer
+        dtype = getattr(torch, tensor.dtype.array_name)
+        empty = partial(torch.empty_strided, tensor.shape, tensor.strides, dtype=dtype, device=like.device)
+        return lambda: (array := empty(), array.data_ptr())
+
+    scratch_allocator = allocator
 
     def mark_written(self, array: Any) -> None:
         """So that autograd refuses a gradient that needs the old contents."""
@@ -137,42 +189,52 @@ class CuPy(Framework):
     def owns(self, array: object) -> bool:
         return "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray)
 
-    def view(self, name: str, array: Any, stream: int) -> View:
-        return View(array.data.ptr, array.shape, array.strides, array.dtype.name, array.itemsize, array.device.id)
+    def view(self, name: str, array: Any, stream: int) -> ArrayView:
+        return ArrayView(array.data.ptr, array.shape, array.strides, array.dtype.name, array.itemsize, array.device.id)
+
+    def describe(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+        try:
+            layouts = [a is None or (a.shape, a.strides, a.dtype, a.data.device_id) for a in arrays]
+            return tuple(layouts), [0 if a is None else a.data.ptr for a in arrays]
+        except (AttributeError, ValueError):
+            return None, []
 
     def current_stream(self, like: Any) -> int:
-        return int(sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr)
+        return int(sys.modules["cupy"].cuda.get_current_stream(like.data.device_id).ptr)
 
-    def _allocate(self, size: int, like: Any, stream: int) -> Any:
-        cupy = sys.modules["cupy"]
-        with like.device:
-            if stream == self.current_stream(like):
-                context = nullcontext()
-            elif hasattr(cupy.cuda.Stream, "from_external"):
-                context = cupy.cuda.Stream.from_external(_Handle(stream))
-            else:
-                context = cupy.cuda.ExternalStream(stream)
-            with context:
-                return cupy.empty(size, np.uint8).data
-
-    def empty(self, tensor: Tensor, like: Any, stream: int) -> Any:
-        memory = self._allocate(tensor.span_bytes, like, stream)
-        return sys.modules["cupy"].ndarray(tensor.shape, tensor.dtype.numpy, memory, tensor.byte_strides)
-
-    def scratch(self, size: int, like: Any, stream: int) -> tuple[int, object]:
+    @contextmanager
+    def allocating(self, device: int, stream: int, is_current: bool, for_scratch: bool) -> Iterator[None]:
         # CuPy's pool does not know of graphs: it would hand this memory to another call while a graph still used it.
-        if driver.is_capturing(stream):
+        if for_scratch and stream and driver.is_capturing(stream):
             raise InputError("workspace: required while a CuPy stream is being captured")
-        memory = self._allocate(size, like, stream)
-        return memory.ptr, memory
+        cuda = sys.modules["cupy"].cuda
+        with cuda.Device(device):
+            if is_current:
+                context = _AS_IT_IS
+            elif hasattr(cuda.Stream, "from_external"):
+                context = cuda.Stream.from_external(_Handle(stream))
+            else:
+                context = cuda.ExternalStream(stream)
+            with context:
+                yield
+
+    def allocator(self, tensor: Tensor, like: Any, stream: int) -> Allocate:
+        cupy, size, strides = sys.modules["cupy"], tensor.span_bytes, tensor.byte_strides
+        shape, dtype = tensor.shape, tensor.dtype.numpy
+        return lambda: (cupy.ndarray(shape, dtype, memory := cupy.cuda.alloc(size), strides), memory.ptr)
+
+    scratch_allocator = allocator
 
 
-GENERIC, TORCH = Framework(), Torch()
-_KNOWN = (TORCH, CuPy(), Jax())
+GENERIC, NUMPY = Framework(), NumPy()
+_KNOWN = (Torch(), NUMPY, CuPy(), Jax())
+_BY_TYPE: dict[type, Framework] = {}
 
 
 def framework_of(array: object) -> Framework:
-    return next((framework for framework in _KNOWN if framework.owns(array)), GENERIC)
+    if (found := _BY_TYPE.get(type(array))) is None:
+        found = _BY_TYPE[type(array)] = next((known for known in _KNOWN if known.owns(array)), GENERIC)
+    return found
 
 
 def stream_handle(stream: Any) -> int:

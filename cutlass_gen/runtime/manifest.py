@@ -1,15 +1,21 @@
 """manifest.json: what a built folder holds."""
 
+import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from cutlass_gen import ops
-from cutlass_gen.core.checks import check_format, flag, reading, whole_number
+from cutlass_gen.core.checks import check_format, flag, one_of, reading, whole_number
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.names import module_name
+from cutlass_gen.core.names import function_name, module_name, parameter_name
 from cutlass_gen.core.signature import Signature
+from cutlass_gen.core.sizes import Dim, size_from_json, size_to_json
+from cutlass_gen.core.status import TENSOR_ALIGNMENT
 from cutlass_gen.core.storage import SIGNATURE
 from cutlass_gen.core.target import CPU, Arch, parse_arch
+from cutlass_gen.core.tensor import GRAPH_DTYPES, Tensor, dtype_named
 from cutlass_gen.ops.config_parsing import read_config
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
@@ -18,15 +24,84 @@ FILE_NAME = "manifest.json"
 FORMAT = 1
 
 
+def _workspace_size(fields: Mapping[str, Any]) -> int:
+    return whole_number("workspace_size", fields["workspace_size"], 0, 2**63)
+
+
 @dataclass(frozen=True)
-class Export:
-    """One function of the library. Its needs are recorded, since later versions may plan its configuration anew."""
+class KernelExport:
+    """The function of an operation. Its needs are recorded, since later versions may plan its configuration anew."""
 
     op: Operation
     config: AnyConfig
     tuned: bool
     workspace_size: int
     alignments: dict[str, int]
+
+    @property
+    def signature(self) -> Signature:
+        return self.op.signature
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"op": self.op.to_dict()}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "KernelExport":
+        op = ops.from_dict(fields["op"])
+        alignments = {t.name: whole_number(t.name, fields["alignments"][t.name], 1, 256) for t in op.tensors}
+        config, tuned = read_config(op, fields["config"]), flag("tuned", fields["tuned"])
+        return cls(op, config, tuned, _workspace_size(fields), alignments)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch of a model."""
+
+    kind: str  # An operation's, "fused" or "call".
+    kernel: str  # Steps with the same one share its code.
+    summary: str
+
+
+@dataclass(frozen=True)
+class GraphExport:
+    signature: Signature
+    workspace_size: int
+    steps: tuple[Step, ...]
+
+    @property
+    def alignments(self) -> dict[str, int]:
+        return {tensor.name: TENSOR_ALIGNMENT for tensor in self.signature.tensors}
+
+    def to_dict(self) -> dict[str, Any]:
+        def described(tensors: tuple[Tensor, ...]) -> list[dict[str, Any]]:
+            return [{"name": t.name, "dtype": t.dtype.name, "shape": list(map(size_to_json, t.shape))} for t in tensors]
+
+        return {
+            "name": self.signature.name,
+            "dims": list(map(dataclasses.asdict, self.signature.dims)),
+            "inputs": described(self.signature.inputs),
+            "outputs": described(self.signature.outputs),
+            "updated": self.signature.updated,
+            "workspace_size": self.workspace_size,
+            "steps": list(map(dataclasses.asdict, self.steps)),
+        }
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "GraphExport":
+        dims = {dim.name: dim for dim in (Dim(**own) for own in fields["dims"])}
+
+        def tensor(own: Mapping[str, Any]) -> Tensor:
+            name, dtype = parameter_name("name", own["name"]), dtype_named("dtype", own["dtype"], GRAPH_DTYPES)
+            return Tensor.packed(name, dtype, tuple(size_from_json(extent, dims) for extent in own["shape"]))
+
+        inputs, outputs = (tuple(map(tensor, fields[part])) for part in ("inputs", "outputs"))
+        updated = tuple(one_of("updated", name, [each.name for each in inputs]) for name in fields["updated"])
+        name = function_name("name", fields["name"])
+        signature = Signature(name, inputs, outputs, tuple(dims.values()), len(inputs), updated)
+        return cls(signature, _workspace_size(fields), tuple(Step(**own) for own in fields["steps"]))
+
+
+Export = KernelExport | GraphExport
 
 
 @dataclass(frozen=True)
@@ -36,29 +111,22 @@ class Manifest:
     exports: tuple[Export, ...]
     files: tuple[str, ...]
     library_digest: str
-    graphs: tuple[Signature, ...] = ()
 
     def to_json(self) -> str:
-        kernels = [vars(export) | {"op": export.op.to_dict()} for export in self.exports]
         head = {"origin": SIGNATURE, "format": FORMAT, "name": self.name, "arch": self.arch.name}
         head |= {"files": self.files, "library_digest": self.library_digest}
-        return json.dumps(head | {"kernels": kernels, "graphs": [graph.to_dict() for graph in self.graphs]}, indent=1)
+        for part, kind in (("kernels", KernelExport), ("graphs", GraphExport)):
+            head[part] = [export.to_dict() for export in self.exports if isinstance(export, kind)]
+        return json.dumps(head, indent=1)
 
     @classmethod
     def from_json(cls, text: bytes) -> "Manifest":
         with reading(FILE_NAME):
             fields = json.loads(text)
             check_format(fields["format"], FORMAT)
-            exports = []
-            for kernel in fields["kernels"]:
-                op = ops.from_dict(kernel["op"])
-                alignments = {t.name: whole_number(t.name, kernel["alignments"][t.name], 1, 256) for t in op.tensors}
-                size = whole_number("workspace_size", kernel["workspace_size"], 0, 2**63)
-                exports.append(
-                    Export(op, read_config(op, kernel["config"]), flag("tuned", kernel["tuned"]), size, alignments)
-                )
+            kernels = map(KernelExport.from_dict, fields["kernels"])
+            exports: tuple[Export, ...] = (*kernels, *map(GraphExport.from_dict, fields.get("graphs", ())))
             if any("/" in name or name.startswith(".") for name in fields["files"]):
                 raise InputError("files: must be plain names within the folder")
             name, arch = module_name(fields["name"]), CPU if fields["arch"] == CPU.name else parse_arch(fields["arch"])
-            graphs = tuple(map(Signature.from_dict, fields.get("graphs", ())))
-            return cls(name, arch, tuple(exports), tuple(fields["files"]), fields["library_digest"], graphs)
+            return cls(name, arch, exports, tuple(fields["files"]), fields["library_digest"])

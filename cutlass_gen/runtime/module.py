@@ -1,24 +1,62 @@
-"""A built library and its files, held in memory so that it outlives the cache and the folder it came from."""
+"""What `build` and `load` return."""
 
-import ctypes
 import os
-import re
-import tempfile
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cutlass_gen.core.checks import reading
-from cutlass_gen.core.errors import Error, InputError, not_one_of
-from cutlass_gen.core.output_folder import library_file, write_module
-from cutlass_gen.core.storage import digest
-from cutlass_gen.runtime import manifest
-from cutlass_gen.runtime.kernel import Kernel
-from cutlass_gen.runtime.manifest import Manifest
-from cutlass_gen.runtime.model import Model
+from cutlass_gen.core.errors import InputError, not_one_of
+from cutlass_gen.runtime.function import Function
+from cutlass_gen.runtime.library import BuiltLibrary
+from cutlass_gen.runtime.manifest import GraphExport, KernelExport
 
-_LOADED: dict[str, ctypes.CDLL] = {}
+
+class Kernel(Function):
+    """A built operation. Call it as `kernel(a, b, bias=bias)`, optionally with `out=`, `workspace=` and `stream=`."""
+
+    _input_word = "operand"
+
+    def __init__(self, library: BuiltLibrary, export: KernelExport) -> None:
+        super().__init__(library, export)
+        self._further_outputs = self._output_names[1:]
+        self.op = export.op
+        self.config = export.config
+        self.tuned = export.tuned
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}: {self.op.summary}; {self.config.label}>"
+
+    def __call__(
+        self, /, *inputs: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named: Any
+    ) -> Any:
+        """The output, or a tuple of them."""
+        if not self._further_outputs:
+            return self._call(inputs, named, (out,), workspace, stream)[0]
+        given = (out, *(named.pop(name, None) for name in self._further_outputs))
+        return tuple(self._call(inputs, named, given, workspace, stream))
+
+
+class Model(Function):
+    """A built graph. Call it with its inputs by name, optionally with `out={...}`, `workspace=` and `stream=`."""
+
+    def __init__(self, library: BuiltLibrary, export: GraphExport) -> None:
+        super().__init__(library, export)
+        self.steps = list(export.steps)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name} for {self._library.manifest.arch.name}: {len(self.steps)} step(s)>"
+
+    def __call__(
+        self, /, *inputs: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named: Any
+    ) -> dict[str, Any]:
+        """The outputs by name."""
+        names = self._output_names
+        if out is not None and not isinstance(out, Mapping):
+            raise InputError(f"out: expected a dict of arrays by the names of outputs, got {type(out).__name__}")
+        if out and (unknown := [name for name in out if name not in names]):
+            raise not_one_of("out", unknown[0], names)
+        given = [out.get(name) for name in names] if out else [None] * len(names)
+        return dict(zip(names, self._call(inputs, named, given, workspace, stream), strict=True))
 
 
 class UnknownKernelError(InputError, KeyError):
@@ -29,68 +67,28 @@ class UnknownKernelError(InputError, KeyError):
 class Module(Mapping[str, Any]):
     """Kernels, or a graph's model, by name. One workspace of `workspace_size` bytes serves them all."""
 
-    def __init__(self, contents: Manifest, files: Mapping[str, bytes]) -> None:
-        self._manifest = contents
-        self._files = files
-        functions = [
-            *(Kernel(self, export) for export in contents.exports),
-            *(Model(self, own) for own in contents.graphs),
-        ]
-        self._kernels = {function.name: function for function in functions}
-        self.name = contents.name
-        self.arch = contents.arch.name
+    def __init__(self, library: BuiltLibrary) -> None:
+        exports = library.manifest.exports
+        functions = [Kernel(library, own) if isinstance(own, KernelExport) else Model(library, own) for own in exports]
+        self._library, self._functions = library, {function.name: function for function in functions}
+        self.name = library.manifest.name
+        self.arch = library.manifest.arch.name
         self.workspace_size = max((function.workspace_size for function in functions), default=0)
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._kernels:
-            raise UnknownKernelError(str(not_one_of("kernel", name, self._kernels)))
-        return self._kernels[name]
+        if name not in self._functions:
+            raise UnknownKernelError(str(not_one_of("kernel", name, self._functions)))
+        return self._functions[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._kernels)
+        return iter(self._functions)
 
     def __len__(self) -> int:
-        return len(self._kernels)
+        return len(self._functions)
 
     def __repr__(self) -> str:
         return f"<Module {self.name} for {self.arch}: {', '.join(self)}>"
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Writes the sources, header, library, manifest and CMake file."""
-        return write_module(folder, self.name, {**self._files, manifest.FILE_NAME: self._manifest.to_json().encode()})
-
-    @cached_property
-    def _library(self) -> ctypes.CDLL:
-        # The loader remembers paths, so opening a rebuilt folder's own file would return the old code.
-        key = self._manifest.library_digest
-        if key not in _LOADED:
-            with tempfile.TemporaryDirectory(prefix="cutlass-gen-") as scratch:
-                copy = Path(scratch, f"{key}.so")
-                copy.write_bytes(self._files[library_file(self.name)])
-                try:
-                    _LOADED[key] = ctypes.CDLL(str(copy))
-                except OSError as error:
-                    if missing := re.search(r"undefined symbol: (\w+)", str(error)):
-                        remedy = "first load its library with ctypes.CDLL(path, ctypes.RTLD_GLOBAL)"
-                        raise Error(f"{self.name} calls {missing[1]}, which is not defined: {remedy}") from error
-                    raise Error(f"cannot load {library_file(self.name)} through TMPDIR: {error}") from error
-        return _LOADED[key]
-
-    def _status_string(self, status: int) -> str:
-        describe = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)((f"{self.name}_status_string", self._library))
-        return str(describe(status).decode())
-
-
-def load(folder: str | os.PathLike[str]) -> Module:
-    """Opens a built folder. Needs no nvcc."""
-    with reading(f"folder {folder}"):
-        root = Path(folder)
-        if not (root / manifest.FILE_NAME).is_file():
-            raise InputError(f"has no {manifest.FILE_NAME}; `build` writes one, `generate` does not")
-        contents = Manifest.from_json((root / manifest.FILE_NAME).read_bytes())
-        # A deployment may have left the sources out.
-        files = {name: (root / name).read_bytes() for name in contents.files if (root / name).is_file()}
-        library = library_file(contents.name)
-        if digest(files.get(library, b"")) != contents.library_digest:
-            raise InputError(f"{library} is missing or is not the one that the manifest describes")
-    return Module(contents, files)
+        return self._library.save(folder)

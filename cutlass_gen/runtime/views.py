@@ -12,7 +12,7 @@ from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.runtime import driver
 
 
-class View(NamedTuple):
+class ArrayView(NamedTuple):
     pointer: int
     shape: tuple[int, ...]
     byte_strides: tuple[int, ...]
@@ -36,13 +36,13 @@ def check_type_and_shape(tensor: Tensor, dtype: str, shape: tuple[int, ...]) -> 
         raise InputError(f"{tensor.name}: expected shape {tensor.shape}, got {shape}")
 
 
-def _strides_match(view: View, expected: tuple[int, ...]) -> bool:
+def _strides_match(view: ArrayView, expected: tuple[int, ...]) -> bool:
     """The stride of an axis of one element means nothing, and frameworks fill it in differently."""
     axes = zip(view.shape, view.byte_strides, expected, strict=False)
     return 0 in view.shape or all(extent == 1 or found == wanted for extent, found, wanted in axes)
 
 
-def check_view(tensor: Tensor, view: View, alignment: int) -> None:
+def check_view(tensor: Tensor, view: ArrayView, alignment: int) -> None:
     check_type_and_shape(tensor, view.dtype, view.shape)
     if not _strides_match(view, tensor.byte_strides):
         found = tuple(stride // view.item_bytes for stride in view.byte_strides)
@@ -54,7 +54,7 @@ def check_view(tensor: Tensor, view: View, alignment: int) -> None:
         raise InputError(f"{tensor.name}: this kernel needs its address to be aligned to {alignment} bytes")
 
 
-def contiguous_bytes(name: str, view: View) -> int:
+def contiguous_bytes(name: str, view: ArrayView) -> int:
     if not _strides_match(view, packed_strides(view.shape, view.item_bytes)):
         raise InputError(f"{name}: must be contiguous")
     return math.prod(view.shape) * view.item_bytes
@@ -84,7 +84,7 @@ _DLPACK_CUDA_DEVICES = (2, 13)  # Plain and managed memory.
 _LEGACY_STREAM = 1  # How both protocols spell the handle 0.
 
 
-def read_capsule(capsule: object) -> View:
+def read_capsule(capsule: object) -> ArrayView:
     """The capsule is not consumed, so it releases the array when the view goes."""
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     shape, item_bytes = tuple(tensor.shape[: tensor.ndim]), tensor.bits * tensor.lanes // 8
@@ -92,12 +92,12 @@ def read_capsule(capsule: object) -> View:
     dtype = _DLPACK_TYPES.get(tensor.code) or f"{_DLPACK_KINDS.get(tensor.code, 'unknown')}{tensor.bits}"
     dtype += f"x{tensor.lanes}" if tensor.lanes > 1 else ""
     pointer = tensor.data + tensor.byte_offset
-    return View(
+    return ArrayView(
         pointer, shape, strides or packed_strides(shape, item_bytes), dtype, item_bytes, tensor.device_id, owner=capsule
     )
 
 
-def protocol_view(name: str, array: Any, stream: int) -> View:
+def protocol_view(name: str, array: Any, stream: int) -> ArrayView:
     """Through DLPack or __cuda_array_interface__, ordering `stream` after the work that produced the array."""
     if hasattr(array, "__dlpack__") and array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
         try:
@@ -112,4 +112,4 @@ def protocol_view(name: str, array: Any, stream: int) -> View:
     (pointer, read_only), shape, dtype = interface["data"], tuple(interface["shape"]), np.dtype(interface["typestr"])
     strides = tuple(interface.get("strides") or packed_strides(shape, dtype.itemsize))
     device = driver.device_of(pointer) if pointer else None
-    return View(pointer, shape, strides, str(dtype), dtype.itemsize, device, not read_only, array)
+    return ArrayView(pointer, shape, strides, str(dtype), dtype.itemsize, device, not read_only, array)

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.storage import cache_root, caching, digest, writing_to
 
 _CHECKSUM_BYTES = len(digest())
 _ABANDONED_SECONDS = 3600
+_LIMIT_VARIABLE, _DEFAULT_MEGABYTES = "CUTLASS_GEN_CACHE_MB", 4096
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ def read(key: str) -> Compiled | None:
         stored = path_of(key).read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):  # A read-only cache still answers.
+        os.utime(path_of(key))
     data, _, warnings = stored[:-_CHECKSUM_BYTES].rpartition(b"\0")
     is_whole = stored[-_CHECKSUM_BYTES:] == digest(data, warnings).encode()
     return Compiled(data, tuple(warnings.decode().splitlines())) if is_whole else None
@@ -73,6 +77,24 @@ def usage() -> tuple[int, int]:
     """Entries, and bytes on disk."""
     files = _files("*.so").values()
     return len(files), sum({file.st_ino: file.st_size for file in files}.values())
+
+
+def size_limit() -> int:
+    text = os.environ.get(_LIMIT_VARIABLE, "").strip() or str(_DEFAULT_MEGABYTES)
+    if not (text.isascii() and text.isdigit() and len(text) < 12):
+        raise InputError(f"{_LIMIT_VARIABLE}: expected a whole number of megabytes, got {text!r}")
+    return int(text) * 2**20
+
+
+def evict(limit: int) -> None:
+    """Removes those that were used longest ago, until the rest fit."""
+    files, kept = _files("*.so"), dict[int, bool]()
+    for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
+        if (file := files[path]).st_ino not in kept:
+            limit -= file.st_size
+        if not kept.setdefault(file.st_ino, limit >= 0):
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def clear() -> None:

@@ -46,7 +46,8 @@ class Compiler:
     """Use it in a `with`: leaving stops every nvcc that still runs."""
 
     def __init__(self, toolchain: Toolchain, arch: Arch, jobs: int | None = None) -> None:
-        self._toolchain = toolchain
+        self._toolchain, self._cache_limit = toolchain, binaries.size_limit()
+        self._has_compiled = False
         self._flags = [*compile_flags(arch), *_HIDE_SYMBOLS, *ptxas.FLAGS]
         self._jobs = self._job_count(jobs)
         self._memory = MemoryBudget()
@@ -69,6 +70,8 @@ class Compiler:
             if not future.done():
                 future.set_exception(cancelled())
         self._processes.close()
+        if self._has_compiled:
+            binaries.evict(self._cache_limit)
 
     def probes(self, units: Sequence[Unit]) -> list[Future[Library]]:
         """Starts compiling, in order, those that are not cached. Each future gives a library that holds its unit."""
@@ -149,5 +152,6 @@ class Compiler:
             return self._run_nvcc({f"{digest(code)}.cu": code.encode()}, *folders, *_BOTH_SIDES_AT_ONCE, *flags)
 
     def _run_nvcc(self, inputs: dict[str, bytes], *flags: str) -> Compiled:
+        self._has_compiled = True
         data, messages = self._processes.run([self._toolchain.nvcc.path, *self._flags, *flags], inputs)
         return Compiled(data, ptxas.warnings_in(messages))

@@ -19,4 +19,5 @@ def host_library(name: str, code: str) -> Compiled:
         with contextlib.closing(ProcessGroup()) as processes:
             library = Compiled(processes.run([compiler, *flags], {"source.cpp": code.encode()})[0])
         binaries.store([key], library)
+        binaries.evict(binaries.size_limit())
     return library

@@ -107,7 +107,7 @@ def test_a_damaged_folder_is_refused(folder, file, damage, message):
 
 def test_wrong_calls_are_refused_before_the_gpu_is_touched(folder):
     module = cg.load(folder)
-    a, b, bias = (np.zeros(tensor.shape, tensor.dtype.numpy) for tensor in module["ffn"].op.tensors[:-1])
+    a, b, bias = (np.zeros(tensor.shape, tensor.dtype.numpy) for tensor in module["ffn"].op.inputs)
     for inputs, operands, message in (
         ((a, b), {}, "bias: required"),
         ((a, b), {"bais": bias}, "operand: .*Did you mean 'bias'"),

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen.probes import checker_probe
 from cutlass_gen.core.target import HOPPER, parse_arch
 from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS
 from cutlass_gen.ops.candidates import backends
@@ -63,7 +63,7 @@ def test_collective_kernels_compile_beside_others():
 
 
 def test_checkers_compile():
-    probes = [emitter.checker_probe(op) for op in (*all_examples(), EVERY_FUNCTION)]
+    probes = [checker_probe(op) for op in (*all_examples(), EVERY_FUNCTION)]
     with Compiler(find_toolchain(), HOPPER) as compiler:
         libraries = compiler.probes([Unit(probe.code, together=len(probes)) for probe in probes])
         for probe, library in zip(probes, libraries, strict=True):

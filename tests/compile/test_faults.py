@@ -177,7 +177,7 @@ def test_each_named_gpu_gets_one_worker_and_a_share(session):
         assert len({(event["device"], event["pid"]) for event in timed}) == len({e["device"] for e in timed}) == 2
         for name, result in results.items():
             assert len({event["device"] for event in timed if event["name"] == name}) == 1 + sharing
-            assert len({event["device"] for event in timed if event["name"] == name and event["rounds"] > 2}) == 1
+            assert len({event["device"] for event in timed if event["name"] == name and event["samples"] > 2}) == 1
             assert sharing or result["config"] == alone[name]["config"]
 
 

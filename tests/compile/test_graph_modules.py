@@ -56,13 +56,14 @@ def test_a_saved_model_opens_and_takes_out_and_workspace(model, arrays, tmp_path
 
 
 def test_the_first_format_of_a_built_graph_opens():
-    (graph,) = Manifest.from_json((FIXTURES / "built_graph_1/manifest.json").read_bytes()).graphs
+    (export,) = Manifest.from_json((FIXTURES / "built_graph_1/manifest.json").read_bytes()).exports
+    graph = export.signature
     n = cg.Dim("n", 1, 99)
     assert [(t.name, t.dtype.name, t.shape) for t in graph.tensors] == [
         ("x", "float32", (n, 8)),
         ("y", "bool", (8 * n - 8,)),
     ]
-    assert (graph.updated, graph.dims, graph.steps[0].kind) == (("x",), (n,), "fused")
+    assert (graph.updated, graph.dims, export.steps[0].kind) == (("x",), (n,), "fused")
 
 
 @pytest.mark.parametrize(

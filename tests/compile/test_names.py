@@ -8,7 +8,7 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.codegen.operations import TEMPLATES
+from cutlass_gen.codegen.rendering import TEMPLATES
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import parameter_name, symbol_name
 from cutlass_gen.core.target import HOPPER

@@ -13,7 +13,7 @@ POISON = 0xFF
 def random_arguments(op, seed=0):
     random = np.random.default_rng(seed)
     arguments = {name: 0.5 + index for index, name in enumerate(op.scalars)}
-    for tensor in op.tensors[:-1]:
+    for tensor in op.inputs:
         values = random.normal(size=tensor.span) * op.typical_magnitude(tensor)
         values = values.round().clip(-127, 127) if tensor.dtype.is_integer else values
         arguments[tensor.name] = staging.laid_out(tensor, values.astype(tensor.dtype.numpy).view(np.uint8))
@@ -107,14 +107,14 @@ class Call:
         self.op, self.function = op, function
         arguments = arguments or random_arguments(op)
         self.sizes |= {size: len(arguments[source]) for size, source in op.call_sizes.items()}
-        tensors = (tensor.sized(self.sizes) for tensor in op.tensors)
+        tensors = (tensor.at(self.sizes) for tensor in op.signature.tensors)
         self.memory = {tensor.name: Guarded(tensor.span_bytes, tensor) for tensor in tensors}
         self.out, self.workspace = self.memory["out"], Guarded(workspace_size)
         self.set_arguments(arguments)
 
     def set_arguments(self, arguments):
         self.arguments = arguments
-        for tensor in self.op.tensors[:-1]:
+        for tensor in self.op.inputs:
             self.memory[tensor.name].write(arguments[tensor.name])
 
     def launch(self, stream=0, **replaced):

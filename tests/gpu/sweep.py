@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import numpy as np
 
 import cutlass_gen as cg
-from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen.probes import candidate_probe, checker_probe
 from cutlass_gen.core.target import HOPPER
-from cutlass_gen.profiler.bench import Bench, Binary, Launch
+from cutlass_gen.profiler.bench import Bench, Binary, KernelLaunch
 from cutlass_gen.runtime import driver
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import find_toolchain
@@ -48,12 +48,12 @@ class Sweep:
             bench = Bench(op, self.checker, stream, seed=seed)
             for compiled, binary in self.binaries.items():
                 config = reschedule(op, compiled, chance)
-                if config.objection(op, HOPPER):
+                if config.rejection(op, HOPPER):
                     continue
                 plan = config.plan(op, HOPPER)
                 if plan.constants == config.plan(self.compiled_for, HOPPER).constants:
                     checked += 1
-                    launch = Launch(binary, tuple(config.schedule.values()), plan.workspace_size)
+                    launch = KernelLaunch(binary, tuple(config.schedule.values()), plan.workspace_size)
                     if problem := bench.check(launch, runs=3):
                         problems.append(f"{op.summary} {op.strides} {config}: {problem}")
         assert not problems, f"{len(problems)} of {checked}:\n" + "\n".join(problems[:8])
@@ -69,8 +69,8 @@ def compiling_sweeps(kinds, seeds):
     for kind, (fields, counts) in kinds.items():
         ops = seeds(fields)
         configs = distinct_binaries(ops, counts, random.Random(kind))
-        probes[kind] = {config: emitter.candidate_probe(ops[-1], config, HOPPER) for config in configs}
-        checkers[kind] = emitter.checker_probe(ops[-1])
+        probes[kind] = {config: candidate_probe(ops[-1], config, HOPPER) for config in configs}
+        checkers[kind] = checker_probe(ops[-1])
         units += [Unit(probe.code, **vars(config.compile_cost)) for config, probe in probes[kind].items()]
         units.append(Unit(checkers[kind].code))
     with Compiler(toolchain, HOPPER) as compiler:
@@ -100,7 +100,7 @@ def assert_chain_needs_no_waits(call, roles, rotate):
     chain(lambda: driver.synchronise(stream))
     expected = call.out.read(stream)
     assert np.isfinite(expected).all()
-    graph = driver.Graph(stream, lambda: chain(lambda: None))
+    graph = driver.CudaGraph(stream, lambda: chain(lambda: None))
     for _ in range(3):
         call.set_arguments(call.arguments)
         graph.replay()

@@ -42,7 +42,7 @@ def test_numpy_arrays_of_any_strides(module):
         result = module[op.name](**arguments)
         assert type(result) is np.ndarray
         assert_close(op, result, arguments)
-        out = np.zeros(op.out.shape[::-1], result.dtype).T
+        out = np.zeros(result.shape[::-1], result.dtype).T
         assert module[op.name](**arguments, out=out) is out
         np.testing.assert_array_equal(out, result)
 

@@ -125,7 +125,7 @@ def test_bad_offsets_never_reach_outside_a_tensor(library, name):
 @pytest.mark.parametrize("name", forms_of("cache", SPECIAL))
 def test_a_captured_graph_follows_a_growing_cache(library, name):
     call, stream = library.call(name), driver.new_stream()
-    graph = driver.Graph(stream, lambda: call.launch(stream))
+    graph = driver.CudaGraph(stream, lambda: call.launch(stream))
     full = {role: np.nan_to_num(call.arguments[role], nan=0.5) for role in "kv"}
     for lengths in (np.int32([1, 0, 700, 8192]), np.int32([2, 1, 769, 8192])):
         filled = (np.arange(8192) < lengths[:, None])[:, :, None, None]

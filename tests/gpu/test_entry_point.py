@@ -100,7 +100,7 @@ def test_waits_for_a_slow_producer_on_a_non_blocking_stream(library, name):
 def test_the_very_first_call_can_be_captured(library, name, tmp_path):
     call, stream = Library(library.module, tmp_path).call(name), driver.new_stream()
     statuses = []
-    graph = driver.Graph(stream, lambda: statuses.append(call.launch(stream)))
+    graph = driver.CudaGraph(stream, lambda: statuses.append(call.launch(stream)))
     assert statuses == [0]
     for seed in (1, 2):
         call.set_arguments(random_arguments(call.op, seed))

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.codegen import operations as emitter
+from cutlass_gen.codegen import probes
 from cutlass_gen.profiler import channel, records, shortlist, supervisor
 from cutlass_gen.profiler.executor import LocalExecutor
 from cutlass_gen.profiler.search import Search
@@ -45,7 +45,7 @@ def small_search(monkeypatch, tmp_path):
 
 def sabotage(monkeypatch, replacements):
     """The first binaries of the search get these bodies in place of their launch."""
-    honest, assigned, waiting = emitter.candidate_probe, {}, list(replacements)
+    honest, assigned, waiting = probes.candidate_probe, {}, list(replacements)
 
     def probe(*arguments):
         original = honest(*arguments)
@@ -57,7 +57,7 @@ def sabotage(monkeypatch, replacements):
         code = original.code.replace(LAUNCH, body).replace("// The profiler's way", SABOTEURS + "//")
         return dataclasses.replace(original, code=code)
 
-    monkeypatch.setattr(emitter, "candidate_probe", probe)
+    monkeypatch.setattr(probes, "candidate_probe", probe)
     return assigned
 
 

@@ -54,7 +54,10 @@ def test_no_kernel_lets_the_next_start_before_the_previous_has_ended(library, ne
         assert sees_the_producers_write(neighbours, library.call(name).launch), name
     g = G.Graph("step")
     g.output("y", G.softmax(g.input("x", (4, 64))))
-    step, memory = Library(cg.build(g)._module, tmp_path).handle.step, driver.DeviceBuffer(1024)
+    step, memory = (
+        Library(cg.load(cg.build(g).save(tmp_path)[0].parent), tmp_path).handle.step,
+        driver.DeviceBuffer(1024),
+    )
     arguments = [*map(ctypes.c_void_p, (memory.pointer, memory.pointer + 512, 0, 0))]
     assert sees_the_producers_write(neighbours, lambda stream: step(*arguments, ctypes.c_void_p(stream)))
 

@@ -45,9 +45,7 @@ def serve(device):
                 "launches": [f"{own['binary']['scope']} {own['schedule']}" for own in launches],
                 "pid": os.getpid(),
             }
-            log.write(
-                json.dumps(event | request.get("options", {}) | {"model": os.environ.get("PRETEND_MODEL")}) + "\n"
-            )
+            log.write(json.dumps(event | request.get("round", {}) | {"model": os.environ.get("PRETEND_MODEL")}) + "\n")
         while is_stuck and (folder / "hold").exists():
             time.sleep(0.05)
         if kind == "check" and name == "broken":
@@ -55,7 +53,7 @@ def serve(device):
         if kind == "time":
             time.sleep(0.02)
             result = [
-                [10 + zlib.crc32(own.encode()) % 100 / 10] * request["options"]["rounds"] for own in event["launches"]
+                [10 + zlib.crc32(own.encode()) % 100 / 10] * request["round"]["samples"] for own in event["launches"]
             ]
         is_full = (folder / f"full{device}").exists()
         print(json.dumps({"error": "OUT_OF_MEMORY"} if is_full else {"result": result}), flush=True)

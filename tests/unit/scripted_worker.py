@@ -17,5 +17,5 @@ for line in sys.stdin:
         if "late crash" in scripts and len(scripts) > 1:
             os.abort()
         times = [{"wrong": 0.1, "late crash": 50.0}.get(script) or float(script) for script in scripts]
-        result = [[microseconds] * request["options"]["rounds"] for microseconds in times]
+        result = [[microseconds] * request["round"]["samples"] for microseconds in times]
     print(json.dumps({"result": result}), flush=True)

@@ -78,7 +78,7 @@ def test_the_reference_and_the_count_of_operations_agree_with_plain_loops(seq_q,
     window = window if causal else None
     sizes = SIZES | {"seq_q": seq_q, "seq_kv": seq_kv}
     op = cg.Attention(**sizes, kv_heads=2, causal=causal, window=window, bias="hqk", scale=-0.5)
-    q, k, v, bias = (np.random.default_rng(i).normal(size=t.shape) for i, t in enumerate(op.tensors[:-1]))
+    q, k, v, bias = (np.random.default_rng(i).normal(size=t.shape) for i, t in enumerate(op.inputs))
     found, pairs = op.reference(q=q, k=k, v=v, bias=bias), 0
     for b, i, h in np.ndindex(2, seq_q, 4):
         own = i + seq_kv - seq_q if causal == "bottom_right" else i

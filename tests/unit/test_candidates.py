@@ -8,7 +8,7 @@ import cutlass_gen as cg
 from cutlass_gen.core.target import HOPPER, Gpu, parse_arch
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config_parsing import legal_config
-from cutlass_gen.profiler.plan import survey
+from cutlass_gen.profiler.plan import plan_search
 
 LAYER = cg.Gemm(m=1820, n=768, k=768)
 SHARED_KILOBYTES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99}
@@ -98,8 +98,8 @@ def test_a_bad_configuration_is_refused_before_any_source(change, cause):
 
 
 def searched(op, effort, backend=None):
-    contests = survey(op, HOPPER, backend, effort, None).values()
-    return [config for contest in contests for each in contest.contenders for group in each.groups for config in group]
+    plans = plan_search(op, HOPPER, backend, effort, None).values()
+    return [config for plan in plans for each in plan.candidates for group in each.groups for config in group]
 
 
 def test_a_wider_effort_covers_more():
@@ -146,7 +146,7 @@ def test_collective_offers_every_schedule():
         ({"dtype": "float8_e4m3", "transpose_a": True}, None, "arch: .*transpose_a=False"),
     ],
 )
-def test_a_refusal_names_the_back_ends_that_can(fields, backend, message):
+def test_a_rejection_names_the_back_ends_that_can(fields, backend, message):
     with pytest.raises(ValueError, match=f"^{message}"):
         cg.emit(cg.Gemm(**{"m": 64, "n": 64, "k": 64} | fields), "sm_90a", backend)
 

@@ -64,7 +64,7 @@ def test_profile_refuses_bad_options(option):
 def test_candidates_are_those_of_the_library():
     expected = cg.candidates(cg.Gemm(m=64, n=64, k=64), "sm_80")
     assert json.loads(invoke("candidates", *GEMM, "--arch=80", "--json").stdout) == {"gemm": expected}
-    _, line = invoke("candidates", *GEMM, "--arch=80", "--limit=1").stdout.splitlines()
+    *_, line = invoke("candidates", *GEMM, "--arch=80", "--limit=1").stdout.splitlines()
     assert line.endswith(expected[0].label)
 
 

@@ -101,7 +101,7 @@ def test_bad_fields_are_named(change, message):
         ({}, "collective", "no collective kernels for conv2d"),
     ],
 )
-def test_a_refusal_names_the_back_ends_that_can(change, backend, cause):
+def test_a_rejection_names_the_back_ends_that_can(change, backend, cause):
     with pytest.raises(ValueError, match=f"^backend: .*{cause}.*Use classic"):
         cg.emit(cg.Conv2d(**FIELDS | change), "sm_90a", backend)
 

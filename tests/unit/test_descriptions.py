@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import pickle
@@ -118,9 +119,18 @@ def test_the_reference_agrees_with_plain_loops(transpose_a, transpose_b):
         operands={"row": "m", "gate": "bn"},
     )
     random = np.random.default_rng(0)
-    a, b, bias, gate, row = (random.normal(size=tensor.shape) for tensor in op.tensors[:-1])
+    a, b, bias, gate, row = (random.normal(size=tensor.shape) for tensor in op.inputs)
     found = op.reference(a=a, b=b, bias=bias, gate=gate, row=row, alpha=0.5)
     for s, i, j in np.ndindex(3, 3, 3):
         left, right = a[s, :, i] if transpose_a else a[s, i], b[s, j] if transpose_b else b[s, :, j]
         total = sum(x * y for x, y in zip(left, right, strict=True))
         assert found[s, i, j] == pytest.approx(0.5 * total * row[i] + bias[j] - gate[s, j])
+
+
+def test_a_new_field_changes_no_key_while_it_has_its_default():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Later(cg.Gemm):
+        gated: bool = False
+
+    sizes = {"m": 8, "n": 16, "k": 32}
+    assert Later(**sizes).key == cg.Gemm(**sizes).key != Later(**sizes, gated=True).key

@@ -19,6 +19,11 @@ FORMULAS = {
     "exp": math.exp,
     "log": math.log,
     "sqrt": math.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "power": math.pow,
+    "sin": math.sin,
+    "cos": math.cos,
+    "where": lambda x, y, z: y if x else z,
     "erf": math.erf,
     "tanh": math.tanh,
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
@@ -36,6 +41,9 @@ expressions = st.recursive(
         inner.map(lambda x: (f"tanh({x[0]})", math.tanh(x[1]))),
         st.tuples(inner, inner).map(lambda p: (f"({p[0][0]}) - ({p[1][0]})", p[0][1] - p[1][1])),
         st.tuples(inner, inner).map(lambda p: (f"({p[0][0]})*({p[1][0]})", p[0][1] * p[1][1])),
+        inner.map(lambda x: (f"not ({x[0]})", float(not x[1]))),
+        st.tuples(inner, inner).map(lambda p: (f"({p[0][0]}) <= ({p[1][0]}) + 0.01", float(p[0][1] <= p[1][1] + 0.01))),
+        st.tuples(inner, inner).map(lambda p: (f"({p[0][0]}) and 2 and ({p[1][0]})", float(bool(p[0][1] and p[1][1])))),
         st.tuples(inner, inner).map(lambda p: (f"max({p[0][0]},{p[1][0]})", max(p[0][1], p[1][1]))),
     ),
     max_leaves=12,
@@ -48,7 +56,7 @@ def bound(epilogue, **fields):
 
 @pytest.mark.parametrize("name", CALLABLE_NAMES)
 def test_each_function_matches_its_formula(name):
-    for x in (0.1, 0.9, 4.0) if name in ("log", "sqrt") else (-5.0, -0.3, 0.0, 0.9, 4.0):
+    for x in (0.1, 0.9, 4.0) if name in ("log", "sqrt", "rsqrt", "power") else (-5.0, -0.3, 0.0, 0.9, 4.0):
         arguments = (x, -1.0, 2.0)[: FUNCTIONS[name].arity]
         found = evaluate(parse(f"{name}({', '.join(map(str, arguments))})"), {})
         assert found == pytest.approx(FORMULAS[name](*arguments), abs=1e-12)
@@ -74,6 +82,8 @@ def test_any_text_is_parsed_or_refused(text):
         ("acc +", "not an expression"),
         ("", "not an expression"),
         ("acc ** 2", "Pow"),
+        ("0 < acc < 6", "cannot be chained"),
+        ("acc in bias", "Compare"),
         ("acc.real", "Attribute"),
         ("acc if bias else 0", "IfExp"),
         ("'acc'", "Constant"),
@@ -88,7 +98,7 @@ def test_any_text_is_parsed_or_refused(text):
         (None, "expected text"),
     ],
 )
-def test_refusals_give_the_cause(text, cause):
+def test_rejections_give_the_cause(text, cause):
     with pytest.raises(ValueError, match=f"^epilogue: .*{cause}"):
         bound(text)
 
@@ -103,3 +113,9 @@ def test_shorthands():
 )
 def test_integers_stay_exact_until_a_float_appears(text, exact):
     assert bound(text, dtype="int8").is_integer == exact
+
+
+def test_an_operand_may_have_the_name_of_a_function():
+    epilogue = bound("acc * cos + sin(acc) * sin", operands={"cos": "mn", "sin": "mn"})
+    assert [operand.name for operand in epilogue.operands] == ["cos", "sin"]
+    assert evaluate(epilogue.expression, {"acc": 2.0, "cos": 3.0, "sin": 4.0}) == pytest.approx(6 + 4 * math.sin(2))

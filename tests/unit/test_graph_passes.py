@@ -22,7 +22,7 @@ BERT_BASE |= {"type_vocab_size": 2, "max_position_embeddings": 512, "layer_norm_
 
 def signature_of(graph):
     lowered = plan.lowered(graph, fuse=True)
-    return graphs.render("module", lowered, CPU, plan.operations(lowered), [])[1]
+    return graphs.graph_source("module", lowered, CPU, [])._exports[0]
 
 
 def steps_of(function, **inputs):
@@ -123,14 +123,14 @@ def test_berts_workspace_is_what_is_live_at_once_however_many_layers():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_every_step_reads_what_an_earlier_one_wrote_and_nothing_replaced(seed):
-    planned = plan.Plan(plan.lowered(RandomGraph(seed).graph, fuse=bool(seed % 2)), HOPPER)
+    planned = plan.GraphPlan(plan.lowered(RandomGraph(seed).graph, fuse=bool(seed % 2)), HOPPER)
     buffers = planned.lifetimes()
     for index, step in enumerate(planned.steps):
         assert all(buffers[memory].first < index <= buffers[memory].last for memory in step.reads if memory in buffers)
 
 
 def schedule_of(function, **inputs):
-    planned = plan.Plan(plan.lowered(graph_of(function, **inputs), fuse=True), HOPPER)
+    planned = plan.GraphPlan(plan.lowered(graph_of(function, **inputs), fuse=True), HOPPER)
     (step,) = planned.steps
     assert isinstance(step.node, Fused)
     return planned.schedules[step.node]

@@ -16,6 +16,8 @@ from cutlass_gen.cli.tables import print_results
 from cutlass_gen.core.target import Gpu
 from cutlass_gen.profiler import records, search
 from cutlass_gen.profiler.channel import CandidateError
+from cutlass_gen.profiler.pruning import pruned
+from cutlass_gen.profiler.results import Trial
 from cutlass_gen.toolchain.compiler import Library
 
 GPU = Gpu(0, "Test card", 90, 0, 132, (13, 0))
@@ -52,7 +54,7 @@ class Machine(contextlib.nullcontext):
         speeds = (
             zlib.crc32(f"{each['binary']['scope']}{self.prepared[-1][0]}".encode()) for each in request.get("time", ())
         )
-        return [[10 + speed % 50 / 10] * request["options"]["rounds"] for speed in speeds] or None
+        return [[10 + speed % 50 / 10] * request["round"]["samples"] for speed in speeds] or None
 
     def kill(self):
         self.killed.set()
@@ -76,7 +78,7 @@ def test_an_interrupted_range_goes_on_from_the_interval_that_it_was_in():
     (kept,) = records.all_records()
     assert kept.result.interrupted and kept.legal and len(kept.result.shipped) == 5
     result = profile(op, second)
-    assert result.complete and result.trials[: len(kept.result.trials)] == kept.result.trials
+    assert result.complete and set(result.trials) > set(kept.result.trials)
     assert [(m,) for m, _ in first.prepared + second.prepared] == list(result.shipped)
 
 
@@ -122,3 +124,26 @@ def test_any_size_is_never_measured():
     assert (profile(op).config, profile(op).trials) == (cg.candidates(op, 90)[0], ())
     with pytest.raises(cg.Error, match="until each size has a range"):
         cg.emit(op, 90, require_tuned=True)
+
+
+def test_a_range_keeps_a_dozen_kernels_unless_dropping_one_costs_over_two_percent():
+    configs = list({config.compiled_fields: config for config in cg.candidates(OP.typical, 90)}.values())[:30]
+
+    def shipped(second_best):
+        """Interval i has its own fastest kernel, and one that it shares with nine others."""
+        trials = {(i,): [Trial(configs[i], 100.0), Trial(configs[i - i % 10], second_best)] for i in range(30)}
+        return [own[0].config for own in pruned(trials, []).values()]
+
+    assert shipped(101.9) == [configs[i - i % 10] for i in range(30)]
+    assert shipped(102.1) == configs
+
+
+def test_a_card_that_slows_down_under_load_shows_no_loser_ahead_of_the_winner():
+    class Throttling(Machine):
+        def ask(self, request, seconds):
+            times = super().ask(request, seconds)
+            return times and [[t * (1 + request["round"]["sample_microseconds"] / 2e4) for t in own] for own in times]
+
+    result = profile(dataclasses.replace(OP, m=700, k=64), Throttling())
+    times = [trial.microseconds for trial in result.trials]
+    assert len(times) > 24 and result.microseconds == times[0] == pytest.approx(min(times))

@@ -14,7 +14,6 @@ from cutlass_gen.core.target import parse_arch
 from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.ranged import cases
-from cutlass_gen.runtime.size_inference import fit
 
 TOKENS = cg.Dim("tokens", 1, 8192)
 LAYER = cg.Gemm(m=TOKENS, n=4096, k=4096, name="layer")
@@ -89,7 +88,7 @@ def test_every_size_reaches_a_kernel_that_takes_it_within_the_stated_workspace(o
         limits = ((case, zip(sizes, case.lowest, case.highest, case.multiples, strict=True)) for case in found)
         case = next(case for case, each in limits if all(low <= s <= high and s % m == 0 for s, low, high, m in each))
         fixed = op.at(sizes)
-        assert case.config.objection(fixed, arch) is None
+        assert case.config.rejection(fixed, arch) is None
         plan = case.config.plan(fixed, arch)
         assert plan.workspace_size <= stated
         assert all(plan.alignments[name] >= needed for name, needed in case.plan.alignments.items())
@@ -143,12 +142,12 @@ def test_the_names_of_ranges_are_not_part_of_a_winners_key():
 
 def test_sizes_come_from_shapes_or_by_name():
     op = cg.Attention(batch="1..9", seq_q="longest=1..99", heads=2, head_dim=8, varlen=True)
-    shapes = [(50, 2, 8), (70, 2, 8), (70, 2, 8), (4,), (4,)]
-    assert fit(op, shapes, {})[1] == [3, 99, 50, 70]
-    tensors, sizes = fit(op, shapes, {"longest": 20})
+    shapes = {"q": (50, 2, 8), "k": (70, 2, 8), "v": (70, 2, 8), "offsets_kv": (4,), "offsets_q": (4,)}
+    assert op.signature.at(shapes, {})[1] == [3, 99, 50, 70]
+    tensors, sizes = op.signature.at(shapes, {"longest": 20})
     assert (tensors[-1].shape, sizes) == ((50, 2, 8), [3, 20, 50, 70])
-    with pytest.raises(ValueError, match=r"^tokens: must be from 1 to 8192, got 8193"):
-        fit(LAYER, [(8193, 4096), (4096, 4096)], {})
+    with pytest.raises(ValueError, match=r"^tokens: must be from 1 to 8192, got 8193 from the shape of a"):
+        LAYER.signature.at({"a": (8193, 4096), "b": (4096, 4096)}, {})
 
 
 @pytest.mark.parametrize("low", [0, 1, 16, 17, 128])

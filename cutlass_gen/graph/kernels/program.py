@@ -8,7 +8,7 @@ import numpy as np
 
 from cutlass_gen.core.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative
 from cutlass_gen.core.tensor import BOOL, DType
-from cutlass_gen.expression.functions import Function
+from cutlass_gen.expression.functions import ScalarFunction
 from cutlass_gen.graph.access import (
     CHUNK,
     LANE,
@@ -21,7 +21,6 @@ from cutlass_gen.graph.access import (
     next_anchor,
     reduced_position,
 )
-from cutlass_gen.graph.arithmetic import WHERE
 from cutlass_gen.graph.indices import (
     Atom,
     Index,
@@ -108,14 +107,16 @@ def _literal(node: Number) -> str:
     return {"nan": "NAN", "inf": "INFINITY", "-inf": "-INFINITY"}.get(str(number), f"{number!s}f")
 
 
+def _is_inline(function: ScalarFunction) -> bool:
+    return function.symbol is not None or function.kind == "choice"
+
+
 def _application(node: Apply, names: Sequence[str]) -> str:
     function, is_float = node.function, node.inputs[-1].dtype.is_float
-    if function is WHERE:
-        return "{} ? {} : {}".format(*names)
-    if function.symbol is None:
-        code = f"{'real' if is_float else 'whole'}::{function.name}({', '.join(names)})"
+    if _is_inline(function):
+        code = function.fast.translate(dict(zip(map(ord, function.parameters), names, strict=True)))
     else:
-        code = f" {function.symbol} ".join(names) if len(names) == 2 else function.symbol + names[0]
+        code = f"{'real' if is_float else 'whole'}::{function.name}({', '.join(names)})"
     return f"{node.dtype.cuda}({code})" if node.dtype.is_integer else code  # Wraps round, as in NumPy.
 
 
@@ -126,7 +127,7 @@ class Program:
         self.vector = vector
         self.lines: list[Line] = []
         self.loads: list[Access] = []
-        self.functions: dict[tuple[Function, bool], None] = {}  # Each with whether it is applied to floats.
+        self.functions: dict[tuple[ScalarFunction, bool], None] = {}  # Each with whether it is applied to floats.
         self._known: dict[object, Line] = {}
         self._atoms: dict[Atom, Line] = {}
         self._lane = variable("lane", LANE, vector)
@@ -238,7 +239,7 @@ class Program:
             offset, needs = self._index(access.offset)
             code = f"{node.name}[{offset}]"
         code = f"{guard.name} ? {code} : zero<{stored}>()" if guard else code
-        size = node.dtype.bytes * (self.vector if is_vector else 1)
+        size = node.dtype.bytes_for(self.vector if is_vector else 1)
         raw = self._line("x", stored, code, needs + guards, levels, loaded_bytes=size)
         element, type_ = f"{raw.name}.at[lane]" if is_vector else raw.name, value_type(node.dtype)
         return self._line("v", type_, f"{type_}({element})", [raw], [LANE] * is_vector)
@@ -301,7 +302,7 @@ class Program:
         for each in node.inputs:
             values.append((yield each, position, guard))
         if isinstance(node, Cast):
-            is_exact = values[0].type == type_ and node.dtype.bytes >= max(4, node.inputs[0].dtype.bytes)
+            is_exact = values[0].type == type_ and node.dtype.bits >= max(32, node.inputs[0].dtype.bits)
             return (
                 values[0]
                 if is_exact
@@ -310,5 +311,6 @@ class Program:
         assert isinstance(node, Apply)
         if node in self._compared and node.function.name == "multiply" and node.dtype.is_float:
             return self._line("v", type_, f"__fmul_rn({values[0].name}, {values[1].name})", values)
-        self.functions[node.function, node.inputs[-1].dtype.is_float] = None
+        if not _is_inline(node.function):
+            self.functions[node.function, node.inputs[-1].dtype.is_float] = None
         return self._line("v", type_, _application(node, [value.name for value in values]), values)

@@ -118,7 +118,7 @@ def schedule(kernel: Fused, arch: Arch) -> Schedule:
     numbers = (node.value for node in nodes if isinstance(node, Number))
     sizes = [*(node.size for node in nodes), *(number for number in numbers if isinstance(number, Symbolic))]
     is_64_bit = any(low < 0 or high > _LARGEST_32_BIT_SIZE for low, high in map(bounds, sizes))
-    widths = [node.dtype.bytes for node in (*kernel.parameters, *kernel.results)]
+    widths = [node.dtype.item_bytes for node in (*kernel.parameters, *kernel.results)]
     vector = min(TENSOR_ALIGNMENT // min(widths), TENSOR_ALIGNMENT if max(widths) == 1 else 8)
 
     if (first := next((node for node in nodes if isinstance(node, Reduce)), None)) is None:

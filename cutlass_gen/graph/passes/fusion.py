@@ -8,8 +8,8 @@ from cutlass_gen.core.sizes import Size
 from cutlass_gen.core.tensor import BOOL
 from cutlass_gen.graph.access import Anchor, Domain
 from cutlass_gen.graph.graph import Graph, nodes_of, replaced
-from cutlass_gen.graph.nodes import Fused, Input, Node, Number, Result, Stored, in_order, without_reshapes
-from cutlass_gen.graph.passes.stages import MOST_RESULTS, Stages, Store, stores
+from cutlass_gen.graph.nodes import Fused, Input, LaunchOutput, Node, Number, Stored, in_order, without_reshapes
+from cutlass_gen.graph.passes.stages import MOST_RESULTS, Lifetime, Stages, stores
 
 _GROUPS_TRIED = 4  # For each node that they share.
 
@@ -25,13 +25,13 @@ class _Group:
         fits = self.domain is anchor.domain if anchor else self.elements == node.size
         return fits and len(self.results) < MOST_RESULTS
 
-    def is_timely(self, store: Store) -> bool:
+    def is_timely(self, store: Lifetime) -> bool:
         """A value that is made long before its use holds on to workspace meanwhile."""
         return self.due is None or store.due is None or abs(self.due - store.due) <= 1
 
 
 class _Grouping:
-    def __init__(self, anchors: Mapping[Node, Anchor], stored: Mapping[Node, Store]) -> None:
+    def __init__(self, anchors: Mapping[Node, Anchor], stored: Mapping[Node, Lifetime]) -> None:
         self._anchors, self._stored = anchors, stored
 
     def _is_loaded(self, node: Node, stage: int) -> bool:
@@ -80,5 +80,7 @@ def fused(graph: Graph, fuse: bool) -> Graph:
     grouping, replacements = _Grouping(stages.anchors, stores(nodes, results, stages)), dict[Node, Node]()
     for group in grouping.groups(merge=fuse):
         kernel = grouping.kernel(group.results)
-        replacements |= {node: Result((kernel,), node.shape, node.dtype, i) for i, node in enumerate(group.results)}
+        replacements |= {
+            node: LaunchOutput((kernel,), node.shape, node.dtype, i) for i, node in enumerate(group.results)
+        }
     return replaced(graph, replacements)

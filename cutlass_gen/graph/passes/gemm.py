@@ -10,7 +10,6 @@ from typing import Any
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.tensor import FLOAT32, OPERAND_DTYPES
 from cutlass_gen.expression import syntax
-from cutlass_gen.expression.functions import FUNCTIONS
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Graph, Users, users_in
@@ -23,6 +22,7 @@ from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
 
 # Past these, an epilogue would spill registers, and a kernel of its own is faster.
 _MOST_TERMS, _MOST_OPERANDS, _MOST_MATRICES = 48, 6, 2
+_MOST_INSTRUCTIONS = 32  # Of one function. A longer one would spill the accumulators.
 _MOST_DEPTH = 6  # Of work on operands alone.
 _LARGEST_NUMBER = 3.4e38
 
@@ -88,7 +88,9 @@ def _convolution(node: Convolve) -> _Product:
 def _is_elementwise(node: Node) -> bool:
     """Epilogues compute in float32, and round only at their end."""
     if isinstance(node, Apply):
-        return node.dtype.is_float and node.function.name in FUNCTIONS
+        # A graph's conditions are bool, which is no operand's type.
+        is_cheap = node.function.instructions <= _MOST_INSTRUCTIONS
+        return node.dtype.is_float and node.function.kind == "smooth" and is_cheap
     return isinstance(node, Reshape) or (isinstance(node, Cast) and node.dtype.is_float)
 
 
@@ -157,7 +159,7 @@ def _rounds(node: Node) -> bool:
 
 def _is_worth_storing(node: Node, users: Users) -> bool:
     """Others look through a reshape to what it holds, and a fused kernel widens its inputs for nothing."""
-    widens = isinstance(node, Cast) and node.dtype.bytes > node.inputs[0].dtype.bytes
+    widens = isinstance(node, Cast) and node.dtype.bits > node.inputs[0].dtype.bits
     return (
         any(user is None or isinstance(user, Stored) for user in users[node])
         if widens

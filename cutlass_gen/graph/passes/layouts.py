@@ -32,15 +32,15 @@ class Ranges:
         return is_aligned(view) and all(extent == 1 or found == wanted for extent, found, wanted in axes)
 
     def node(self, op: Operation, views: Mapping[str, Strided], shape: Shape, **call_sizes: Size) -> Offloaded:
-        ordered = [views[tensor.name] for tensor in op.tensors[:-1]]
+        ordered = [views[tensor.name] for tensor in op.inputs]
         sizes = tuple((self.meanings | call_sizes)[name] for name in op.size_parameters)
         return Offloaded(
-            tuple(v.root for v in ordered), shape, op.out.dtype, op, tuple(v.offset for v in ordered), sizes
+            tuple(v.root for v in ordered), shape, op.outputs[0].dtype, op, tuple(v.offset for v in ordered), sizes
         )
 
 
 def is_aligned(view: Strided) -> bool:
-    return exact_quotient(view.offset * view.root.dtype.bytes, TENSOR_ALIGNMENT) is not None
+    return exact_quotient(view.root.dtype.bytes_for(view.offset), TENSOR_ALIGNMENT) is not None
 
 
 def copied(node: Node, shape: Shape) -> Strided:

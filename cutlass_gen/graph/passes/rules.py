@@ -7,7 +7,7 @@ from cutlass_gen.core.sizes import bounds
 from cutlass_gen.core.tensor import FLOAT32
 from cutlass_gen.graph import arithmetic, shapes
 from cutlass_gen.graph.access import rows_and_columns
-from cutlass_gen.graph.nodes import Apply, Call, Input, Node, Number, Reduce, Reshape, Softmax, Transpose
+from cutlass_gen.graph.nodes import Apply, ExternalCall, Input, Node, Number, Reduce, Reshape, Softmax, Transpose
 
 _MOST_FACTORS = 8
 # One block takes a whole row, so a few rows this long would leave the GPU idle.
@@ -16,7 +16,9 @@ _FEW_ROWS, _LONG_ROW = 64, 2**18
 
 def merging_equals() -> Callable[[Node], Node]:
     known: dict[object, Node] = {}
-    return lambda node: node if isinstance(node, Call | Input) else known.setdefault((node.key, node.inputs), node)
+    return lambda node: (
+        node if isinstance(node, ExternalCall | Input) else known.setdefault((node.key, node.inputs), node)
+    )
 
 
 def number_in(node: Node) -> float | None:

@@ -102,15 +102,15 @@ class Stages:
 
 
 @dataclass(frozen=True)
-class Store:
+class Lifetime:
     stage: int
     due: int | None  # The stage that first reads it from memory. None for a result, which takes no workspace.
 
 
-def stores(nodes: Sequence[Node], results: Collection[Node], stages: Stages) -> dict[Node, Store]:
+def stores(nodes: Sequence[Node], results: Collection[Node], stages: Stages) -> dict[Node, Lifetime]:
     """Users come before their inputs. All other nodes are computed wherever they are needed."""
     needed_in: dict[Node, set[int]] = defaultdict(set)
-    found: dict[Node, Store] = {}
+    found: dict[Node, Lifetime] = {}
     for node in reversed(nodes):
         own, needed = stages.stage[node], needed_in.pop(node, set())
         is_free = isinstance(node, Move) or node in stages.cheap
@@ -119,7 +119,7 @@ def stores(nodes: Sequence[Node], results: Collection[Node], stages: Stages) -> 
             needed = {own}
         elif is_tied or (len(needed) > 1 and not is_free):
             stage = own if is_tied else min(needed)
-            found[node] = Store(stage, None if node in results else min(needed - {stage}, default=stage))
+            found[node] = Lifetime(stage, None if node in results else min(needed - {stage}, default=stage))
             needed = {stage}
         for each in node.inputs:
             needed_in[each] |= needed

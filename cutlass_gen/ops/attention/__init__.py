@@ -1,9 +1,9 @@
 """Fused attention, forward only."""
 
-from cutlass_gen.ops.attention.classic import Classic
+from cutlass_gen.ops.attention.classic import ClassicAttention
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.attention.examples import examples
-from cutlass_gen.ops.attention.tiled import Tiled
+from cutlass_gen.ops.attention.tiled import TiledAttention
 from cutlass_gen.ops.family import Family
 
-FAMILY = Family(descriptions=(Attention,), forms=(Tiled, Classic), examples=examples)
+FAMILY = Family(descriptions=(Attention,), kernels=(TiledAttention, ClassicAttention), examples=examples)

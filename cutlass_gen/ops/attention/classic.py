@@ -9,7 +9,7 @@ from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT32
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 
 _TILES = ((64, 64), (64, 128), (32, 128))
 _TENSOR_CORE_ALIGNMENT = 4  # Elements, in their narrowest accesses and in all their stores.
@@ -18,13 +18,13 @@ _TENSOR_CORE_ALIGNMENT = 4  # Elements, in their narrowest accesses and in all t
 def _access_width(op: Attention, arch: Arch) -> int:
     """Elements in one load. At 1, the products are scalar."""
     numbers = (number for place in op.places.values() for number in (place.width, *place.offsets))
-    width = math.gcd(16 // op.element_type.bytes, *numbers)
+    width = math.gcd(op.element_type.elements_in(16), *numbers)
     on_tensor_cores = width >= _TENSOR_CORE_ALIGNMENT and (arch.capability >= 80 or op.element_type != FLOAT32)
     return width if on_tensor_cores else 1
 
 
 @dataclass(frozen=True, eq=False)
-class Classic(Config):
+class ClassicAttention(Config):
     backend: ClassVar[str] = "classic"
     form: ClassVar[str] = "classic"
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=2**30, together=2)
@@ -41,7 +41,7 @@ class Classic(Config):
         return op.all_query_heads * ceil_div(op.seq_q, self.tile_queries)
 
     @classmethod
-    def refusal(cls, op: Attention, arch: Arch) -> str | None:
+    def kernel_rejection(cls, op: Attention, arch: Arch) -> str | None:
         if arch.capability < 80 and op.element_type == BFLOAT16:
             return "needs sm_80 or later for dtype bfloat16"
         return None
@@ -51,7 +51,7 @@ class Classic(Config):
         configs = [cls(*tile) for tile in _TILES]
         return iter([config for config in configs if not config._is_wide(op)] or configs)
 
-    def flaw(self, op: Attention, arch: Arch) -> str | None:
+    def config_rejection(self, op: Attention, arch: Arch) -> str | None:
         if (self.tile_queries, self.tile_keys) not in _TILES:
             return f"needs tile_queries and tile_keys out of {_TILES}"
         largest = self.tile_queries * self.tile_keys == 64 * 128 and op.element_type == FLOAT32 and self._is_wide(op)
@@ -65,29 +65,29 @@ class Classic(Config):
         steps = ceil_div(len(op.visible_keys(op.seq_q // 2, op.seq_q // 2 + self.tile_queries)), self.tile_keys)
         # The second product is always a whole number of tiles wide.
         depth = op.head_dim + ceil_div(op.sizes["head_dim_v"], self.tile_keys) * self.tile_keys
-        rate = arch.half_macs_per_clock / (16 if _access_width(op, arch) == 1 else op.element_type.bytes**2 / 1.5)
+        rate = arch.half_macs_per_clock / (16 if _access_width(op, arch) == 1 else op.element_type.item_bytes**2 / 1.5)
         step = (self.tile_queries + 16) * self.tile_keys * (depth / rate + 0.1) + 300
         clocks = ceil_div(self._blocks(op), arch.multiprocessors) * (steps * step + 1500)
         # Its loads are short and wait for one another, so they reach only part of the memory's rate.
         return 6 + slowest(clocks / arch.clocks_per_us, op.bytes_moved / (0.6 * arch.memory_bytes_per_us))
 
-    def plan(self, op: Attention, arch: Arch) -> Plan:
-        width, size = _access_width(op, arch), op.element_type.bytes
-        # A float32 output holds its own running sums.
+    def plan(self, op: Attention, arch: Arch) -> KernelPlan:
+        width, size = _access_width(op, arch), op.element_type.item_bytes
+        # A float32 output holds its own accumulators.
         needs_accumulator = self._is_wide(op) and op.element_type != FLOAT32
         outputs = op.all_query_heads * op.seq_q * op.sizes["head_dim_v"]
-        return Plan(
+        return KernelPlan(
             constants={
                 "arch_tag": "Sm50" if width == 1 else "Sm75" if arch.capability < 80 else "Sm80",
                 "access_width": width,
                 "is_wide": self._is_wide(op),
-                "accumulator_bytes": FLOAT32.bytes if needs_accumulator else 0,
+                "accumulator_bytes": FLOAT32.item_bytes if needs_accumulator else 0,
                 "shared_memory_limit": arch.shared_memory,
             },
-            alignments={tensor.name: tensor.dtype.bytes for tensor in op.tensors}
+            alignments={tensor.name: tensor.dtype.item_bytes for tensor in op.tensors}
             | dict.fromkeys(op.main_inputs, width * size)
             | {"out": min(width, _TENSOR_CORE_ALIGNMENT) * size},
-            workspace_size=outputs * FLOAT32.bytes if needs_accumulator else 0,
+            workspace_size=FLOAT32.bytes_for(outputs) if needs_accumulator else 0,
         )
 
     @property

@@ -14,7 +14,7 @@ from cutlass_gen.core.checks import flag, one_of, whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Size, describe, read_size
 from cutlass_gen.core.tensor import DTYPES, FLOATS, INT32, DType, Tensor, dtype_named
-from cutlass_gen.ops.attention.reference import attend
+from cutlass_gen.ops.attention import reference
 from cutlass_gen.ops.operation import Operation
 
 MAX_SIZE = 2**29  # Kernels add lengths and a window in 32 bits.
@@ -49,6 +49,7 @@ class Attention(Operation):
     family: ClassVar[str] = "attention"
     ranged_fields: ClassVar[tuple[str, ...]] = ("batch", "seq_q", "seq_kv")
     largest_size: ClassVar[int] = MAX_SIZE
+    always_stored: ClassVar[tuple[str, ...]] = ("dtype", "causal", "layout", "varlen", "kv_lengths")
 
     batch: Size
     seq_q: Size
@@ -207,13 +208,17 @@ class Attention(Operation):
         return Tensor.packed("bias", self.element_type, tuple(n if axis in self.bias else 1 for axis, n in extents))
 
     @cached_property
-    def tensors(self) -> tuple[Tensor, ...]:
+    def inputs(self) -> tuple[Tensor, ...]:
         others = [self.bias_tensor] if self.bias_tensor else []
         if self.kv_lengths:
             others.append(Tensor.packed("lengths_kv", INT32, (self.batch,)))
         if self.varlen:
             others += [Tensor.packed(name, INT32, (self.batch + 1,)) for name in ("offsets_kv", "offsets_q")]
-        return (*map(self._tensor, self.main_inputs), *others, self._tensor("out"))
+        return (*map(self._tensor, self.main_inputs), *others)
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self._tensor("out"),)
 
     @property
     def main_inputs(self) -> tuple[str, ...]:
@@ -305,4 +310,19 @@ class Attention(Operation):
         return {name: values.astype(np.int32) for name, values in samples.items()}
 
     def reference(self, **arguments: Any) -> NDArray[Any]:
-        return attend(self, arguments)
+        """Packed tokens that belong to no sequence are NaN, since kernels do not write them."""
+        inputs = [np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs]
+        if self.is_stacked:
+            inputs = reference.unstack(inputs[0], [self._extents(role)[1:] for role in "qkv"])
+        q, k, v = (array.swapaxes(1, 2) if self.layout == "bhsd" else array for array in inputs)
+        out = np.full((*q.shape[:-1], v.shape[-1]), np.nan)
+        for index in range(self.batch):
+            queries, keys = (
+                slice(*arguments[f"offsets_{side}"][index : index + 2]) if self.varlen else index
+                for side in ("q", "kv")
+            )
+            length = arguments["lengths_kv"][index] if self.kv_lengths else None
+            bias = arguments["bias"][index if "b" in self.bias else 0] if self.bias else None
+            sequence = q[queries], k[keys][:length], v[keys][:length]
+            out[queries] = reference.attend(*sequence, bias, self.softmax_scale, self.causal, self.window)
+        return out.swapaxes(1, 2) if self.layout == "bhsd" else out

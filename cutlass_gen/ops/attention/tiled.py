@@ -1,4 +1,4 @@
-"""The `direct` form: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
+"""The `direct` kernel: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
 
 import dataclasses
 import itertools
@@ -14,7 +14,7 @@ from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 
 _PANEL = LINE_BYTES // 2  # Elements in one swizzled line.
@@ -23,7 +23,7 @@ _TILE_KEYS = range(16, 257, 16)
 _NOTICES, _NOTICE_BYTES = 8, 48  # The ring in which the loader announces tiles.
 _SHORT_BIAS_ROWS = 16
 # By the number of warpgroups: the registers of a loading and of a multiplying thread, and how many of the latter may
-# hold scores, weights and sums.
+# hold scores, weights and accumulators.
 _REGISTERS = {1: (None, 208), 2: ((24, 240), 200), 3: ((32, 160), 128)}
 
 
@@ -32,7 +32,7 @@ def _panels(width: int) -> int:
 
 
 def _copies_bias(op: Attention) -> bool:
-    """Otherwise each thread reads its own elements, since the copy engine needs aligned rows."""
+    """Otherwise each thread reads its own elements, since TMA needs aligned rows."""
     row_bytes = 2 * op.sizes["seq_kv"]
     return "k" in (op.bias or "") and row_bytes > 0 and row_bytes % hopper.TMA_ALIGNMENT == 0
 
@@ -55,7 +55,7 @@ def _steps(op: Attention, tile_queries: int, tile_keys: int) -> tuple[float, int
 
 
 @dataclass(frozen=True, eq=False)
-class Tiled(Config):
+class TiledAttention(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
     compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=6)
@@ -71,7 +71,7 @@ class Tiled(Config):
     splits: int = 1  # Parts of the keys, combined through the workspace by a second launch.
     section: int = 1  # Heads whose tiles are sorted together, longest first. Their K and V should fit in L2.
     counter: bool = False  # Blocks take tiles from a counter in the workspace, not in a fixed order.
-    overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
+    overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
 
     @property
     def tile_queries(self) -> int:
@@ -108,30 +108,30 @@ class Tiled(Config):
         return self._packs(op) * self._rows(op) * self.splits
 
     def _partial_bytes(self, op: Attention) -> int:
-        """Each split keeps, for each row, its float32 sums, its highest score and its total weight."""
+        """Each split keeps, for each row, its float32 accumulators, its highest score and its total weight."""
         rows = op.all_query_heads * op.sizes["seq_q"]
         return (self.splits > 1) * self.splits * rows * 4 * (op.sizes["head_dim_v"] + 2)
 
     @classmethod
-    def refusal(cls, op: Attention, arch: Arch) -> str | None:
-        if reason := hopper.refusal(arch, op.element_type):
+    def kernel_rejection(cls, op: Attention, arch: Arch) -> str | None:
+        if reason := hopper.rejection(arch, op.element_type):
             return reason
         if any(place.width % 8 or place.width > _MAX_WIDTH for place in op.places.values()):
             return f"needs head_dim and head_dim_v to be multiples of 8 up to {_MAX_WIDTH}"
-        if op.out.size == 0:  # A tensor map has no empty axis.
+        if op.output_size == 0:  # A tensor map has no empty axis.
             return "needs batch and seq_q to be at least 1"
         for role, place in op.places.items():
-            if reason := hopper.stride_refusal(role, (2 * offset for offset in place.offsets)):
+            if reason := hopper.stride_rejection(role, (2 * offset for offset in place.offsets)):
                 return reason
         if op.bias_tensor and max(op.bias_tensor.byte_strides) >= hopper.TMA_STRIDE_LIMIT:
             return "needs the strides of bias to be under 2^40 bytes"
         return None
 
     @classmethod
-    def space(cls, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+    def space(cls, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
         for warpgroups, tile_keys in itertools.product(_REGISTERS, _TILE_KEYS):
             shape = cls(warpgroups, tile_keys, stages=2, query_stages=1, store_buffers=0, turns=False)
-            if shape.flaw(op, arch) is None and shape._suits(op):
+            if shape.config_rejection(op, arch) is None and shape._suits(op):
                 for config in shape._pipelines(op, arch):
                     for turns in (True, False) if warpgroups > 1 else (False,):
                         yield from dataclasses.replace(config, turns=turns)._schedules(op, arch)
@@ -146,7 +146,7 @@ class Tiled(Config):
             return False
         return self.tile_keys >= min(keys, 64)
 
-    def _pipelines(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+    def _pipelines(self, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
         """The ways to spend shared memory that no other beats in every respect."""
         most_stages = 4 if self.warpgroups > 1 else 6
         options = itertools.product(range(most_stages, 1, -1), (2, 1), (2, 1, 0))
@@ -158,7 +158,7 @@ class Tiled(Config):
                 kept.append(option)
                 yield config
 
-    def _schedules(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+    def _schedules(self, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
         widest = dataclasses.replace(self, pack=ceil_div(op.group, ceil_div(op.group, self._widest_pack(op))))
         for packed in dict.fromkeys((widest, self)) if op.seq_q > MMA_ROWS else (widest,):
             for splits in packed._split_counts(op, arch):
@@ -170,7 +170,7 @@ class Tiled(Config):
         waves = (1, 2, 4, 8) if op.is_ragged else (1, 2, 3)
         return sorted({1} | {max(1, min(most, count * arch.multiprocessors // self._tiles(op))) for count in waves})
 
-    def variants(self, op: Attention, arch: Arch) -> Iterator["Tiled"]:
+    def variants(self, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
         # A counter evens out tiles of unequal length.
         is_uneven = self._tiles(op) > arch.multiprocessors and (op.causal or op.is_ragged)
         sections = [1]
@@ -184,11 +184,11 @@ class Tiled(Config):
             yield dataclasses.replace(self, counter=counter, section=section, overlap=True)
         yield dataclasses.replace(self, counter=counters[0], section=sections[0], overlap=False)
 
-    def flaw(self, op: Attention, arch: Arch) -> str | None:
+    def config_rejection(self, op: Attention, arch: Arch) -> str | None:
         if self.warpgroups not in _REGISTERS or self.tile_keys not in _TILE_KEYS:
             return "needs 1 to 3 warpgroups, and a tile_keys that is a multiple of 16 up to 256"
         if 3 * self.tile_keys // 4 + round_up(op.sizes["head_dim_v"], 16) // 2 > _REGISTERS[self.warpgroups][1]:
-            return "has more scores and sums than fit in registers"
+            return "has more scores and accumulators than fit in registers"
         if self.query_stages not in (1, 2) or self.store_buffers > 2 or (self.turns and self.warpgroups == 1):
             return "needs 1 or 2 query_stages, at most 2 store_buffers, and several warpgroups to take turns"
         # One tile's keys are in use while the previous one's values are.
@@ -230,10 +230,10 @@ class Tiled(Config):
         memory = (op.bytes_moved + 2 * self._partial_bytes(op)) / min(arch.memory_bytes_per_us, in_flight / 2.4)
         return 3 + 3 * (self.splits > 1) + slowest(clocks / arch.clocks_per_us, memory)
 
-    def plan(self, op: Attention, arch: Arch) -> Plan:
+    def plan(self, op: Attention, arch: Arch) -> KernelPlan:
         registers = _REGISTERS[self.warpgroups][0]
         copied = (*op.main_inputs, "out", *["bias"] * _copies_bias(op))
-        return Plan(
+        return KernelPlan(
             constants={
                 "threads": 128 * self.warpgroups + (128 if registers else 32),
                 "registers": registers,
@@ -245,7 +245,7 @@ class Tiled(Config):
                 "notices": (_NOTICES, _NOTICE_BYTES),
                 "shared_memory": self._shared_memory(op),
             },
-            alignments={t.name: hopper.TMA_ALIGNMENT if t.name in copied else t.dtype.bytes for t in op.tensors},
+            alignments={t.name: hopper.TMA_ALIGNMENT if t.name in copied else t.dtype.item_bytes for t in op.tensors},
             workspace_size=WORKSPACE_ALIGNMENT * self.counter + self._partial_bytes(op),
         )
 
@@ -259,6 +259,6 @@ class Tiled(Config):
             f"{self.splits} splits": self.splits > 1,
             f"section {self.section}": self.section > 1,
             "counter": self.counter,
-            "no overlap": not self.overlap,
+            "no PDL": not self.overlap,
         }
         return ", ".join(part for part, applies in parts.items() if applies)

@@ -1,4 +1,4 @@
-"""The `classic` form: the main loops of CUTLASS's implicit GEMM."""
+"""The `classic` kernel: the main loops of CUTLASS's implicit GEMM."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,20 +8,20 @@ from typing import Self
 from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.conv.description import Conv2d
-from cutlass_gen.ops.gemm.classic import Classic
+from cutlass_gen.ops.gemm.classic import ClassicGemm
 
 _MASK_BITS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class ClassicConv(Classic):
+class ClassicConv(ClassicGemm):
     flat: bool = False  # A step runs on from one tap's channels into the next one's.
 
     def _steps(self, op: Conv2d) -> int:  # type: ignore[override]
         depth = self.tile_k * self.splits
         return ceil_div(op.k, depth) if self.flat else op.steps(depth)
 
-    def _offset_flaw(self, op: Conv2d) -> str | None:
+    def _offset_rejection(self, op: Conv2d) -> str | None:
         """CUTLASS's iterator has a bit for each row and column of the kernel, and 32-bit offsets."""
         if self.flat:
             return None
@@ -39,11 +39,11 @@ class ClassicConv(Classic):
             yield config
             # It costs divisions at each step, so it has to save steps or be the only way.
             flat = dataclasses.replace(config, flat=True)
-            if flat._steps(op) < config._steps(op) or config._offset_flaw(op):
+            if flat._steps(op) < config._steps(op) or config._offset_rejection(op):
                 yield flat
 
-    def flaw(self, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
-        return super().flaw(op, arch) or self._offset_flaw(op)
+    def config_rejection(self, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
+        return super().config_rejection(op, arch) or self._offset_rejection(op)
 
     @property
     def label(self) -> str:

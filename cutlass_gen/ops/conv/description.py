@@ -61,6 +61,7 @@ class Conv2d(Product):
 
     kind: ClassVar[str] = "conv2d"
     family: ClassVar[str] = "conv"
+    always_stored: ClassVar[tuple[str, ...]] = ("stride", "padding", "dilation", "dtype", "epilogue")
     axes: ClassVar[str] = "mn"
     ranged_fields: ClassVar[tuple[str, ...]] = ("batch",)
     input_types: ClassVar[tuple[DType, ...]] = FLOATS
@@ -187,7 +188,7 @@ class Conv2d(Product):
     def bytes_moved(self) -> int:
         """A stride that is longer than the kernel skips pixels."""
         x = self.matrices[0]
-        return super().bytes_moved - int(max(0, x.size - self.m * self.k)) * x.dtype.bytes
+        return super().bytes_moved - x.dtype.bytes_for(max(0, x.size - self.m * self.k))
 
     @property
     def summary(self) -> str:
@@ -196,7 +197,7 @@ class Conv2d(Product):
         images = f"{self.height}x{self.width}, {self.in_channels} to {self.out_channels} channels"
         return f"{describe('batch', self.batch)}, {images}, {windows}, {self._arithmetic}"
 
-    def _sums(self, x: NDArray[np.float64], w: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _products(self, x: NDArray[np.float64], w: NDArray[np.float64]) -> NDArray[np.float64]:
         down, across = self.window_axes
         padded = np.pad(x, [(0, 0), (down.padding,) * 2, (across.padding,) * 2, (0, 0)])
         sums = np.zeros(self.out.shape)

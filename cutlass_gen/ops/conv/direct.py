@@ -1,15 +1,15 @@
-"""The `direct` GEMM forms, with the copy engine gathering the windows."""
+"""The `direct` GEMM kernels, with TMA gathering the windows."""
 
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.conv.description import Conv2d
-from cutlass_gen.ops.gemm.swapped import Swapped
-from cutlass_gen.ops.gemm.tiled import Tiled
+from cutlass_gen.ops.gemm.swapped import SwappedGemm
+from cutlass_gen.ops.gemm.tiled import TiledGemm
 
 # The fields of an im2col tensor map are narrow.
 _MAX_STRIDE, _MAX_CORNER = 8, 127
 
 
-def _window_refusal(op: Conv2d) -> str | None:
+def _window_rejection(op: Conv2d) -> str | None:
     if any(axis.stride > _MAX_STRIDE for axis in op.window_axes):
         return f"needs a stride of at most {_MAX_STRIDE}"
     if any(max(axis.padding, axis.reach) > _MAX_CORNER for axis in op.window_axes):
@@ -17,13 +17,13 @@ def _window_refusal(op: Conv2d) -> str | None:
     return None
 
 
-class TiledConv(Tiled):
+class TiledConv(TiledGemm):
     @classmethod
-    def refusal(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
-        return super().refusal(op, arch) or _window_refusal(op)
+    def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
+        return super().kernel_rejection(op, arch) or _window_rejection(op)
 
 
-class SwappedConv(Swapped):
+class SwappedConv(SwappedGemm):
     @classmethod
-    def refusal(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
-        return super().refusal(op, arch) or _window_refusal(op)
+    def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
+        return super().kernel_rejection(op, arch) or _window_rejection(op)

@@ -1,11 +1,13 @@
 """Matrix products with a fused epilogue."""
 
 from cutlass_gen.ops.family import Family
-from cutlass_gen.ops.gemm.classic import Classic
-from cutlass_gen.ops.gemm.collective import Collective
+from cutlass_gen.ops.gemm.classic import ClassicGemm
+from cutlass_gen.ops.gemm.collective import CollectiveGemm
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
 from cutlass_gen.ops.gemm.examples import examples
-from cutlass_gen.ops.gemm.swapped import Swapped
-from cutlass_gen.ops.gemm.tiled import Tiled
+from cutlass_gen.ops.gemm.swapped import SwappedGemm
+from cutlass_gen.ops.gemm.tiled import TiledGemm
 
-FAMILY = Family(descriptions=(Gemm, GemmBatched), forms=(Tiled, Swapped, Collective, Classic), examples=examples)
+FAMILY = Family(
+    descriptions=(Gemm, GemmBatched), kernels=(TiledGemm, SwappedGemm, CollectiveGemm, ClassicGemm), examples=examples
+)

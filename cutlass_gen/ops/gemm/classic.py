@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.product import Product
 
@@ -23,7 +23,7 @@ _MOST_SPLIT_OUTPUTS = 2**26  # Counted in 32 bits, with room for a range to end 
 
 
 @dataclass(frozen=True)
-class Unit:
+class MathUnit:
     """The hardware that multiplies, and the tiles that CUTLASS can build on it."""
 
     instruction: tuple[int, int, int]
@@ -37,33 +37,33 @@ class Unit:
         return self.instruction == (1, 1, 1)
 
 
-def _unit(op: Product, arch: Arch) -> Unit:
+def _unit(op: Product, arch: Arch) -> MathUnit:
     turing = arch.capability < 80
-    if op.input_type.bytes == 2:
-        return Unit((16, 8, 8 if turing else 16), _SMALL + _LARGE, (32, 64), 1)
+    if op.input_type.bits == 16:
+        return MathUnit((16, 8, 8 if turing else 16), _SMALL + _LARGE, (32, 64), 1)
     if op.math == "tf32":
-        return Unit((16, 8, 8), _SMALL + _LARGE, (16, 32), 1 / 2)
+        return MathUnit((16, 8, 8), _SMALL + _LARGE, (16, 32), 1 / 2)
     if op.math == "3xtf32":
-        return Unit((16, 8, 8), _NARROW_WARPS, (16,), 1 / 6, "OpMultiplyAddFastF32")
+        return MathUnit((16, 8, 8), _NARROW_WARPS, (16,), 1 / 6, "OpMultiplyAddFastF32")
     # Tensor cores take 8-bit operands only with k contiguous in both.
     if op.input_type.is_integer and not op.transpose_a and op.transpose_b:
-        return Unit((8, 8, 16) if turing else (16, 8, 32), _SMALL + _LARGE, (64,), 2, "OpMultiplyAddSaturate")
-    return Unit((1, 1, 1), _NARROW_WARPS, (8,), 1 / 16)
+        return MathUnit((8, 8, 16) if turing else (16, 8, 32), _SMALL + _LARGE, (64,), 2, "OpMultiplyAddSaturate")
+    return MathUnit((1, 1, 1), _NARROW_WARPS, (8,), 1 / 16)
 
 
-def _input_widths(op: Product, unit: Unit) -> tuple[int, int]:
+def _input_widths(op: Product, unit: MathUnit) -> tuple[int, int]:
     return (1, 1) if unit.is_scalar else (vector_width(op.matrices[0]), vector_width(op.matrices[1]))
 
 
-def _stage_counts(op: Product, arch: Arch, unit: Unit, widths: tuple[int, int]) -> tuple[int, ...]:
+def _stage_counts(op: Product, arch: Arch, unit: MathUnit, widths: tuple[int, int]) -> tuple[int, ...]:
     # Deeper pipelines use asynchronous copies, which came with sm_80 and move at least 4 bytes.
-    if arch.capability < 80 or min(widths) * op.input_type.bytes < 4:
+    if arch.capability < 80 or min(widths) * op.input_type.bits < 32:
         return (2,)
     return (3, 4) if unit.is_scalar else (3, 4, 5)
 
 
 @dataclass(frozen=True, eq=False)
-class Classic(Config):
+class ClassicGemm(Config):
     backend: ClassVar[str] = "classic"
     form: ClassVar[str] = "classic"
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=2**30, together=3)
@@ -81,7 +81,7 @@ class Classic(Config):
     splits: int = 1  # Parts of k, summed through the workspace by a second launch.
 
     def _shared_memory(self, op: Product) -> int:
-        return self.stages * (self.tile_m + self.tile_n) * self.tile_k * op.input_type.bytes
+        return self.stages * (self.tile_m + self.tile_n) * op.input_type.bytes_for(self.tile_k)
 
     def _blocks(self, op: Product) -> int:
         return op.extents["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
@@ -91,14 +91,14 @@ class Classic(Config):
         return op.steps(self.tile_k * self.splits)
 
     def _workspace_size(self, op: Product) -> int:
-        return 0 if self.splits == 1 else self.splits * op.out.size * op.sum_type.bytes
+        return 0 if self.splits == 1 else self.splits * op.accumulator_type.bytes_for(op.out.size)
 
     @staticmethod
-    def _output_width(op: Product, unit: Unit) -> int:
+    def _output_width(op: Product, unit: MathUnit) -> int:
         return 1 if unit.is_scalar else vector_width(op.out, most=4 if op.input_type.is_integer else 8)
 
     @classmethod
-    def refusal(cls, op: Product, arch: Arch) -> str | None:
+    def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
         if op.input_type == FLOAT8:
             return f"does not take dtype {op.dtype}"
         if arch.capability < 80 and op.input_type == BFLOAT16:
@@ -121,7 +121,7 @@ class Classic(Config):
                         if 0 < shape._blocks(op) * splits <= 4 * arch.multiprocessors and op.k >= 4 * tile_k * splits:
                             yield dataclasses.replace(shape, splits=splits)
 
-    def flaw(self, op: Product, arch: Arch) -> str | None:
+    def config_rejection(self, op: Product, arch: Arch) -> str | None:
         unit = _unit(op, arch)
         if (self.tile_m, self.tile_n, self.warp_m, self.warp_n) not in unit.shapes or self.tile_k not in unit.depths:
             return "has no such tile and warp shape for this type"
@@ -156,16 +156,16 @@ class Classic(Config):
         finish = self.tile_m * self.tile_n * (4 + op.fused.instructions + 16 / self.align_out) / 64
         clocks = waves * (self._steps(op) * step + (finish + 1000) / together)
         moved = op.bytes_moved + 2 * self._workspace_size(op)
-        # Without the copy engine, a block's loads and stores take turns, and reach only part of the memory's rate.
+        # Without TMA, a block's loads and stores take turns, and reach only part of the memory's rate.
         times = (clocks / arch.clocks_per_us, moved / (0.65 * arch.memory_bytes_per_us))
         return (4.0 if self.splits == 1 else 6.5) + max(times) + 0.15 * min(times)
 
-    def plan(self, op: Product, arch: Arch) -> Plan:
+    def plan(self, op: Product, arch: Arch) -> KernelPlan:
         unit = _unit(op, arch)
-        # The output's type only picks the layout in which CUTLASS passes sums through shared memory.
-        staged = op.output_type if self.align_out == 8 else op.sum_type
+        # The output's type only picks the layout in which CUTLASS passes accumulators through shared memory.
+        staged = op.output_type if self.align_out == 8 else op.accumulator_type
         widths = (self.align_a, self.align_b, self.align_out)
-        return Plan(
+        return KernelPlan(
             constants={
                 "unit": unit,
                 "arch_tag": "Sm75" if arch.capability < 80 or (unit.is_scalar and self.stages == 2) else "Sm80",
@@ -173,7 +173,7 @@ class Classic(Config):
                 "shared_memory_limit": arch.shared_memory,
             },
             alignments=operand_alignments(op, self.align_out)
-            | {matrix.name: width * matrix.dtype.bytes for matrix, width in zip(op.matrices, widths, strict=True)},
+            | {matrix.name: matrix.dtype.bytes_for(width) for matrix, width in zip(op.matrices, widths, strict=True)},
             workspace_size=self._workspace_size(op),
         )
 

@@ -10,7 +10,7 @@ from cutlass_gen.core.target import BLACKWELL, HOPPER, Arch
 from cutlass_gen.core.tensor import FLOAT32
 from cutlass_gen.expression.epilogue import Operand
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
@@ -46,16 +46,16 @@ _SWIZZLES = (1, 2, 4, 8)
 _SHORTEST_SHARE = 8  # CUTLASS gives no block fewer steps of a tile that it shares.
 _MOST_SPLIT_TILES = 1024
 _MOST_STREAM_K_BLOCKS = HOPPER.multiprocessors  # Fixed, so that a workspace's size does not depend on the card.
-_FLAG_BYTES, _WORKSPACE_PADDING = 8, 256  # For each shared tile, and for rounding the sums and the flags up.
+_FLAG_BYTES, _WORKSPACE_PADDING = 8, 256  # For each shared tile, and for rounding the accumulators and the flags up.
 
 
 def _source(op: Product) -> Operand | None:
-    """The one operand that CUTLASS's epilogue fetches ahead with the copy engine. Others are read as needed."""
+    """The one operand that CUTLASS's epilogue fetches ahead with TMA. Others are read as needed."""
     return next((each for each in op.fused.operands if each.is_matrix and each.dtype == op.output_type), None)
 
 
 @dataclass(frozen=True, eq=False)
-class Collective(Config):
+class CollectiveGemm(Config):
     backend: ClassVar[str] = "collective"
     form: ClassVar[str] = "collective"
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=4 * 2**30, together=1)
@@ -66,9 +66,11 @@ class Collective(Config):
     cluster_m: int
     cluster_n: int
     pingpong: bool
-    stream_k: bool  # Blocks share the steps of the last tiles evenly, and pass their sums through the workspace.
+    stream_k: (
+        bool  # Blocks share the steps of the last tiles evenly, and pass their accumulators through the workspace.
+    )
     splits: int = 1  # With `stream_k`: cuts every tile into this many parts instead.
-    swizzle: int = 1  # Tiles are visited in bands of up to this many clusters,
+    swizzle: int = 1  # Tiles are visited in raster groups of up to this many clusters,
     along_n: bool = False  # which run along m or along n.
 
     def _grid(self, op: Product) -> tuple[int, int]:
@@ -77,7 +79,7 @@ class Collective(Config):
         return round_up(rows, self.cluster_m), round_up(columns, self.cluster_n)
 
     def _tiles(self, op: Product) -> int:
-        """At most: CUTLASS also fills up bands."""
+        """At most: CUTLASS also fills up raster groups."""
         rows, columns = self._grid(op)
         padded = round_up(rows, self.swizzle * self.cluster_m) * round_up(columns, self.swizzle * self.cluster_n)
         return op.extents["batch"] * padded
@@ -87,19 +89,19 @@ class Collective(Config):
             return 0
         # Stream-K shares less than two waves of tiles.
         shared = self._tiles(op) if self.splits > 1 else min(self._tiles(op), 2 * _MOST_STREAM_K_BLOCKS)
-        return shared * (self.tile_m * self.tile_n * op.sum_type.bytes + _FLAG_BYTES) + _WORKSPACE_PADDING
+        return shared * (op.accumulator_type.bytes_for(self.tile_m * self.tile_n) + _FLAG_BYTES) + _WORKSPACE_PADDING
 
     @classmethod
-    def refusal(cls, op: Product, arch: Arch) -> str | None:
+    def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
         if arch not in _KERNELS:
             return f"needs {' or '.join(known.name for known in _KERNELS)}"
         if op.input_type == FLOAT32 and op.math != "tf32":
             return "takes dtype float32 only with math tf32"
-        return tma.load_refusal(op) or tma.store_refusal(op)
+        return tma.load_rejection(op) or tma.store_rejection(op)
 
     @classmethod
-    def is_reserve(cls, op: Product, arch: Arch) -> bool:
-        return direct.refusal(op, arch) is None
+    def is_fallback(cls, op: Product, arch: Arch) -> bool:
+        return direct.rejection(op, arch) is None
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
@@ -119,13 +121,13 @@ class Collective(Config):
                 if swizzle <= min(self._grid(op)):
                     yield dataclasses.replace(self, swizzle=swizzle)
 
-    def flaw(self, op: Product, arch: Arch) -> str | None:
+    def config_rejection(self, op: Product, arch: Arch) -> str | None:
         kernel = (self.tile_m, self.tile_n, self.cluster_m, self.cluster_n, self.pingpong, self.stream_k)
         if kernel not in _KERNELS[arch]:
             return "has no such tile, cluster and schedule"
         sums_per_thread = self.tile_m * self.tile_n // (128 if self.pingpong else 256)
-        if arch == HOPPER and op.promotes_sums and sums_per_thread > 64:
-            return "has more sums than fit in registers"
+        if arch == HOPPER and op.promotes_accumulators and sums_per_thread > 64:
+            return "has more accumulators than fit in registers"
         if self.swizzle not in _SWIZZLES:
             return f"needs a swizzle out of {_SWIZZLES}"
         if not 1 <= self.splits <= (min(_SPLITS[-1], tma.steps(op)) if self.stream_k else 1):
@@ -143,14 +145,14 @@ class Collective(Config):
         products = steps * step * HOPPER.half_macs_per_clock / arch.half_macs_per_clock
         finish = 1000 + self.tile_m * self.tile_n * (8 + op.fused.instructions / 2) / 128
         clocks = waves * max(products, finish) + min(products, finish) * (1 if self.pingpong else waves)
-        # Blocks that share a tile add their sums one after another.
+        # Blocks that share a tile add their accumulators one after another.
         sharers = max(2.0, self.splits, 1 / waves) if self.stream_k else 0
         clocks += sharers * (2000 + self.tile_m * self.tile_n / 8)
         return 3.5 + slowest(clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
 
-    def plan(self, op: Product, arch: Arch) -> Plan:
+    def plan(self, op: Product, arch: Arch) -> KernelPlan:
         copied = [*op.main_inputs, "out", *(source.name for source in [_source(op)] if source)]
-        return Plan(
+        return KernelPlan(
             constants={"source": _source(op), "is_hopper": arch == HOPPER, "most_blocks": _MOST_STREAM_K_BLOCKS},
             alignments=operand_alignments(op, 2) | dict.fromkeys(copied, hopper.TMA_ALIGNMENT),
             workspace_size=self._workspace_size(op),

@@ -19,10 +19,11 @@ MAX_STRIDE = 2**62
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul(Product):
+class AnyGemm(Product):
     """What Gemm and GemmBatched share. Kernels see a Gemm as a batch of one."""
 
     family: ClassVar[str] = "gemm"
+    always_stored: ClassVar[tuple[str, ...]] = ("dtype", "transpose_a", "transpose_b", "epilogue")
     input_types: ClassVar[tuple[DType, ...]] = (*FLOATS, INT8, FLOAT8)
 
     m: Size
@@ -101,12 +102,12 @@ class Matmul(Product):
         sizes = ", ".join(describe(name, size) for name, size in self.sizes.items() if hasattr(self, name))
         return f"{sizes}, {self._arithmetic}"
 
-    def _sums(self, a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _products(self, a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
         return (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gemm(Matmul):
+class Gemm(AnyGemm):
     """One matrix product. By default `a` is [m, k] and `b` is [n, k], like a linear layer's weight."""
 
     kind: ClassVar[str] = "gemm"
@@ -115,7 +116,7 @@ class Gemm(Matmul):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GemmBatched(Matmul):
+class GemmBatched(AnyGemm):
     """A batch of matrix products. `broadcast` names an input that has no batch axis."""
 
     kind: ClassVar[str] = "gemm_batched"

@@ -1,4 +1,4 @@
-"""What the two `direct` forms share."""
+"""What the two `direct` kernels share."""
 
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8, FLOAT16
@@ -11,7 +11,7 @@ _INSTRUCTIONS_A_STEP = 4
 
 
 def start_label(overlap: bool, prefetch: int) -> str:
-    return f"prefetch {prefetch}" if overlap else "no overlap"
+    return f"prefetch {prefetch}" if overlap else "no PDL"
 
 
 def height_unit(op: Product) -> int:
@@ -19,8 +19,8 @@ def height_unit(op: Product) -> int:
     return 16 if op.transpose_a else 8
 
 
-def refusal(op: Product, arch: Arch) -> str | None:
-    return hopper.refusal(arch, op.input_type, (FLOAT16, BFLOAT16, FLOAT8)) or tma.load_refusal(op)
+def rejection(op: Product, arch: Arch) -> str | None:
+    return hopper.rejection(arch, op.input_type, (FLOAT16, BFLOAT16, FLOAT8)) or tma.load_rejection(op)
 
 
 # The cost models' numbers are rounded from a fit to some 10000 timings of 137 shapes outside the benchmarks.

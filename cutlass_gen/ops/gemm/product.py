@@ -69,11 +69,11 @@ class Product(Operation):
         return DTYPES[str(self.out_dtype)]
 
     @property
-    def sum_type(self) -> DType:
+    def accumulator_type(self) -> DType:
         return INT32 if self.input_type.is_integer else FLOAT32
 
     @property
-    def promotes_sums(self) -> bool:
+    def promotes_accumulators(self) -> bool:
         """Hopper adds float8 products in about 14 bits, so kernels move each step's sums into float32."""
         return self.input_type == FLOAT8 and self.math != "fast"
 
@@ -107,7 +107,7 @@ class Product(Operation):
     def _operand_tensor(self, operand: Operand) -> Tensor:
         shape = tuple(extent for axis in operand.axes for extent in self._axis_shapes[axis])
         if operand.is_matrix:
-            return Tensor(operand.name, operand.dtype, shape, self.matrices[2].strides[-len(shape) :])
+            return Tensor(operand.name, operand.dtype, shape, self.out.strides[-len(shape) :])
         return Tensor.packed(operand.name, operand.dtype, shape)
 
     def broadcast_shape(self, operand: Operand) -> list[Size]:
@@ -115,9 +115,16 @@ class Product(Operation):
         return [size if axis in operand.axes else 1 for axis in self.axes for size in self._axis_shapes[axis]]
 
     @cached_property
-    def tensors(self) -> tuple[Tensor, ...]:
-        a, b, out = self.matrices
-        return (a, b, *map(self._operand_tensor, self.fused.operands), out)
+    def inputs(self) -> tuple[Tensor, ...]:
+        return (*self.matrices[:2], *map(self._operand_tensor, self.fused.operands))
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.out,)
+
+    @property
+    def out(self) -> Tensor:
+        return self.matrices[2]
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -149,11 +156,11 @@ class Product(Operation):
         return float(max(self.k, 1) ** -0.5) if is_weight and tensor.dtype != FLOAT8 else 1.0
 
     @abstractmethod
-    def _sums(self, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _products(self, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
         """Of the main inputs, in the output's shape."""
 
     def reference(self, **arguments: Any) -> NDArray[Any]:
-        sums = self._sums(*(np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs))
+        sums = self._products(*(np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs))
         exact = np.int64 if self.fused.is_integer else np.float64
         values = {"acc": sums.astype(exact)} | {name: np.asarray(arguments[name], exact) for name in self.scalars}
         for operand in self.fused.operands:

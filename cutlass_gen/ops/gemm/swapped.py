@@ -1,4 +1,4 @@
-"""The `direct` form for few rows: `b` takes the 64-row side of the instruction, and a cluster splits k."""
+"""The `direct` kernel for few rows: `b` takes the 64-row side of the instruction, and a cluster splits k."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,7 @@ from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.rounding import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.product import Product
@@ -37,7 +37,7 @@ def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
 
 
 @dataclass(frozen=True, eq=False)
-class Swapped(Config):
+class SwappedGemm(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "swapped"
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
@@ -47,7 +47,7 @@ class Swapped(Config):
     tile_n: int
     stages: int
     splits: int = 1
-    overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
+    overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
     prefetch: int = 0  # Steps fetched into L2 during that wait.
 
     @property
@@ -58,8 +58,8 @@ class Swapped(Config):
         return op.extents["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
 
     @classmethod
-    def refusal(cls, op: Product, arch: Arch) -> str | None:
-        return direct.refusal(op, arch)
+    def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
+        return direct.rejection(op, arch)
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
@@ -82,12 +82,12 @@ class Swapped(Config):
     def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
         return (dataclasses.replace(self, prefetch=prefetch) for prefetch in _PREFETCHES)
 
-    def flaw(self, op: Product, arch: Arch) -> str | None:
+    def config_rejection(self, op: Product, arch: Arch) -> str | None:
         multiple = direct.height_unit(op)
         if self.tile_m not in range(multiple, 257, multiple) or self.tile_n not in (64, 128):
             return f"needs a tile_m that is a multiple of {multiple} up to 256, and a tile_n of 64 or 128"
-        if op.promotes_sums and self.tile_m > 128:
-            return "has more sums than fit in registers"
+        if op.promotes_accumulators and self.tile_m > 128:
+            return "has more accumulators than fit in registers"
         # A stage is released only once the next one's products have been issued.
         if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
@@ -113,9 +113,9 @@ class Swapped(Config):
         memory *= 1.2 if self.tile_n == 128 and fit > 1 else 1.12
         return direct.start_microseconds(2 * blocks <= places) + slowest(clocks / arch.clocks_per_us, memory)
 
-    def plan(self, op: Product, arch: Arch) -> Plan:
+    def plan(self, op: Product, arch: Arch) -> KernelPlan:
         width = vector_width(op.out, most=4)
-        return Plan(
+        return KernelPlan(
             constants={
                 "max_splits": _SPLITS[-1],
                 "vector": width,
@@ -124,7 +124,7 @@ class Swapped(Config):
             },
             alignments=operand_alignments(op, width)
             | dict.fromkeys(op.main_inputs, hopper.TMA_ALIGNMENT)
-            | {"out": width * op.output_type.bytes},
+            | {"out": op.output_type.bytes_for(width)},
         )
 
     @property

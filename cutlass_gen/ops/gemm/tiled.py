@@ -1,4 +1,4 @@
-"""The main `direct` form: persistent blocks, in which one warp loads tiles and warpgroups multiply them."""
+"""The main `direct` kernel: persistent blocks, in which one warp loads tiles and warpgroups multiply them."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.rounding import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, Plan, slowest
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
@@ -22,7 +22,7 @@ _ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
 _MAX_STAGES = 12
 _SHORT_STEPS = 32  # Only a shorter kernel gains by leaving room for the next.
-# Whether a kernel overlaps the previous one, the steps that it then prefetches, and whether the next starts early.
+# Whether a kernel uses PDL, the steps that it then prefetches, and whether the next starts early.
 _LATE_STARTS = ((True, 4, False), (True, 2, False), (True, 0, False), (True, 8, False), (False, 0, False))
 _EARLY_STARTS = ((True, _SHORT_STEPS, True), (True, 8, True))
 
@@ -40,7 +40,7 @@ def _shared_memory(tile_m: int, tile_n: int, stages: int, warpgroups: int, store
 
 
 @dataclass(frozen=True, eq=False)
-class Tiled(Config):
+class TiledGemm(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
@@ -53,8 +53,8 @@ class Tiled(Config):
     pingpong: bool  # Two warpgroups take whole tiles in turn, so one's epilogue hides behind the other's products.
     stages: int
     store_bytes: int  # The width of the strips in which a tile is stored.
-    band: int = 8  # Tiles are visited column by column within bands of this many cluster rows.
-    overlap: bool = True  # Blocks may start while the stream's previous kernel drains.
+    band: int = 8  # Tiles are visited column by column within raster groups of this many cluster rows.
+    overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
     prefetch: int = 0  # Steps fetched into L2 during that wait.
     early: bool = False  # The next kernel may start as soon as this one has, not only after its last load.
     transposed: bool = False  # The instruction's rows run along n, so that tile_m can follow m closely.
@@ -69,10 +69,12 @@ class Tiled(Config):
         rows, _ = self._sides
         return 2 if self.pingpong or rows == 256 else rows // MMA_ROWS
 
-    def _sums_per_thread(self, op: Product) -> int:
-        """Promoted sums pass through registers of their own, 64 rows at a time."""
+    def _accumulators_per_thread(self, op: Product) -> int:
+        """Promoted accumulators pass through registers of their own, 64 rows at a time."""
         rows, columns = self._sides
-        return (rows // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_sums) * columns // 128
+        return (
+            (rows // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_accumulators) * columns // 128
+        )
 
     @property
     def shared_memory(self) -> Arena:
@@ -92,17 +94,17 @@ class Tiled(Config):
         return op.extents["batch"] * math.prod(self._cluster_grid(op)) * self.cluster_m * self.cluster_n
 
     @classmethod
-    def refusal(cls, op: Product, arch: Arch) -> str | None:
-        return direct.refusal(op, arch) or tma.store_refusal(op)
+    def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
+        return direct.rejection(op, arch) or tma.store_rejection(op)
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
         for (tile_m, tile_n, transposed), cluster, pingpong in itertools.product(
             _tiles_for(op.m), _CLUSTERS, (False, True)
         ):
-            widest_store = math.gcd(LINE_BYTES, tile_n * op.output_type.bytes)
+            widest_store = math.gcd(LINE_BYTES, op.output_type.bytes_for(tile_n))
             shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store, transposed=transposed)
-            if shape.flaw(op, arch) is None and shape._suits(op, arch):
+            if shape.config_rejection(op, arch) is None and shape._suits(op, arch):
                 for resident in (1, 2) if shape._could_share(op, arch) else (1,):
                     yield from (next(config.variants(op, arch)) for config in _pipelines(shape, resident))
 
@@ -111,7 +113,7 @@ class Tiled(Config):
         if self.tile_m * self.cluster_m >= max(2 * op.m, 65) or self.tile_n * self.cluster_n >= max(2 * op.n, 17):
             return False
         # An operand of the output's shape takes registers for two strips, so the largest tiles would spill.
-        if self._sums_per_thread(op) > 160 and any(operand.is_matrix for operand in op.fused.operands):
+        if self._accumulators_per_thread(op) > 160 and any(operand.is_matrix for operand in op.fused.operands):
             return False
         # With one tile a block, the second warpgroup of a ping-pong would idle.
         return not self.pingpong or self._tiles(op) > arch.multiprocessors
@@ -121,29 +123,29 @@ class Tiled(Config):
         # One wave of tiles reads the fewest bytes when it covers a square of the output.
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
-        bands = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
-        first, *others = dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in bands)
+        groups = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
+        first, *others = dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in groups)
         starts = _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
-        # Every start with the first band, then the other bands with the first start.
+        # Every start with the first raster group, then the other groups with the first start.
         schedules = [(first, start) for start in starts] + [(band, starts[0]) for band in others]
         for band, (overlap, prefetch, early) in schedules:
             yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch, early=early)
 
-    def flaw(self, op: Product, arch: Arch) -> str | None:
+    def config_rejection(self, op: Product, arch: Arch) -> str | None:
         rows, columns = self._sides
         # A block loads whole swizzle patterns of `a`, and an upright tile is stored 16 columns at a time.
         unit = max(direct.height_unit(op), 8 * self.cluster_n) if self.transposed else 16
         if rows not in _ROWS or columns not in range(unit, 257, unit):
             tall, wide = ("tile_n", "tile_m") if self.transposed else ("tile_m", "tile_n")
             return f"needs a {tall} of 64, 128, 192 or 256, and a {wide} that is a multiple of {unit} up to 256"
-        if self.transposed and op.output_type.bytes != 2:
+        if self.transposed and op.output_type.bits != 16:
             return "can be transposed only for a 16-bit out_dtype"
         if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
             return "needs a cluster of 1x1, 2x1 or 1x2"
         # A thread has 232 registers, or 160 in a block of three warpgroups.
-        if self._sums_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and rows > 128):
-            return "has more sums than fit in registers"
-        strip = self.store_bytes // op.output_type.bytes
+        if self._accumulators_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and rows > 128):
+            return "has more accumulators than fit in registers"
+        strip = op.output_type.elements_in(self.store_bytes)
         if self.store_bytes not in (32, 64, 128) or strip < 16 or self.tile_n % strip:
             return "needs store_bytes of 32, 64 or 128 that hold at least 16 columns and divide tile_n"
         # A stage is released only once the next one's products have been issued.
@@ -160,7 +162,7 @@ class Tiled(Config):
         waves = ceil_div(tiles, arch.multiprocessors)
         busy = tiles / (waves * arch.multiprocessors)
         products = tma.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
-        if op.promotes_sums:
+        if op.promotes_accumulators:
             # A warpgroup's additions hide only behind the products of another that shares its tile.
             products *= 1.6 if self.pingpong or self.warpgroups == 1 else 1.05
         reads = (12 if self.transposed else 3) * any(operand.is_matrix for operand in op.fused.operands)
@@ -173,10 +175,10 @@ class Tiled(Config):
         start += 0.4 * (self.cluster_m * self.cluster_n - 1)
         return start + slowest(clocks / arch.clocks_per_us, memory * (1.04 if self.transposed else 1))
 
-    def plan(self, op: Product, arch: Arch) -> Plan:
+    def plan(self, op: Product, arch: Arch) -> KernelPlan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
         registers = {2: (40, 232), 3: (32, 160)}.get(self.warpgroups)
-        return Plan(
+        return KernelPlan(
             constants={
                 "warpgroups": self.warpgroups,
                 "threads": 128 * self.warpgroups + (128 if registers else 32),
@@ -193,7 +195,12 @@ class Tiled(Config):
         parts += ["ping-pong"] * self.pingpong + ["transposed"] * self.transposed
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
         return ", ".join(
-            [*parts, f"band {self.band}", direct.start_label(self.overlap, self.prefetch), *["early"] * self.early]
+            [
+                *parts,
+                f"raster group {self.band}",
+                direct.start_label(self.overlap, self.prefetch),
+                *["early"] * self.early,
+            ]
         )
 
 
@@ -205,7 +212,7 @@ def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
 
 
 @lru_cache(maxsize=None, typed=True)
-def _pipelines(shape: Tiled, resident: int) -> list[Any]:
+def _pipelines(shape: TiledGemm, resident: int) -> list[Any]:
     """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
 
     def deepest(store_bytes: int) -> int:

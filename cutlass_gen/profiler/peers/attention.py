@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.profiler.peers.epilogue import Arguments, Contender
+from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
 
 _BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -39,7 +39,7 @@ def attend(op: Attention, backend: Any, arguments: Arguments) -> Any:
     return by_head(result)
 
 
-def peers(op: Attention) -> dict[str, Contender]:
+def peers(op: Attention) -> dict[str, Peer]:
     if op.is_ragged or op.window or (op.causal == "bottom_right" and op.seq_q != op.seq_kv):
         return {}
     return {name: partial(attend, op, backend) for name, backend in _BACKENDS.items()}

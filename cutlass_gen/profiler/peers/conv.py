@@ -7,7 +7,7 @@ import torch
 
 from cutlass_gen.expression.syntax import parse
 from cutlass_gen.ops.conv.description import Conv2d
-from cutlass_gen.profiler.peers.epilogue import WITH_BIAS, Arguments, Contender, finished, starts_with_bias
+from cutlass_gen.profiler.peers.epilogue import WITH_BIAS, Arguments, Peer, finished, starts_with_bias
 
 
 def _convolve(function: Any, op: Conv2d, arguments: Arguments) -> Any:
@@ -21,10 +21,8 @@ def separate(op: Conv2d, arguments: Arguments) -> Any:
     return finished(op, arguments, _convolve(torch.conv2d, op, arguments), WITH_BIAS if starts_with_bias(op) else "acc")
 
 
-def peers(op: Conv2d) -> dict[str, Contender]:
-    found: dict[str, Contender] = {
-        "cuDNN" if op.fused.expression == "acc" else "cuDNN + separate": partial(separate, op)
-    }
+def peers(op: Conv2d) -> dict[str, Peer]:
+    found: dict[str, Peer] = {"cuDNN" if op.fused.expression == "acc" else "cuDNN + separate": partial(separate, op)}
     if starts_with_bias(op) and op.fused.expression == parse("bias_relu"):
         found["cuDNN fused"] = partial(_convolve, torch.cudnn_convolution_relu, op)
     return found

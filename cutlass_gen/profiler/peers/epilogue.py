@@ -9,11 +9,11 @@ from cutlass_gen.expression.syntax import Call, Node, parse, walk
 from cutlass_gen.ops.gemm.product import Product
 
 Arguments = Mapping[str, Any]
-Contender = Callable[[Arguments], object]
+Peer = Callable[[Arguments], object]
 
 WITH_BIAS = parse("acc + bias")
 _TORCH_NAMES = {"subtract": "sub", "multiply": "mul", "divide": "div", "negate": "neg", "gelu_tanh": "gelu"}
-_TORCH_NAMES |= {"min": "clamp_max", "max": "clamp_min"}
+_TORCH_NAMES |= {"min": "clamp_max", "max": "clamp_min", "power": "pow", "equal": "eq"}
 
 
 def starts_with_bias(op: Product) -> bool:
@@ -39,7 +39,12 @@ def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc"
         if not isinstance(node, Call):
             return node
         first, *others = map(evaluate, node.arguments)
-        name = _TORCH_NAMES.get(node.function.name, node.function.name) + "_" * (is_free and first is product)
+        name = _TORCH_NAMES.get(node.function.name, node.function.name)
+        if node.function.kind == "choice":
+            return torch.where(as_tensor(first) != 0, *others)
+        if node.function.is_predicate:
+            return getattr(torch, name)(*map(as_tensor, (first, *others))).to(product.dtype)
+        name += "_" * (is_free and first is product)
         options = {"approximate": "tanh"} if node.function.name == "gelu_tanh" else {}
         return getattr(torch.ops.aten, name)(as_tensor(first), *others, **options)
 

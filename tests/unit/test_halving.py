@@ -1,4 +1,4 @@
-"""The tournament and its supervisor, over real worker processes that follow a script."""
+"""The rounds of a search and its supervisor, over real worker processes that follow a script."""
 
 from concurrent.futures import Future
 from functools import partial
@@ -12,8 +12,8 @@ from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler import supervisor
 from cutlass_gen.profiler.bench import Binary
 from cutlass_gen.profiler.channel import WorkerProcess
-from cutlass_gen.profiler.race import Compiling, Tournament
-from cutlass_gen.profiler.shortlist import Contender
+from cutlass_gen.profiler.halving import Compiling, SuccessiveHalving
+from cutlass_gen.profiler.shortlist import Candidate
 from cutlass_gen.toolchain.compiler import Library
 
 OP = cg.Gemm(m=256, n=256, k=256)
@@ -29,16 +29,16 @@ def scripted_worker(monkeypatch):
 
 
 def hold(*scripts, effort="default", deadline=None):
-    entrants = []
+    compiles = []
     for config, script in zip(CONFIGS, scripts, strict=False):
         library = Future()
         library.set_exception(script) if isinstance(script, Exception) else library.set_result(Library(script))
-        entrants.append(Compiling(Contender(((config,),)), "scope", library))
+        compiles.append(Compiling(Candidate(((config,),)), "scope", library))
     with supervisor.Supervisor(partial(WorkerProcess, "tests.unit.scripted_worker", 0, "")) as worker:
         worker.turn_to(OP, Binary("", ""), 1.0)
-        tournament = Tournament(OP, HOPPER, effort, [worker], deadline)
-        tournament.screen(entrants, lambda activity, steps: None)
-        return tournament.decide("Test card")
+        halving = SuccessiveHalving(OP, HOPPER, effort, [worker], deadline)
+        halving.screen(compiles, lambda activity, steps: None)
+        return halving.decide("Test card")
 
 
 def test_the_fastest_correct_candidate_wins_and_failures_keep_their_reasons():

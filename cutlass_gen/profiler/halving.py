@@ -1,4 +1,4 @@
-"""Narrows one operation's candidates down to a winner."""
+"""Narrows one operation's candidates down to a winner, in rounds of fewer and fewer."""
 
 import statistics
 import threading
@@ -12,49 +12,37 @@ from cutlass_gen.core.errors import CompileError, CompilerKilledError, ProfileEr
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.profiler.bench import Binary, Launch
+from cutlass_gen.profiler.bench import Binary, KernelLaunch
 from cutlass_gen.profiler.channel import CandidateError
 from cutlass_gen.profiler.progress import Advance
 from cutlass_gen.profiler.results import Result, Trial
-from cutlass_gen.profiler.shortlist import Contender
+from cutlass_gen.profiler.shortlist import Candidate
 from cutlass_gen.profiler.supervisor import Supervisor
+from cutlass_gen.profiler.timing import FINAL, Round
 from cutlass_gen.toolchain.compiler import Library
 
-
-@dataclass(frozen=True)
-class Heat:
-    rounds: int
-    sample: float  # Microseconds.
-
-
 # A busy card's clock swings by a tenth as it meets its power limit. Screening cannot see through that, so each later
-# heat interleaves fewer candidates for longer.
-_SCREENING = Heat(rounds=2, sample=300)
-_PRELIMINARY = Heat(rounds=4, sample=300)
-_QUARTERFINAL = Heat(rounds=5, sample=1000)
-_SEMIFINAL = Heat(rounds=5, sample=1500)
-_FINAL = Heat(rounds=12, sample=8000)
-# Each heat with the number of candidates that enter it. In the semifinal, their variants enter with them.
-_FULL_COURSE = ((_QUARTERFINAL, 24), (_SEMIFINAL, 5), (_FINAL, 5))
-# Among thousands, the fastest screening times are mostly the luckiest.
-_LONG_COURSE = ((_PRELIMINARY, 300), *_FULL_COURSE)
-_RIVALS = 3  # These go through the semifinal even where their variants do not.
+# round interleaves fewer candidates for longer.
+_SCREENING = Round(2, 300)
+_WITH_VARIANTS = Round(5, 1500)  # The candidates that enter it bring their variants.
+# Each round with the number of candidates that enter it.
+_ROUNDS = ((Round(5, 1000), 24), (_WITH_VARIANTS, 5), (FINAL, 5))
+_ROUNDS_OF_THOUSANDS = ((Round(4, 300), 300), *_ROUNDS)  # There the fastest screening times are mostly the luckiest.
+_ROUNDS_OF_AN_INTERVAL = ((Round(5, 1000), 10), (_WITH_VARIANTS, 2), (Round(5, 6000), 3))  # A range has dozens.
+_KEPT_WITHOUT_VARIANTS = 3
 _CLEARLY_SLOWER = 1.12
-# A range holds dozens of tournaments. Their final's samples are still long enough to show what power draw costs.
-_SHORT_FINAL = Heat(rounds=5, sample=6000)
-_SHORT_COURSE = ((_QUARTERFINAL, 10), (_SEMIFINAL, 2), (_SHORT_FINAL, 3))
-_SEEDS = 2
+_MOST_FAVOURED = 2
 
 
 @dataclass(frozen=True)
 class Compiling:
-    contender: Contender
+    candidate: Candidate
     scope: str
     library: Future[Library]
 
 
-class Tournament:
-    """All workers screen. Only the first holds the heats, since two cards of one model differ a little."""
+class SuccessiveHalving:
+    """All workers screen. Only the first runs the later rounds, since two cards of one model differ a little."""
 
     def __init__(
         self,
@@ -70,7 +58,7 @@ class Tournament:
         self._binaries: dict[object, Binary] = {}
         self._warnings: dict[object, tuple[str, ...]] = {}
         self._groups: dict[Config, Sequence[Config]] = {}
-        self._passed: dict[Config, Launch] = {}
+        self._passed: dict[Config, KernelLaunch] = {}
         self._times: dict[Config, float] = {}
         self._errors: dict[Config, str] = {}
         self.complete = True
@@ -89,18 +77,18 @@ class Tournament:
             return True
         return False
 
-    def screen(self, entrants: Sequence[Compiling], advance: Advance) -> None:
-        """Times each contender as soon as its compile ends."""
-        waiting, lock = list(entrants), threading.Lock()
+    def screen(self, compiles: Sequence[Compiling], advance: Advance) -> None:
+        """Times each candidate as soon as its compile ends."""
+        waiting, lock = list(compiles), threading.Lock()
 
         def next_ready() -> Compiling | None:
             with lock:
                 while waiting and not self._out_of_time():
-                    if ready := next((entrant for entrant in waiting if entrant.library.done()), None):
+                    if ready := next((compiling for compiling in waiting if compiling.library.done()), None):
                         waiting.remove(ready)
                         return ready
                     advance(f"{self._op.name}: compiling", 0)
-                    wait([entrant.library for entrant in waiting], self._seconds_left(), FIRST_COMPLETED)
+                    wait([compiling.library for compiling in waiting], self._seconds_left(), FIRST_COMPLETED)
             return None
 
         def serve(worker: Supervisor) -> None:
@@ -111,18 +99,18 @@ class Tournament:
         with ThreadPoolExecutor(len(self._workers)) as pool:
             list(pool.map(serve, self._workers))
 
-    def _screen(self, entrant: Compiling, worker: Supervisor) -> None:
-        first = entrant.contender.best_guess
+    def _screen(self, compiling: Compiling, worker: Supervisor) -> None:
+        first = compiling.candidate.best_guess
         try:
-            library = entrant.library.result()
+            library = compiling.library.result()
         except CompileError as error:
             self._errors[first] = str(error)
             self.complete &= not isinstance(error, CompilerKilledError)
             return
-        self._binaries[first.compiled_fields] = Binary(str(library.path), entrant.scope)
+        self._binaries[first.compiled_fields] = Binary(str(library.path), compiling.scope)
         own = (text.partition("::") for text in library.warnings)
-        self._warnings[first.compiled_fields] = tuple(text for scope, _, text in own if scope == entrant.scope)
-        for group in entrant.contender.groups:
+        self._warnings[first.compiled_fields] = tuple(text for scope, _, text in own if scope == compiling.scope)
+        for group in compiling.candidate.groups:
             self._groups.setdefault(group[0], group)
             for config in group if self._effort == "max" else group[:1]:
                 if (self._effort == "first" and self._times) or self._out_of_time():
@@ -130,21 +118,23 @@ class Tournament:
                 if microseconds := self._screened.get(config):
                     self._times[config] = microseconds
                 else:
-                    self._race([config], _SCREENING, worker)
+                    self._times.update(self._medians([config], _SCREENING, worker))
 
-    def _run(self, course: Sequence[tuple[Heat, int]], seeded: Sequence[Config] = ()) -> dict[Config, float]:
-        """The times of the last heat. The fastest `seeded` candidates enter every heat, unless clearly slower."""
+    def _narrow(self, rounds: Sequence[tuple[Round, int]], favoured: Sequence[Config] = ()) -> dict[Config, float]:
+        """The times of the last round. The fastest `favoured` candidates enter every round, unless clearly slower."""
         ranking = dict(self._times)
-        for heat, count in course:
+        for length, count in rounds:
             if self._effort == "first" or self._out_of_time() or not ranking:
                 break
-            runners = self._fastest(ranking, count)
-            if heat is _SEMIFINAL:
-                runners = [config for leader in runners for config in self._groups.get(leader, [leader])]
-                runners += self._fastest(ranking, _RIVALS)
+            kept = self._fastest(ranking, count)
+            if length is _WITH_VARIANTS:
+                kept = [config for leader in kept for config in self._groups.get(leader, [leader])]
+                kept += self._fastest(ranking, _KEPT_WITHOUT_VARIANTS)
             close = _CLEARLY_SLOWER * min(ranking.values())
-            seeds = {config: ranking[config] for config in seeded if ranking.get(config, close) < close}
-            ranking = self._race(runners + self._fastest(seeds, _SEEDS if heat is course[-1][0] else 2 * _SEEDS), heat)
+            near = {config: ranking[config] for config in favoured if ranking.get(config, close) < close}
+            ranking = self._time(
+                kept + self._fastest(near, _MOST_FAVOURED * (1 if length is rounds[-1][0] else 2)), length
+            )
         return ranking
 
     def _failure(self) -> ProfileError:
@@ -152,36 +142,35 @@ class Tournament:
         return ProfileError({self._op.name: f"every candidate failed:{reasons}"})
 
     def decide(self, gpu: str) -> Result:
-        course = _LONG_COURSE if self._effort == "max" else _FULL_COURSE
+        finalists = self._narrow(_ROUNDS_OF_THOUSANDS if self._effort == "max" else _ROUNDS)
         # The time that won is flattered by luck, so the one reported is taken afresh.
-        for winner in self._fastest(self._run(course)) + self._fastest(self._times):
-            if fresh := self._race([winner], _FINAL):
-                # The winner is first even if a time from a shorter, noisier heat is lower.
-                timed = (self.trial(c, self._times[c]) for c in dict.fromkeys([winner, *self._fastest(self._times)]))
-                return Result(
-                    self._op, gpu, winner, fresh[winner], (*timed, *self.dropped), self._effort, self.complete
-                )
+        for winner in self._fastest(finalists) + self._fastest(self._times):
+            if fresh := self._time([winner], FINAL):
+                trials = (*self.trials(winner), *self.dropped)
+                return Result(self._op, gpu, winner, fresh[winner], trials, self._effort, self.complete)
         raise self._failure()
 
     def so_far(self, gpu: str) -> Result:
         """After an interruption, and with a winner."""
-        trials = tuple(self.trial(config, self._times[config]) for config in self._fastest(self._times))
-        best = trials[0].config
+        trials = tuple(self.trials(best := self._fastest(self._times)[0]))
         return Result(self._op, gpu, best, self._times[best], trials, self._effort, complete=False, interrupted=True)
 
-    def finalists(self, seeded: Sequence[Config]) -> dict[Config, float]:
-        """Times from a short course, for a caller that makes the choice itself."""
-        if times := self._run(_SHORT_COURSE, seeded) or dict(self._times):
+    def finalists(self, favoured: Sequence[Config]) -> dict[Config, float]:
+        """Times from short rounds, for a caller that makes the choice itself."""
+        if times := self._narrow(_ROUNDS_OF_AN_INTERVAL, favoured) or dict(self._times):
             return times
         raise self._failure()
 
-    def time_afresh(self, config: Config) -> float:
-        if fresh := self._race([config], _SEMIFINAL):
-            return fresh[config]
-        raise ProfileError({self._op.name: f"{config.label} passed once, then {self._errors[config]}"})
+    def time_afresh(self, config: Config) -> None:
+        if not self._time([config], _WITH_VARIANTS):
+            raise ProfileError({self._op.name: f"{config.label} passed once, then {self._errors[config]}"})
 
-    def trial(self, config: Config, microseconds: float) -> Trial:
-        return Trial(config, microseconds, warnings=self._warnings.get(config.compiled_fields, ()))
+    def trials(self, winner: Config) -> list[Trial]:
+        """Of the winner, then of all others that passed, the fastest first."""
+        return [
+            Trial(config, self._times[config], warnings=self._warnings.get(config.compiled_fields, ()))
+            for config in dict.fromkeys([winner, *self._fastest(self._times)])
+        ]
 
     @property
     def dropped(self) -> list[Trial]:
@@ -200,7 +189,9 @@ class Tournament:
     def _passes(self, config: Config, worker: Supervisor) -> bool:
         if config not in self._passed and config not in self._errors:
             workspace_size = config.plan(self._op, self._arch).workspace_size
-            launch = Launch(self._binaries[config.compiled_fields], tuple(config.schedule.values()), workspace_size)
+            launch = KernelLaunch(
+                self._binaries[config.compiled_fields], tuple(config.schedule.values()), workspace_size
+            )
             try:
                 problem = worker.check(launch)
             except CandidateError as error:
@@ -211,20 +202,24 @@ class Tournament:
                 self._passed[config] = launch
         return config in self._passed
 
-    def _race(self, configs: Sequence[Config], heat: Heat, worker: Supervisor | None = None) -> dict[Config, float]:
-        """Median times of those that pass their check, taken interleaved."""
-        worker = worker or self._workers[0]
-        runners = [config for config in dict.fromkeys(configs) if self._passes(config, worker)]
-        if not runners:
-            return {}
+    def _medians(self, configs: Sequence[Config], length: Round, worker: Supervisor) -> dict[Config, float]:
+        """Of those that pass their check, taken interleaved."""
+        passing = [config for config in dict.fromkeys(configs) if self._passes(config, worker)]
         try:
-            samples = worker.time([self._passed[config] for config in runners], heat.rounds, heat.sample)
+            samples = worker.time([self._passed[config] for config in passing], length) if passing else []
         except CandidateError as error:
-            if len(runners) == 1:
-                self._drop(runners[0], str(error))
+            if len(passing) == 1:
+                self._drop(passing[0], str(error))
                 return {}
             # One at a time, to find the culprit.
-            return {config: median for runner in runners for config, median in self._race([runner], heat).items()}
-        medians = dict(zip(runners, map(statistics.median, samples), strict=True))
+            return {c: median for own in passing for c, median in self._medians([own], length, worker).items()}
+        return dict(zip(passing, map(statistics.median, samples), strict=True))
+
+    def _time(self, configs: Sequence[Config], length: Round) -> dict[Config, float]:
+        """Longer samples run at a lower clock, so the times of those left out move as the times of these did."""
+        medians = self._medians(configs, length, self._workers[0])
+        if changes := [median / self._times[config] for config, median in medians.items() if config in self._times]:
+            change = statistics.median_high(changes)
+            self._times = {config: earlier * change for config, earlier in self._times.items()}
         self._times |= medians
         return medians

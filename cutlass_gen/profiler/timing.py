@@ -1,0 +1,60 @@
+"""The one timing loop, for candidates and for peers: CUDA graphs replayed in turns, on operands that leave L2."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.profiler.drift import steadied
+from cutlass_gen.runtime import driver
+from cutlass_gen.runtime.driver import Event
+
+_MOST_SETS = 256
+_GRAPH_MICROSECONDS = 300  # Long enough that the gap between two replays does not count.
+
+
+@dataclass(frozen=True)
+class Round:
+    """How long each of several graphs is timed."""
+
+    samples: int
+    sample_microseconds: float
+
+
+FINAL = Round(12, 8000)  # For any time that is reported. Its samples are long enough to show what power draw costs.
+
+
+def operand_set_count(bytes_moved: int, set_bytes: int) -> int:
+    """Sets that add up to three times L2, so that no launch finds its inputs there."""
+    wanted = max(2, ceil_div(3 * driver.current_gpu().l2_bytes, max(1, bytes_moved)))
+    return max(1, min(wanted, driver.free_memory() // 4 // max(1, set_bytes), _MOST_SETS))
+
+
+def launch_count(expected_microseconds: float, sets: int) -> int:
+    """For one graph, which uses every set equally often."""
+    return round_up(math.ceil(_GRAPH_MICROSECONDS / expected_microseconds), sets)
+
+
+class TimedGraph:
+    def __init__(self, replay: Callable[[], object], launches: int, stream: int) -> None:
+        self.replay, self.launches = replay, launches
+        replay()  # The first also uploads it.
+        start = Event(stream)
+        replay()
+        self.rough_microseconds = Event(stream).microseconds_since(start) / launches
+
+
+def time_interleaved(graphs: Sequence[TimedGraph], length: Round, stream: int) -> list[list[float]]:
+    """For each graph, the microseconds of one launch in each sample."""
+    # A card at its power limit favours whatever runs first, so the order changes and the card never rests.
+    shuffler = random.Random(0)
+    order = [i for _ in range(length.samples) for i in shuffler.sample(range(len(graphs)), len(graphs))]
+    graphs[order[-1]].replay()
+    start, samples = Event(stream), []
+    for graph in map(graphs.__getitem__, order):
+        replays = max(1, round(length.sample_microseconds / (graph.rough_microseconds * graph.launches)))
+        for _ in range(replays):
+            graph.replay()
+        samples.append((start, start := Event(stream), graph.launches * replays))
+    return steadied(order, [end.microseconds_since(start) / launches for start, end, launches in samples])
