@@ -41,7 +41,7 @@ def all_examples():
     return [dataclasses.replace(op, name=f"example{index}") for index, op in enumerate(ops)]
 
 
-def first_of_each_form(op, arch="sm_90a"):
+def first_of_each_kernel(op, arch="sm_90a"):
     """The best guess of each quickly compiled form that takes the operation, split along k where the form can be.
 
     Transposed tiles count as a form, since they have an epilogue of their own.
@@ -53,12 +53,12 @@ def first_of_each_form(op, arch="sm_90a"):
     return firsts
 
 
-def on_every_form(ops, arch="sm_90a"):
+def on_every_kernel(ops, arch="sm_90a"):
     """Each operation once for each form that takes it, as a map from renamed operation to configuration."""
     return {
         dataclasses.replace(op, name=f"{op.name}_{form}"): config
         for op in ops
-        for form, config in first_of_each_form(op, arch).items()
+        for form, config in first_of_each_kernel(op, arch).items()
     }
 
 
@@ -71,13 +71,23 @@ def on_collective(ops):
     return configs
 
 
-def forms_of(case, ops):
-    """The names that `on_every_form` and `on_collective` gave to one case."""
+def kernels_of(case, ops):
+    """The names that `on_every_kernel` and `on_collective` gave to one case."""
     return [op.name for op in ops if op.name.startswith(f"{case}_")]
 
 
 def build_each(configs, name, arch="sm_90a"):
     return cg.build(list(configs), arch, config={op.name: config for op, config in configs.items()}, name=name)
+
+
+def cubins_of(source):
+    """The kernels that a build of it compiles."""
+    return {cubin for file in source._sources.values() for cubin in file.unit.cubins}
+
+
+def own_files(names):
+    """Without the shared headers."""
+    return sorted(name for name in (Path(name).name for name in names) if not name.startswith("cutlass_gen_"))
 
 
 def exported_symbols(library):

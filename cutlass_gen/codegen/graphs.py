@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from cutlass_gen.codegen.kernels import definitions
 from cutlass_gen.codegen.operations import EntryPoint, function_sources
 from cutlass_gen.codegen.rendering import render
 from cutlass_gen.codegen.source import Source, SourceFile, check_symbols, source_name
@@ -17,14 +18,14 @@ from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
 from cutlass_gen.graph.kernels.schedule import Schedule
+from cutlass_gen.graph.naming import buffer_names, step_names
 from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded, in_order
 from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep, most_bytes, operations
 from cutlass_gen.graph.printing import title
-from cutlass_gen.ops.config import CompileCost
+from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.runtime.manifest import GraphExport, Step
 
-_COMPILE_COST = CompileCost(memory=2**30, together=1)
 _MOST_TITLES = 12
 
 
@@ -54,7 +55,12 @@ class _Body:
         self._plan, self._arch, self._named = plan, arch, named
         buffers = plan.lifetimes()
         arena = lay_out(buffers.values())
-        self._offsets = {memory: arena.offsets[buffer.name] for memory, buffer in buffers.items()}
+        self._step_names = step_names(plan)
+        self._buffer_names = buffer_names(plan, self._step_names)
+        self.buffers = {
+            self._buffer_names[memory]: self._at("workspace", arena.offsets[buffer.name])
+            for memory, buffer in buffers.items()
+        }
         self.calls = [step.node for step in plan.steps if isinstance(step.node, ExternalCall)]
         needs = [0, *(entry.workspace_size for entry in entries), *(most_bytes(call.workspace) for call in self.calls)]
         start = round_up(arena.size, WORKSPACE_ALIGNMENT) if max(needs) else arena.size
@@ -67,19 +73,19 @@ class _Body:
 
     @staticmethod
     def _at(base: str, offset: Size) -> str:
-        return base if offset == 0 else f"_graph::at({base}, {expression(offset)})"
+        return base if offset == 0 else f"_cg::at({base}, {expression(offset)})"
 
     def _address(self, memory: Memory, offset: Size = 0) -> str:
         if memory.data is not None:
             return self._at(self.constants.setdefault(memory, f"_constant{len(self.constants)}"), offset)
-        return self._at(memory.parameter or "workspace", self._offsets.get(memory, 0) + offset)
+        return self._at(memory.parameter or self._buffer_names[memory], offset)
 
-    def _kernel_name(self, kernel: Fused, summary: str) -> str:
+    def _kernel_name(self, kernel: Fused, summary: str, step_name: str) -> str:
         """Groups that differ may still have the same text."""
         if (own := self._plan.schedules[kernel]) not in self._names:
             variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": summary}
             text = render("graph/kernel.cuh.j2", self._arch, **variables)
-            self._names[own] = self.kernels.setdefault(text, f"fused{len(self.kernels) + 1}")
+            self._names[own] = self.kernels.setdefault(text, step_name)
         return self._names[own]
 
     def _launch(self, step: PlannedStep) -> _Launch:
@@ -91,7 +97,11 @@ class _Body:
             offsets = [each.dtype.bytes_for(offset) for offset, each in zip(node.offsets, node.inputs, strict=True)]
         else:
             kind, summary = "fused", _summary(node)
-            function, sizes, scratch = self._kernel_name(node, summary), self._plan.schedules[node].dims, []
+            function, sizes, scratch = (
+                self._kernel_name(node, summary, self._step_names[step]),
+                self._plan.schedules[node].dims,
+                [],
+            )
         tensors = [*map(self._address, step.reads, offsets), *map(self._address, step.writes)]
         arguments = [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
         return _Launch(Step(kind, function, summary), arguments)
@@ -104,6 +114,10 @@ def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
         if any(len(getattr(call, part)) != len(getattr(other, part)) for part in ("inputs", "types", "sizes")):
             raise InputError(f"call: {call.function} is called with different numbers of inputs, outputs or sizes")
     return by_name
+
+
+def _cpu_definitions(op: Operation) -> str:
+    return definitions(f"{op.name}_kernels", op, CPU, {}, {}, [FAMILIES[op.family].cpu_header])
 
 
 def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryPoint]) -> Source:
@@ -136,10 +150,12 @@ def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryP
         real_functions=[function for function, is_float in used if is_float],
         whole_functions=[function for function, is_float in used if not is_float],
         ops=list(named.values()),
+        definitions={op: _cpu_definitions(op) for op in named.values() if arch == CPU},
+        buffers=body.buffers,
         kernels=body.kernels,
         constants=list(body.constants),
         launches=body.launches,
     )
-    files = function_sources(module, entries, exported=False) | {file_name: SourceFile(code, _COMPILE_COST)}
+    files = function_sources(module, entries, exported=False) | {file_name: SourceFile(code, has_device_code=True)}
     header = render("graph/header.h.j2", arch, **shared)
     return Source(module, arch, files, header, [export])

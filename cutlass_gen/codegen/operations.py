@@ -1,19 +1,16 @@
-"""Renders operations: each kernel once, and the C functions that choose among them."""
+"""Renders operations: for each a file of its kernels and of the C function that chooses among them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
+from cutlass_gen.codegen.kernels import KernelText, definitions
 from cutlass_gen.codegen.rendering import render
 from cutlass_gen.codegen.source import Source, SourceFile
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops.config import CompileCost, Config, KernelPlan
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig, Case, cases
 from cutlass_gen.runtime.manifest import KernelExport
-
-# Stands for a source's namespace while its text is compared. Users' names cannot hold two underscores in a row.
-UNNAMED_SCOPE = "unnamed__scope"
 
 
 @dataclass(frozen=True)
@@ -38,50 +35,28 @@ class EntryPoint:
         return {t.name: max(case.plan.alignments[t.name] for case in self.cases) for t in self.op.tensors}
 
 
-def render_kernel(op: Operation, config: Config, plan: KernelPlan, arch: Arch, scope: str = UNNAMED_SCOPE) -> str:
-    template = f"{op.family}/{config.form}.cu.j2"
-    return render(template, op=op, config=config, arch=arch, scope=scope, **plan.constants)
-
-
-@dataclass
-class _File:
-    kernels: dict[str, Case] = field(default_factory=dict)  # By the name of their namespace.
-    functions: list[tuple[EntryPoint, list[str]]] = field(default_factory=list)  # Each with the kernel of each case.
-
-    def render(self, module: str, name: str, arch: Arch, exported: bool) -> SourceFile:
-        definitions = [render_kernel(c.op, c.config, c.plan, arch, scope) for scope, c in self.kernels.items()]
-        used = {scope: c for entry, scopes in self.functions for scope, c in zip(scopes, entry.cases, strict=True)}
-        borrowed = {scope: case for scope, case in used.items() if scope not in self.kernels}
-        code = render(
-            "common/file.cu.j2",
-            module=module,
-            name=name,
-            kernels=definitions,
-            borrowed=borrowed,
-            functions=self.functions,
-            exported=exported,
-        )
-        costs = [case.config.compile_cost for case in self.kernels.values()]
-        together = max(1, min(cost.together for cost in costs) // len(costs))
-        # Kernels past the number that one run is meant to hold add to its memory.
-        memory = max(*(cost.memory for cost in costs), sum(cost.memory // cost.together for cost in costs))
-        return SourceFile(code, CompileCost(memory, together))
+def function_source(module: str, entry: EntryPoint, exported: bool) -> SourceFile:
+    texts = [KernelText(case.op, case.config, case.plan, entry.arch) for case in entry.cases]
+    distinct: dict[str, KernelText] = {}
+    for kernel in texts:
+        distinct.setdefault(kernel.text, kernel)
+    names = {text: f"kernel{number}" for number, text in enumerate(distinct, start=1)}
+    kernels, scope = {names[text]: kernel for text, kernel in distinct.items()}, f"{entry.op.name}_kernels"
+    labels = {name: kernel.config.label for name, kernel in kernels.items()}
+    code = render(
+        "common/file.cu.j2",
+        module=module,
+        entry=entry,
+        scope=scope,
+        definitions=definitions(scope, texts[0].op, entry.arch, kernels, labels, ["checks"]),
+        names=[names[kernel.text] for kernel in texts],
+        exported=exported,
+    )
+    return SourceFile(code, scope, kernels)
 
 
 def function_sources(module: str, entries: Sequence[EntryPoint], exported: bool = True) -> dict[str, SourceFile]:
-    """Each distinct kernel is in the file of its first user. Any of the files may be concatenated."""
-    files: dict[str, _File] = {}
-    homes: dict[str, tuple[str, str]] = {}  # From a kernel's text to its file and its namespace.
-    for entry in entries:
-        name, own = entry.op.name, _File()
-        texts = [render_kernel(case.op, case.config, case.plan, entry.arch) for case in entry.cases]
-        for text, case in zip(texts, entry.cases, strict=True):
-            if text not in homes:
-                scope = f"{name}_kernel{len(own.kernels) + 1}"
-                homes[text], own.kernels[scope] = (name, scope), case
-        file = files.setdefault(name, own) if own.kernels else files[homes[texts[0]][0]]
-        file.functions.append((entry, [homes[text][1] for text in texts]))
-    return {f"{name}.cu": file.render(module, name, entries[0].arch, exported) for name, file in files.items()}
+    return {f"{entry.op.name}.cu": function_source(module, entry, exported) for entry in entries}
 
 
 def operations_source(module: str, entries: Sequence[EntryPoint]) -> Source:

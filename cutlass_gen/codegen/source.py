@@ -1,18 +1,20 @@
 """The source of a module, which `emit` returns and `build` compiles."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from cutlass_gen.codegen import headers
+from cutlass_gen.codegen.kernels import KernelText, launcher_unit
 from cutlass_gen.codegen.rendering import render
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.log import log
 from cutlass_gen.core.names import symbol_of
 from cutlass_gen.core.output_folder import library_file, write_module
-from cutlass_gen.core.storage import digest
+from cutlass_gen.core.storage import SIGNATURE, digest
 from cutlass_gen.core.target import CPU, Arch
-from cutlass_gen.ops.config import CompileCost
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.manifest import Export, Manifest
@@ -27,7 +29,15 @@ _CMAKE_FILE = "CMakeLists.txt"
 @dataclass(frozen=True)
 class SourceFile:
     code: str
-    cost: CompileCost
+    scope: str = ""
+    kernels: Mapping[str, KernelText] = field(default_factory=dict)  # Those that a build takes from cubins.
+    has_device_code: bool = False  # Other than those kernels.
+
+    @property
+    def unit(self) -> Unit:
+        if self.kernels:
+            return launcher_unit(self.code, self.scope, self.kernels)
+        return Unit(headers.inlined(self.code), memory=2**30, is_cuda=self.has_device_code)
 
 
 def source_name(stem: str, arch: Arch) -> str:
@@ -62,17 +72,19 @@ class Source:
         file_name = source_name(name, arch)
         code = render("common/module.cu.j2", arch, module=name, file_name=file_name, workspace_size=self.workspace_size)
         main = functions.get(file_name)
-        own = SourceFile(f"{main.code}\n{code}", main.cost) if main else SourceFile(code, CompileCost(0, 1))
+        own = dataclasses.replace(main, code=f"{main.code}\n{code}") if main else SourceFile(code)
         self._sources = {**functions, file_name: own}
 
     @property
     def code(self) -> str:
         """All sources as one translation unit."""
-        return "\n".join(file.code for file in self._sources.values())
+        return headers.inlined(*(file.code for file in self._sources.values()))
 
     @property
     def files(self) -> dict[str, str]:
-        return {name: file.code for name, file in self._sources.items()} | {f"{self.name}.h": self.header}
+        sources = {name: file.code for name, file in self._sources.items()}
+        shared = {name: f"// {SIGNATURE}.\n{headers.text_of(name)}" for name in headers.included_by(sources.values())}
+        return sources | {f"{self.name}.h": self.header} | shared
 
     @property
     def include_dirs(self) -> list[str]:
@@ -93,15 +105,18 @@ class Source:
 def _compile(source: Source, jobs: int | None) -> Compiled:
     if source._arch == CPU:
         return host_library(library_file(source.name), source.code)
-    units = [Unit(file.code, file.cost.together, file.cost.memory) for file in source._sources.values()]
     with Compiler(find_toolchain(), source._arch, jobs) as compiler:
-        return compiler.library(library_file(source.name), units)
+        return compiler.library(library_file(source.name), [file.unit for file in source._sources.values()])
 
 
 def build_library(source: Source, jobs: int | None) -> BuiltLibrary:
     name, arch, library = source.name, source._arch, _compile(source, jobs)
-    for warning in library.warnings:
-        log.warning("ptxas: %s", warning)
+    kernels = ((f"{f.scope}::{own}", kernel) for f in source._sources.values() for own, kernel in f.kernels.items())
+    owners = (
+        {symbol: owner for owner, kernel in kernels for symbol in kernel.symbols.values()} if library.warnings else {}
+    )
+    for symbol, _, text in (warning.partition(": ") for warning in library.warnings):
+        log.warning("ptxas: %s: %s", owners.get(symbol, symbol), text)
     cmake = render("common/CMakeLists.txt.j2", arch, module=name, sources=source._sources, flags=source.flags)
     files = {file: text.encode() for file, text in (source.files | {_CMAKE_FILE: cmake}).items()}
     files[library_file(name)] = library.data

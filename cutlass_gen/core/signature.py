@@ -45,6 +45,7 @@ class Signature:
     updated: tuple[str, ...] = ()  # Inputs that it writes to.
     scalars: tuple[str, ...] = ()
     default_sizes: Mapping[str, Size] = field(default_factory=dict)  # For those that no shape shows.
+    blames_tensors: bool = True  # Whether an error about a size starts with the tensor that shows it.
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -92,8 +93,5 @@ class Signature:
         ranges = {dim.name: (dim.low, dim.largest) for dim in self.dims}
         known = {name: whole_number(name, value, *ranges[name]) for name, value in given.items()}
         for size, source, value in self._solutions(shapes, known):
-            try:
-                known[size] = whole_number(size, value, *ranges[size])
-            except InputError as error:
-                raise InputError(f"{error} from the shape of {source}") from None
+            known[size] = whole_number(f"{source}: {size}" if self.blames_tensors else size, value, *ranges[size])
         return [tensor.at(known) if known else tensor for tensor in self.tensors], [known[name] for name in ranges]

@@ -57,11 +57,11 @@ class Epilogue:
         return tensors | dict.fromkeys(self.scalars, "scalar")
 
     def cpp(self, wrap_numbers: str = "{}") -> str:
-        """The expression over `acc` and the members of `x`."""
+        """The expression over `acc`, and each operand's name with `_value`."""
 
         def leaf(node: Leaf) -> str:
             if isinstance(node, str):
-                return node if node == "acc" else f"x.{node}_value"
+                return node if node == "acc" else f"{node}_value"
             return wrap_numbers.format(f"Value({node})" if self.is_integer else f"{np.float32(node)!s}f")
 
         return unparse(self.expression, leaf, namespace="fn::")

@@ -29,6 +29,7 @@ def slowest(*times: float) -> float:
 class CompileCost:
     memory: int  # Bytes that one nvcc run needs.
     together: int  # How many such kernels one run may hold within that memory. They share the parsing of headers.
+    launcher_needs_nvcc: bool = True  # Otherwise it is plain C++, which compiles in a fraction of the time.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Config(FrozenDict[Any]):
     """Both a record with named fields and the dict of those fields, so it goes through JSON as it is."""
 
     backend: ClassVar[str]
-    form: ClassVar[str]  # The kernel's name, as stored configurations call it.
+    form: ClassVar[str]  # The kernel's name. Its constants are in templates/<family>/<form>.cuh.j2,
+    headers: ClassVar[tuple[str, ...]]  # and its code in templates/include/cutlass_gen_<header>.cuh.
+    entries: ClassVar[tuple[str, ...]]  # Its structs of device code there. The first has launch() and the Schedule.
     compile_cost: ClassVar[CompileCost]
     run_time_fields: ClassVar[tuple[str, ...]]  # Kernel arguments: configurations that differ only here share a binary.
 

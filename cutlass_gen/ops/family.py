@@ -12,4 +12,4 @@ class Family:
     descriptions: tuple[type[Operation], ...]
     kernels: tuple[type[Config], ...]
     examples: Callable[[], list[Operation]]  # Awkward cases, which the shared tests emit, compile and check.
-    builds_on: tuple[str, ...] = ()  # The families whose templates its own include.
+    cpu_header: str  # The one that defines <family>_on_cpu().

@@ -7,7 +7,7 @@ from cutlass_gen.core.target import HOPPER, Arch
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT16, DType
 from cutlass_gen.ops.config import CompileCost
 
-COMPILE_COST = CompileCost(memory=700 * 2**20, together=16)
+COMPILE_COST = CompileCost(memory=700 * 2**20, together=16, launcher_needs_nvcc=False)
 
 LINE_BYTES = 128
 SWIZZLE_ALIGNMENT = 1024

@@ -191,6 +191,7 @@ class Operation(metaclass=_CheckedFields):
             (*ranges, *totals.values()),
             by_position=len(self.main_inputs),
             scalars=self.scalars,
+            blames_tensors=False,  # Its sizes are fields of the description.
             default_sizes={dim.name: dim.high for dim in self.dims if dim.high is not None}
             | {name: inputs[source].shape[0] for name, source in self.call_sizes.items()},
         )
@@ -255,6 +256,10 @@ class Operation(metaclass=_CheckedFields):
 
     def tflops(self, microseconds: float) -> float:
         return self.flops / microseconds / 1e6
+
+    def member_for(self, tensor: Tensor) -> str:
+        """An input's name in a kernel's Arguments. The suffix keeps users' names apart from the kernel's own."""
+        return tensor.name if tensor.name in self.main_inputs else f"{tensor.name}_data"
 
     def may_be_out(self, tensor: Tensor) -> bool:
         """Whether the caller may pass the output itself for this input."""

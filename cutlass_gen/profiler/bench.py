@@ -23,7 +23,7 @@ _PROTOTYPES = {
     "run": (_POINTER,) * 5,
     "bound": (_POINTER,) * 5,
     "fill": (ctypes.c_int, _POINTER, ctypes.c_int64, ctypes.c_float, ctypes.c_uint64, _POINTER),
-    "compare": (_POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER),
+    "compare": (ctypes.c_int, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER),
 }
 
 
@@ -72,18 +72,21 @@ class Bench:
             elements, magnitude = tensor.dtype.elements_in(buffer.size), op.typical_magnitude(tensor)
             self._use_checker("fill", index, buffer.pointer, elements, magnitude, seed * 1000 + index)
 
-        self._out, self._low, self._high = (DeviceBuffer(slots[-1] + 2 * _GUARD_BYTES) for _ in range(3))
-        self._low.fill(_POISON, stream)
-        self._high.fill(_POISON, stream)
-        self._use_checker("bound", *self._arguments(self._writing_to(self._low), ()), self._high.pointer + _GUARD_BYTES)
+        self._outputs, self._lows, self._highs = (
+            [DeviceBuffer(slot + 2 * _GUARD_BYTES) for slot in slots[len(op.inputs) :]] for _ in range(3)
+        )
+        for bound in (*self._lows, *self._highs):
+            bound.fill(_POISON, stream)
+        highs = self._arguments(self._writing_to(self._highs), ())[0]
+        self._use_checker("bound", *self._arguments(self._writing_to(self._lows), ()), highs)
         driver.synchronise(stream)
 
     def _use_checker(self, name: str, *arguments: object) -> None:
         if error := _function(self._checker, name)(*arguments, self._stream):
             raise DeviceError(f"the checker's {name} failed with CUDA error {error}")
 
-    def _writing_to(self, guarded: DeviceBuffer) -> list[int]:
-        return [*self._sets[0][:-1], guarded.pointer + _GUARD_BYTES]
+    def _writing_to(self, guarded: Sequence[DeviceBuffer]) -> list[int]:
+        return [*self._sets[0][: len(self._op.inputs)], *(buffer.pointer + _GUARD_BYTES for buffer in guarded)]
 
     def _arguments(self, pointers: Sequence[int], schedule: tuple[int, ...]) -> tuple[object, object, object]:
         numbers = (*self._op.sizes.values(), *self._op.strides.values(), *schedule)
@@ -108,13 +111,14 @@ class Bench:
         workspace.fill(_POISON, self._stream)
         checksums = set()
         for _ in range(runs):
-            self._out.fill(_POISON, self._stream)
+            for buffer in self._outputs:
+                buffer.fill(_POISON, self._stream)
             self._report.fill(0, self._stream)
-            self._run(launch, self._writing_to(self._out))
-            count = self._op.outputs[0].dtype.elements_in(self._out.size)
-            self._use_checker(
-                "compare", self._out.pointer, self._low.pointer, self._high.pointer, count, self._report.pointer
-            )
+            self._run(launch, self._writing_to(self._outputs))
+            for index, tensor in enumerate(self._op.outputs):
+                pointers = (own[index].pointer for own in (self._outputs, self._lows, self._highs))
+                count = tensor.dtype.elements_in(self._outputs[index].size)
+                self._use_checker("compare", index, *pointers, count, self._report.pointer)
             wrong, trespasses, checksum = self._report.download(self._stream).view(np.uint64).tolist()
             if wrong:
                 return f"{wrong} of {self._op.output_size} outputs are wrong"

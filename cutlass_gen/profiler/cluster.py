@@ -20,7 +20,7 @@ from cutlass_gen.core.target import Arch, Gpu
 from cutlass_gen.profiler import channel
 from cutlass_gen.profiler.channel import Channel, WorkerLostError, WorkerProcess
 from cutlass_gen.toolchain.binaries import Compiled
-from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_toolchain
 from cutlass_gen.toolchain.processes import cancelled
 
@@ -45,9 +45,9 @@ def _toolchain_identity() -> str | Error:
         return error
 
 
-def _compile(arch: Arch, bundle: Sequence[Unit], flags: Sequence[str]) -> Compiled | Error:
+def _compile(arch: Arch, inputs: Mapping[str, bytes], memory: int, flags: Sequence[str]) -> Compiled | Error:
     with ThreadPoolExecutor(1) as thread, Compiler(find_toolchain(), arch, 1) as compiler:
-        future = thread.submit(compiler.compile, bundle, *flags)
+        future = thread.submit(compiler.run, inputs, memory, *flags)
         while not wait([future], _POLL_SECONDS).done:
             pass  # Ray can cancel a task only while it runs Python.
     return error if isinstance(error := future.exception(), Error) else future.result()
@@ -115,14 +115,16 @@ class _RemoteCompiler(Compiler):
     def _job_count(self, requested: int | None) -> int:
         return requested or max(1, int(sum(node["Resources"].get("CPU", 0) for node in self._nodes)))
 
-    def compile(self, bundle: Sequence[Unit], *flags: str) -> Compiled:
+    def run(self, inputs: Mapping[str, bytes], memory: int, *flags: str) -> Compiled:
         if self._processes.stopped:
             raise cancelled()
         # A task that asks for more than any node has would wait for ever.
         most = max(node["Resources"]["memory"] for node in self._nodes if "CPU" in node["Resources"])
-        task = self._task.options(memory=int(min(most, max(unit.memory for unit in bundle))))
+        task = self._task.options(memory=int(min(most, memory)))
         try:
-            compiled: Compiled = _result(task.remote(self._arch, bundle, flags), None, lambda: self._processes.stopped)
+            compiled: Compiled = _result(
+                task.remote(self._arch, inputs, memory, flags), None, lambda: self._processes.stopped
+            )
         except DeviceError as error:
             raise CompilerKilledError(str(error)) from error
         return compiled

@@ -108,8 +108,9 @@ class SuccessiveHalving:
             self.complete &= not isinstance(error, CompilerKilledError)
             return
         self._binaries[first.compiled_fields] = Binary(str(library.path), compiling.scope)
-        own = (text.partition("::") for text in library.warnings)
-        self._warnings[first.compiled_fields] = tuple(text for scope, _, text in own if scope == compiling.scope)
+        own = (text.partition(": ") for text in library.warnings)
+        suffix = compiling.scope.rpartition("_")[2]  # A library holds several candidates.
+        self._warnings[first.compiled_fields] = tuple(text for entry, _, text in own if entry.endswith(suffix))
         for group in compiling.candidate.groups:
             self._groups.setdefault(group[0], group)
             for config in group if self._effort == "max" else group[:1]:

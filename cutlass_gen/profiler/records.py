@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from cutlass_gen import ops
-from cutlass_gen.codegen.probes import templates_digest
+from cutlass_gen.codegen.kernels import source_digest
 from cutlass_gen.core.checks import check_format, flag, one_of, read_limited, reading
 from cutlass_gen.core.errors import InputError, ToolchainError
 from cutlass_gen.core.storage import cache_root, digest, publish, writing_to
@@ -22,12 +22,18 @@ from cutlass_gen.ops.candidates import backends
 from cutlass_gen.ops.config import BACKENDS
 from cutlass_gen.ops.config_parsing import read_config, read_plain_config, read_sizes
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.ops.ranged import cases
+from cutlass_gen.ops.ranged import RangedConfig, cases
 from cutlass_gen.profiler.results import EFFORTS, Result, Trial
 from cutlass_gen.toolchain.discovery import find_nvcc
 
 FORMAT = 1
 MAX_EXPORT_BYTES = 2**30
+
+
+def templates_digest(result: Result) -> str:
+    """Of the winner's own kinds of kernel."""
+    configs = [own for _, own in result.config] if isinstance(result.config, RangedConfig) else [result.config]
+    return digest(*sorted({source_digest(result.op.family, config.form, config.headers) for config in configs}))
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,11 @@ class Record:
 
     @classmethod
     def fresh(cls, result: Result, arch: Arch, backend: str | None) -> "Record":
-        return cls(result, arch, backend, templates_digest(result.op.family), find_nvcc().version)
+        return cls(result, arch, backend, templates_digest(result), find_nvcc().version)
 
     @property
     def stale(self) -> bool:
-        if self.templates != templates_digest(self.result.op.family):
+        if self.templates != templates_digest(self.result):
             return True
         try:
             return self.compiler != find_nvcc().version

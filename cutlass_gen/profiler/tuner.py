@@ -22,7 +22,7 @@ from cutlass_gen.profiler.pruning import is_close, pruned
 from cutlass_gen.profiler.results import Result, Trial
 from cutlass_gen.profiler.shortlist import HOPELESS, Candidate
 from cutlass_gen.profiler.supervisor import Supervisor
-from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.compiler import Compiler
 
 _NEW_KERNEL_MUST_WIN_BY = 1.015  # Less is noise.
 _WORTH_RECORDING = 1.04  # Times an interval's winner. These may take its place when kernels are pruned.
@@ -49,13 +49,11 @@ class Tuner:
 
     def _compile(self, wanted: Sequence[tuple[Operation, Candidate]]) -> list[Compiling]:
         sources = [probes.candidate_probe(op, candidate.best_guess, self.arch) for op, candidate in wanted]
-        costs = (candidate.best_guess.compile_cost for _, candidate in wanted)
-        units = [Unit(probe.code, cost.together, cost.memory) for probe, cost in zip(sources, costs, strict=True)]
-        started = zip(wanted, sources, self.compiler.probes(units), strict=True)
+        started = zip(wanted, sources, self.compiler.probes([probe.unit for probe in sources]), strict=True)
         return [Compiling(candidate, probe.scope, library) for (_, candidate), probe, library in started]
 
     def start_compiling(self, plans: Sequence[SearchPlan], best_guesses_first: bool) -> None:
-        self.compiler.probes([Unit(plan.checker.code) for plan in plans])
+        self.compiler.probes([plan.checker.unit for plan in plans])
         if best_guesses_first or self.effort == "first":  # Then each has a kernel however soon the search ends.
             self._compile([(plan.op, plan.candidates[0]) for plan in plans])
         if self.effort != "first":
@@ -64,7 +62,7 @@ class Tuner:
     def _screen(
         self, halving: SuccessiveHalving, team: Team, plan: SearchPlan, carried: Sequence[Candidate] = ()
     ) -> None:
-        (checker,) = self.compiler.probes([Unit(plan.checker.code)])
+        (checker,) = self.compiler.probes([plan.checker.unit])
         op, candidates = plan.op, [*plan.candidates, *carried]
         for worker in team:
             worker.turn_to(op, Binary(str(checker.result().path), plan.checker.scope), plan.expected_microseconds)

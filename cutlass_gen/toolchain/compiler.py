@@ -1,11 +1,11 @@
-"""Runs nvcc in parallel."""
+"""Runs nvcc in parallel. Device code becomes one cubin for each kernel, which every library that uses it embeds."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.storage import digest
@@ -18,20 +18,57 @@ from cutlass_gen.toolchain.processes import ProcessGroup, cancelled
 
 _GLIBC_WORKAROUND = Path(__file__).parent / "glibc"
 _HIDE_SYMBOLS = ("-Xcompiler", "-fPIC,-fvisibility=hidden")
+_LINK_FLAGS = ("-shared", "--no-device-link")
 # A probe leaves the CUDA runtime to the process that loads it, so that hundreds of probes share one copy.
-_PROBE_FLAGS = ("-shared", "-cudart=none")
-_LIBRARY_FLAGS = ("-shared", "-cudart=static", "-Xlinker", "--exclude-libs=ALL")
-_BOTH_SIDES_AT_ONCE = ("--threads", "2")  # Preprocesses for the host and for the device side by side.
+_PROBE_FLAGS = (*_LINK_FLAGS, "-cudart=none")
+_LIBRARY_FLAGS = (*_LINK_FLAGS, "-cudart=static", "-Xlinker", "--exclude-libs=ALL")
+_HOST_FLAGS = ("-DCUTLASS_GEN_CUBINS", "--threads", "2")  # Preprocesses for the host and the device side by side.
 _SMALL_COMPILE = 700 * 2**20
 
 
 @dataclass(frozen=True)
-class Unit:
+class DeviceUnit:
     """A self-contained source. Up to `together` units may be concatenated and compiled as one."""
 
     code: str
+    together: int
+    memory: int  # Bytes that such a run needs.
+    symbol: str  # Under which a library holds its cubin.
+    entries: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The same for the host's side, with the cubins that it refers to."""
+
+    code: str
     together: int = 1
-    memory: int = _SMALL_COMPILE  # Bytes that such a run needs.
+    memory: int = _SMALL_COMPILE
+    cubins: tuple[DeviceUnit, ...] = ()
+    is_cuda: bool = True  # Otherwise only the host's compiler sees it.
+
+
+AnyUnit = TypeVar("AnyUnit", DeviceUnit, Unit)
+
+
+def _source_file(bundle: Sequence[DeviceUnit | Unit]) -> dict[str, bytes]:
+    """nvcc derives internal symbols from a file's name, and objects that are linked must not share them."""
+    code = "\n".join(unit.code for unit in bundle)
+    return {f"{digest(code)}.{'cu' if getattr(bundle[0], 'is_cuda', True) else 'cpp'}": code.encode()}
+
+
+def _embedding(cubins: Mapping[DeviceUnit, Compiled]) -> dict[str, bytes]:
+    """Files that define the cubins' symbols."""
+    symbols = [unit.symbol for unit in cubins]
+    lines = (f'.global {name}; .hidden {name}; .balign 64; {name}: .incbin \\"{name}.bin\\"' for name in symbols)
+    code = "".join(f'__asm__(".pushsection .rodata; {line}; .popsection");\n' for line in lines)
+    return {f"{unit.symbol}.bin": own.data for unit, own in cubins.items()} | (
+        {"cubins.c": code.encode()} if code else {}
+    )
+
+
+def _warnings(parts: Iterable[Compiled]) -> tuple[str, ...]:
+    return tuple(warning for part in parts for warning in part.warnings)
 
 
 @dataclass(frozen=True)
@@ -53,6 +90,7 @@ class Compiler:
         self._memory = MemoryBudget()
         self._pool = ThreadPoolExecutor(self._jobs)
         self._probes: dict[str, Future[Library]] = {}
+        self._cubins: dict[DeviceUnit, Compiled] = {}
         self._lock = threading.Lock()
         self._processes = ProcessGroup()
 
@@ -95,32 +133,38 @@ class Compiler:
         flags = (*_LIBRARY_FLAGS, "-Xlinker", f"-soname={name}")
         key = self._key(*(unit.code for unit in units), *flags)
         if (library := binaries.read(key)) is None:
-            objects = list(self._pool.map(lambda bundle: self.compile(bundle, "-c"), self._bundles(units)))
+            cubins = {kernel: self._cached(kernel) for unit in units for kernel in unit.cubins}
+            missing = [kernel for kernel, cubin in cubins.items() if cubin is None]
+            device = [self._pool.submit(self._compile_cubins, bundle) for bundle in self._bundles(missing)]
+            host = [self._pool.submit(self._compile_host, bundle, {}, "-c") for bundle in self._bundles(units)]
+            for future in device:
+                cubins |= future.result()
+            objects, found = [future.result() for future in host], {k: own for k, own in cubins.items() if own}
             folders = (f"-L{folder}" for folder in self._toolchain.nvcc.library_folders)
-            linked = self._run_nvcc({f"{index}.o": own.data for index, own in enumerate(objects)}, *flags, *folders)
-            library = Compiled(linked.data, tuple(warning for own in objects for warning in own.warnings))
+            inputs = {f"{index}.o": own.data for index, own in enumerate(objects)} | _embedding(found)
+            library = Compiled(self._run_here(inputs, *flags, *folders).data, _warnings([*found.values(), *objects]))
             binaries.store([key], library)
         return library
 
     def _key(self, *parts: str) -> str:
         return digest(self._toolchain.identity, *self._flags, *parts)
 
-    def _bundles(self, units: Sequence[Unit]) -> Iterator[list[Unit]]:
+    def _bundles(self, units: Sequence[AnyUnit]) -> Iterator[list[AnyUnit]]:
         """Parsing headers is most of a compile, so units share runs."""
         alike = [unit for unit in units if unit.together > 1]
         spare_jobs = max(1, self._jobs - (len(units) - len(alike)) // 2)
         even_share = ceil_div(len(alike), spare_jobs)
 
-        def size(unit: Unit) -> int:
+        def size(unit: AnyUnit) -> int:
             # Cores come in pairs that slow each other by more than a few more kernels do, so small runs use half.
             return min(unit.together, max(even_share, min(ceil_div(2 * len(alike), spare_jobs), unit.together // 2)))
 
-        open_bundles: dict[int, list[Unit]] = {}
+        open_bundles: dict[object, list[AnyUnit]] = {}
         bundles = []
         for unit in units:
-            bundle = open_bundles.get(unit.together)
+            bundle = open_bundles.get(kind := (unit.together, getattr(unit, "is_cuda", True)))
             if bundle is None or len(bundle) >= size(unit):
-                bundle = open_bundles[unit.together] = []
+                bundle = open_bundles[kind] = []
                 bundles.append(bundle)
             bundle.append(unit)
         return iter(bundles)
@@ -128,7 +172,11 @@ class Compiler:
     def _compile_probes(self, bundle: Sequence[Unit]) -> None:
         keys = [self._key(unit.code, *_PROBE_FLAGS) for unit in bundle]
         try:
-            compiled = self.compile(bundle, *_PROBE_FLAGS)
+            cached = {kernel: self._cached(kernel) for unit in bundle for kernel in unit.cubins}
+            cubins = {kernel: cubin for kernel, cubin in cached.items() if cubin}
+            cubins |= self._compile_cubins([kernel for kernel in cached if kernel not in cubins])
+            linked = self._compile_host(bundle, _embedding(cubins), *_PROBE_FLAGS)
+            compiled = Compiled(linked.data, _warnings([*cubins.values(), linked]))
             binaries.store(keys, compiled)
             library = self._keep(compiled)
         except Exception as error:
@@ -144,14 +192,30 @@ class Compiler:
     def _keep(self, compiled: Compiled) -> Library:
         return Library(self._processes.keep(f"{digest(compiled.data)}.so", compiled.data), compiled.warnings)
 
-    def compile(self, bundle: Sequence[Unit], *flags: str) -> Compiled:
-        code = "\n".join(unit.code for unit in bundle)
-        folders = (f"-I{folder}" for folder in (self._toolchain.cutlass, _GLIBC_WORKAROUND))
-        with self._memory.reserve(max(unit.memory for unit in bundle)):
-            # nvcc derives internal symbols from the file's name, and objects that are linked must not share them.
-            return self._run_nvcc({f"{digest(code)}.cu": code.encode()}, *folders, *_BOTH_SIDES_AT_ONCE, *flags)
+    def _cached(self, kernel: DeviceUnit) -> Compiled | None:
+        return self._cubins.get(kernel) or binaries.read(self._key(kernel.code, "-cubin"))
 
-    def _run_nvcc(self, inputs: dict[str, bytes], *flags: str) -> Compiled:
+    def _compile_cubins(self, bundle: Sequence[DeviceUnit]) -> dict[DeviceUnit, Compiled]:
+        """They share the front end's work, and then ptxas takes each by itself."""
+        if not bundle:
+            return {}
+        ptx = {"kernels.ptx": self.run(_source_file(bundle), max(kernel.memory for kernel in bundle), "-ptx").data}
+        for kernel in bundle:
+            self._cubins[kernel] = self.run(ptx, _SMALL_COMPILE, "-cubin", f"--entries={','.join(kernel.entries)}")
+            binaries.store([self._key(kernel.code, "-cubin")], self._cubins[kernel])
+        return {kernel: self._cubins[kernel] for kernel in bundle}
+
+    def _compile_host(self, bundle: Sequence[Unit], more: Mapping[str, bytes], *flags: str) -> Compiled:
+        return self.run({**_source_file(bundle), **more}, max(unit.memory for unit in bundle), *_HOST_FLAGS, *flags)
+
+    def run(self, inputs: Mapping[str, bytes], memory: int, *flags: str) -> Compiled:
+        """The one step that a cluster may take elsewhere."""
+        folders = (f"-I{folder}" for folder in (self._toolchain.cutlass, _GLIBC_WORKAROUND))
+        with self._memory.reserve(memory):
+            return self._run_here(inputs, *folders, *flags)
+
+    def _run_here(self, inputs: Mapping[str, bytes], *flags: str) -> Compiled:
         self._has_compiled = True
-        data, messages = self._processes.run([self._toolchain.nvcc.path, *self._flags, *flags], inputs)
+        sources = (name for name in inputs if not name.endswith(".bin"))
+        data, messages = self._processes.run([self._toolchain.nvcc.path, *self._flags, *flags, *sources], inputs)
         return Compiled(data, ptxas.warnings_in(messages))

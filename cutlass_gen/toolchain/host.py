@@ -17,7 +17,7 @@ def host_library(name: str, code: str) -> Compiled:
     key = digest(host_compiler_version(compiler), platform.machine(), *flags, code)
     if (library := binaries.read(key)) is None:
         with contextlib.closing(ProcessGroup()) as processes:
-            library = Compiled(processes.run([compiler, *flags], {"source.cpp": code.encode()})[0])
+            library = Compiled(processes.run([compiler, *flags, "source.cpp"], {"source.cpp": code.encode()})[0])
         binaries.store([key], library)
         binaries.evict(binaries.size_limit())
     return library

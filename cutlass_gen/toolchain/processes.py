@@ -60,7 +60,7 @@ class ProcessGroup:
                 for name, data in inputs.items():
                     Path(folder, name).write_bytes(data)
                 process = subprocess.Popen(
-                    [*command, *inputs, "-o", "output"],
+                    [*command, "-o", "output"],
                     cwd=folder,
                     env={**_QUICKER_HEAP, **os.environ, "TMPDIR": folder},
                     stdin=subprocess.DEVNULL,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
-from tests.support import C_EXAMPLE_OPERATION, FIXTURES, NO_GPU, ROOT, compile_c_example, run_cli, run_python
+from tests.support import C_EXAMPLE_OPERATION, FIXTURES, NO_GPU, ROOT, compile_c_example, own_files, run_cli, run_python
 
 NULL_POINTER, MISALIGNED, OVERLAP, WORKSPACE_TOO_SMALL = range(1, 5)
 NO_TOOLS = {"PATH": "", "CUDA_HOME": "", "CUTLASS_GEN_CUTLASS": "/nowhere"}
@@ -33,7 +33,7 @@ def folder(built, tmp_path):
 def test_build_without_a_gpu_uses_defaults_and_says_so(built):
     done, folder = built
     assert "not tuned" in done.stdout and "No sm_90a GPU is present" in done.stderr
-    names = {path.name for path in folder.iterdir()}
+    names = set(own_files(folder.iterdir()))
     assert names == {"ffn.h", "ffn.cu", "libffn.so", "manifest.json", "CMakeLists.txt"}
 
 

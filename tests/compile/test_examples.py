@@ -17,9 +17,9 @@ from cutlass_gen.core.target import HOPPER, parse_arch
 from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS
 from cutlass_gen.ops.candidates import backends
 from cutlass_gen.toolchain.capacity import parallel_jobs
-from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_nvcc, find_toolchain
-from tests.support import all_examples, build_each, exported_symbols, on_collective, on_every_form, run_python
+from tests.support import all_examples, build_each, exported_symbols, on_collective, on_every_kernel, run_python
 
 CALLS = (f"{name}({', '.join(['acc'] * FUNCTIONS[name].arity)})" for name in CALLABLE_NAMES)
 EVERY_FUNCTION = cg.Gemm(m=512, n=512, k=512, epilogue=" + ".join(CALLS), name="every_function")
@@ -33,7 +33,7 @@ def examples_for(arch):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_75", "sm_80", "sm_86", "sm_89", "sm_100a"])
 def test_libraries_export_their_functions_and_nothing_else(arch, tmp_path):
-    module = build_each(on_every_form(examples_for(arch), arch), "examples", arch)
+    module = build_each(on_every_kernel(examples_for(arch), arch), "examples", arch)
     module.save(tmp_path)
     own = {f"{name}{suffix}" for name in module for suffix in ("", "_workspace_size")}
     shared = {"examples_module_workspace_size", "examples_status_string"}
@@ -44,7 +44,7 @@ def test_collective_kernels_compile_beside_others():
     """Each takes a minute, so these two stand for all. Nothing in its headers may break a kernel that follows."""
     every_operand = max(all_examples(), key=lambda op: len(op.tensors))
     float8 = next(op for op in all_examples() if op.dtype == "float8_e4m3")
-    hopper = on_collective([every_operand]) | on_every_form([float8])
+    hopper = on_collective([every_operand]) | on_every_kernel([float8])
     sources = [
         cg.emit(list(hopper), "sm_90a", config={op.name: config for op, config in hopper.items()}),
         cg.emit(float8, "sm_100a"),
@@ -65,7 +65,7 @@ def test_collective_kernels_compile_beside_others():
 def test_checkers_compile():
     probes = [checker_probe(op) for op in (*all_examples(), EVERY_FUNCTION)]
     with Compiler(find_toolchain(), HOPPER) as compiler:
-        libraries = compiler.probes([Unit(probe.code, together=len(probes)) for probe in probes])
+        libraries = compiler.probes([dataclasses.replace(probe.unit, together=len(probes)) for probe in probes])
         for probe, library in zip(probes, libraries, strict=True):
             assert f"bound_{probe.scope}" in exported_symbols(library.result().path)
 

@@ -32,7 +32,7 @@ def interrupt(process, number=signal.SIGINT):
 
 
 def screened(session, name):
-    return {launch for event in session.requests(kind="time", name=name, rounds=2) for launch in event["launches"]}
+    return {launch for event in session.requests(kind="time", name=name, samples=2) for launch in event["launches"]}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def accepted(check, names):
 
 @pytest.fixture(scope="module")
 def headers():
-    lines = (line for path in sorted(TEMPLATES.rglob("*.j2")) for line in path.read_text().splitlines())
+    lines = (line for path in sorted(TEMPLATES.rglob("*.*")) for line in path.read_text().splitlines())
     includes = dict.fromkeys(line for line in lines if line.startswith("#include <") and "{" not in line)
     return "\n".join(["#include <cutlass/cutlass.h>", "#include <cute/tensor.hpp>", *includes, ""])
 

@@ -12,7 +12,7 @@ from cutlass_gen.codegen.probes import candidate_probe, checker_probe
 from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler.bench import Bench, Binary, KernelLaunch
 from cutlass_gen.runtime import driver
-from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_toolchain
 
 
@@ -71,13 +71,12 @@ def compiling_sweeps(kinds, seeds):
         configs = distinct_binaries(ops, counts, random.Random(kind))
         probes[kind] = {config: candidate_probe(ops[-1], config, HOPPER) for config in configs}
         checkers[kind] = checker_probe(ops[-1])
-        units += [Unit(probe.code, **vars(config.compile_cost)) for config, probe in probes[kind].items()]
-        units.append(Unit(checkers[kind].code))
+        units += [probe.unit for probe in (*probes[kind].values(), checkers[kind])]
     with Compiler(toolchain, HOPPER) as compiler:
         libraries = dict(zip((unit.code for unit in units), compiler.probes(units), strict=True))
 
         def binary(probe):
-            return Binary(str(libraries[probe.code].result().path), probe.scope)
+            return Binary(str(libraries[probe.unit.code].result().path), probe.scope)
 
         def sweep_of(kind):
             fields, _ = kinds[kind]

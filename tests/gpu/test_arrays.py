@@ -8,7 +8,7 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen.runtime.views import read_capsule
 from tests.gpu.harness import assert_close, random_arguments
-from tests.support import build_each, first_of_each_form, run_python
+from tests.support import build_each, first_of_each_kernel, run_python
 
 SPLIT = cg.Gemm(m=64, n=64, k=4096, epilogue="alpha * acc + bias", name="split")
 STRIDED = cg.Gemm(m=40, n=64, k=72, lda=128, ldd=96, name="strided")
@@ -18,7 +18,7 @@ BRAIN = cg.Gemm(m=512, n=512, k=512, dtype="bfloat16", name="brain")
 @pytest.fixture(scope="module")
 def module():
     forms = {SPLIT: "classic", STRIDED: "tiled", BRAIN: "tiled"}
-    built = build_each({op: first_of_each_form(op)[form] for op, form in forms.items()}, "arrays")
+    built = build_each({op: first_of_each_kernel(op)[form] for op, form in forms.items()}, "arrays")
     assert built["split"].workspace_size > 0
     return built
 

@@ -10,7 +10,7 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen.runtime import driver
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, forms_of, on_every_form
+from tests.support import build_each, kernels_of, on_every_kernel
 
 SMALL = {"batch": 4, "seq_q": 16, "seq_kv": 8, "heads": 32, "head_dim": 8, "head_dim_v": 16}
 ONE_HEAD = {"batch": 1, "heads": 1, "head_dim": 8, "head_dim_v": 16}
@@ -49,8 +49,8 @@ CORNERS = {
     cg.Attention(**ONE_HEAD, seq_q=5, seq_kv=2, causal="bottom_right", name="corner2"): [0, 0, 0, 1, 1.5],
 }
 CACHE = {"batch": 4, "seq_q": 1, "seq_kv": 8192, "heads": 8, "kv_heads": 2, "head_dim": 128}
-RANDOM = on_every_form(random_cases())
-SPECIAL = on_every_form(
+RANDOM = on_every_kernel(random_cases())
+SPECIAL = on_every_kernel(
     [
         *CORNERS,
         *(
@@ -79,11 +79,11 @@ def test_causal_corners(library, op):
     arguments = random_arguments(op)
     arguments["q"][...] = 0
     arguments["v"][...] = np.arange(1, op.seq_kv + 1).reshape(-1, 1, 1)
-    for name in forms_of(op.name, SPECIAL):
+    for name in kernels_of(op.name, SPECIAL):
         assert library.call(name, arguments).result()[0, :, 0].T.tolist() == [CORNERS[op]] * 16
 
 
-@pytest.mark.parametrize("name", forms_of("hidden", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("hidden", SPECIAL))
 def test_keys_hidden_by_the_bias(library, name):
     arguments = random_arguments(library.module[name].op)
     bias, lowest = arguments["bias"][0, 0], ml_dtypes.finfo(arguments["bias"].dtype).min
@@ -103,7 +103,7 @@ def packed_arguments(op, lengths_q, lengths_kv):
     return sliced | {name: values.cumsum(dtype=np.int32) for name, values in offsets.items()}
 
 
-@pytest.mark.parametrize("name", forms_of("packed", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("packed", SPECIAL))
 @pytest.mark.parametrize("lengths_kv", [(5, 3, 0, 8), (0, 8, 2, 1), (0, 0, 0, 0)])
 def test_packed_sequences_from_c_and_python(library, name, lengths_kv):
     kernel = library.module[name]
@@ -114,7 +114,7 @@ def test_packed_sequences_from_c_and_python(library, name, lengths_kv):
     assert kernel(**arguments).tobytes() == call.out.read().tobytes()
 
 
-@pytest.mark.parametrize("name", forms_of("packed", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("packed", SPECIAL))
 def test_bad_offsets_never_reach_outside_a_tensor(library, name):
     arguments = packed_arguments(library.module[name].op, (5, 3, 0, 8), (5, 3, 0, 8))
     nonsense = np.int32([-7, 2**31 - 1, 12, 400, 3])
@@ -122,7 +122,7 @@ def test_bad_offsets_never_reach_outside_a_tensor(library, name):
     assert np.isfinite(found[:8]).all()
 
 
-@pytest.mark.parametrize("name", forms_of("cache", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("cache", SPECIAL))
 def test_a_captured_graph_follows_a_growing_cache(library, name):
     call, stream = library.call(name), driver.new_stream()
     graph = driver.CudaGraph(stream, lambda: call.launch(stream))
@@ -135,7 +135,7 @@ def test_a_captured_graph_follows_a_growing_cache(library, name):
         assert_close(call.op, call.out.read(stream), call.arguments)
 
 
-@pytest.mark.parametrize("name", forms_of("huge", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("huge", SPECIAL))
 def test_last_rows_of_a_bias_of_over_four_billion_elements(library, name):
     op, rows = library.module[name].op, 128  # They span element 2^32.
     last = dataclasses.replace(op, seq_q=rows)
@@ -154,7 +154,7 @@ def test_last_rows_of_a_bias_of_over_four_billion_elements(library, name):
     assert_close(last, found[:, -rows:], arguments)
 
 
-@pytest.mark.parametrize("name", forms_of("cache", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("cache", SPECIAL))
 def test_a_thousand_calls_allocate_nothing(library, name):
     """An allocation would end a capture, or show in it as a node that is no kernel."""
     from cuda.bindings import driver as cuda

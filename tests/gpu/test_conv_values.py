@@ -8,10 +8,10 @@ import pytest
 
 import cutlass_gen as cg
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, forms_of, on_every_form
+from tests.support import build_each, kernels_of, on_every_kernel
 
 plain = partial(cg.Conv2d, batch=2, height=9, width=11, in_channels=16, out_channels=24, kernel=3, padding=1)
-RANDOM = on_every_form(
+RANDOM = on_every_kernel(
     [
         plain(height=1, width=1, name="one_pixel"),
         plain(kernel=(9, 11), padding=0, batch=300, name="one_window"),
@@ -23,7 +23,7 @@ RANDOM = on_every_form(
         plain(batch=0, name="no_batch"),
     ]
 )
-SPECIAL = on_every_form(
+SPECIAL = on_every_kernel(
     [
         plain(in_channels=3, out_channels=45, name="poisoned_few"),
         plain(name="poisoned_many"),
@@ -43,7 +43,7 @@ def test_matches_float64(library, op):
     library.call(op.name).assert_right()
 
 
-@pytest.mark.parametrize("name", forms_of("poisoned", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("poisoned", SPECIAL))
 def test_a_nan_reaches_only_the_windows_that_hold_it(library, name):
     arguments = random_arguments(library.module[name].op)
     arguments["x"][0, 5, 5, 0] = np.nan
@@ -52,12 +52,12 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(library, name):
     call.assert_right()
 
 
-@pytest.mark.parametrize("name", forms_of("in_place", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("in_place", SPECIAL))
 def test_residual_may_be_the_output(library, name):
     library.call(name).assert_right_in_place("residual")
 
 
-@pytest.mark.parametrize("name", forms_of("huge", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("huge", SPECIAL))
 def test_last_image_of_over_two_billion_inputs(library, name):
     kernel = library.module[name]
     one = dataclasses.replace(kernel.op, batch=1)

@@ -16,7 +16,7 @@ from tests.support import (
     build_each,
     compile_c_example,
     on_collective,
-    on_every_form,
+    on_every_kernel,
     run_cli,
     run_python,
 )
@@ -24,7 +24,7 @@ from tests.support import (
 NULL_POINTER, MISALIGNED, OVERLAP, WORKSPACE_TOO_SMALL, WRONG_ARCHITECTURE = range(1, 6)
 SQUARE = cg.Gemm(m=256, n=256, k=256, epilogue="bias_gelu", name="square")
 DEEP = cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep")
-CONFIGS = on_every_form(
+CONFIGS = on_every_kernel(
     [
         SQUARE,
         DEEP,
@@ -111,7 +111,7 @@ def test_the_very_first_call_can_be_captured(library, name, tmp_path):
 def test_two_libraries_with_the_same_kernels_beside_pytorch(library, tmp_path):
     torch = pytest.importorskip("torch")
     assert torch.ones(4, device="cuda").sum() == 4
-    other = Library(build_each(on_every_form([SQUARE]) | on_collective([SQUARE]), "other"), tmp_path)
+    other = Library(build_each(on_every_kernel([SQUARE]) | on_collective([SQUARE]), "other"), tmp_path)
     for name in SQUARES:
         for each in (library, other, library):
             each.call(name).assert_right()
@@ -154,7 +154,7 @@ def test_every_form_is_clean_under_memcheck(tmp_path):
             key = (*map(config.get, traits), config.get("splits", 1) > 1, getattr(config, "warpgroups", 0))
             forms.setdefault((op, key), config)
     configs = {dataclasses.replace(op, name=f"form{i}"): config for i, ((op, _), config) in enumerate(forms.items())}
-    build_each(configs | on_collective([gemm]) | on_every_form(all_examples()), "sanitised").save(tmp_path)
+    build_each(configs | on_collective([gemm]) | on_every_kernel(all_examples()), "sanitised").save(tmp_path)
     # Calls on NumPy arrays allocate each tensor separately and exactly, so any stray access is seen.
     script = """if True:
         import sys, cutlass_gen

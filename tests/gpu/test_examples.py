@@ -3,9 +3,9 @@
 import pytest
 
 from tests.gpu.harness import Library
-from tests.support import all_examples, build_each, on_collective, on_every_form
+from tests.support import all_examples, build_each, on_collective, on_every_kernel
 
-CONFIGS = on_every_form(all_examples()) | on_collective(all_examples())
+CONFIGS = on_every_kernel(all_examples()) | on_collective(all_examples())
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 
 import cutlass_gen as cg
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, forms_of, on_collective, on_every_form
+from tests.support import build_each, kernels_of, on_collective, on_every_kernel
 
 
 def common_layers():
@@ -40,7 +40,7 @@ def awkward_cases():
 
 EVERY_FUNCTION = "sqrt(abs(acc) + 1) + log(2 + erf(acc)) * sigmoid(-acc) + exp(-relu(acc)) + gelu_tanh(tanh(acc))"
 GELU = cg.Gemm(m=2048, n=64, k=8, out_dtype="float32", epilogue="gelu(residual)", name="gelu_alone")
-RANDOM = on_every_form(
+RANDOM = on_every_kernel(
     [
         *common_layers(),
         *awkward_cases(),
@@ -57,7 +57,7 @@ SPECIAL_CASES = [
     cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep"),
     cg.Gemm(m=64, n=64, k=65536, dtype="float8_e4m3", out_dtype="float32", name="narrow"),
 ]
-SPECIAL = on_every_form([*SPECIAL_CASES, GELU]) | on_collective(SPECIAL_CASES)
+SPECIAL = on_every_kernel([*SPECIAL_CASES, GELU]) | on_collective(SPECIAL_CASES)
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +77,12 @@ def test_matches_float64(library, op):
         assert_close(op, found, call.arguments)
 
 
-@pytest.mark.parametrize("name", forms_of("in_place", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("in_place", SPECIAL))
 def test_residual_may_be_the_output(library, name):
     library.call(name).assert_right_in_place("residual")
 
 
-@pytest.mark.parametrize("name", forms_of("huge", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("huge", SPECIAL))
 def test_last_rows_of_over_two_billion_outputs(library, name):
     op = library.module[name].op
     arguments = random_arguments(op)
@@ -97,13 +97,13 @@ def test_last_rows_of_over_two_billion_outputs(library, name):
     out.assert_guards_intact()
 
 
-@pytest.mark.parametrize("name", forms_of("tenths", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("tenths", SPECIAL))
 def test_long_sums_are_kept_in_float32(library, name):
     tenths = np.full((16, 16384), 0.1, np.float16)
     assert (library.call(name, {"a": tenths, "b": tenths}).result() == 163.75).all()
 
 
-@pytest.mark.parametrize("name", forms_of("narrow", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("narrow", SPECIAL))
 def test_long_float8_sums_keep_their_small_terms(library, name):
     """In 14 bits the sum would stall long before its end."""
     op = library.module[name].op
@@ -112,14 +112,14 @@ def test_long_float8_sums_keep_their_small_terms(library, name):
     np.testing.assert_allclose(found, op.reference(a=values, b=values[::-1]), rtol=2**-10)
 
 
-@pytest.mark.parametrize("name", forms_of("integers", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("integers", SPECIAL))
 def test_int32_results_are_exact_beyond_float32(library, name):
     values = np.zeros((16, 1056), np.int8)
     values[:, :1041] = 127
     assert (library.call(name, {"a": values, "b": values}).result() == 16790289).all()
 
 
-@pytest.mark.parametrize("name", forms_of("deep", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("deep", SPECIAL))
 def test_splits_apply_the_epilogue_once_and_repeat_their_bits(library, name):
     config = library.module[name].config
     assert config.form == "tiled" or config.splits > 1
@@ -128,7 +128,7 @@ def test_splits_apply_the_epilogue_once_and_repeat_their_bits(library, name):
     assert len({call.result().tobytes() for _ in range(20)}) == 1
 
 
-@pytest.mark.parametrize("name", forms_of("gelu_alone", SPECIAL))
+@pytest.mark.parametrize("name", kernels_of("gelu_alone", SPECIAL))
 def test_gelu_is_as_exact_as_float32_allows(library, name):
     x = np.linspace(-20, 20, GELU.out.size, dtype=np.float32)
     x[:4] = np.nan, np.inf, 3e38, -3e38

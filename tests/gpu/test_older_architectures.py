@@ -8,7 +8,7 @@ import cutlass_gen as cg
 from cutlass_gen.core import target
 from cutlass_gen.ops.candidates import backends
 from tests.gpu.harness import Library
-from tests.support import all_examples, build_each, first_of_each_form
+from tests.support import all_examples, build_each, first_of_each_kernel
 
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89")
 LARGE = cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="large")
@@ -20,7 +20,7 @@ def cases(arch):
     if arch == "sm_75":
         examples = [dataclasses.replace(op, dtype="float16") if op.dtype == "bfloat16" else op for op in examples]
     ops = [op for op in (*examples, LARGE) if backends(op, target.parse_arch(arch))]
-    return {op: first_of_each_form(op, arch)["classic"] for op in ops}
+    return {op: first_of_each_kernel(op, arch)["classic"] for op in ops}
 
 
 @pytest.mark.parametrize("arch", ARCHS)

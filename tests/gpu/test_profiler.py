@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import signal
 import threading
 import time
@@ -19,22 +20,16 @@ from tests.gpu.harness import assert_close, random_arguments
 from tests.support import NO_GPU, run_cli
 
 OP = cg.Gemm(m=300, n=264, k=520, epilogue="bias_relu", name="layer")
-LAUNCH = "  return launch(arguments, shape, schedule, workspace, stream);"
+LAUNCH = "  return Kernel::launch(arguments, shape, schedule, workspace, stream);"
+ON_THE_DEVICE = {"fault": "*(volatile int*)0 = 1;", "spin": "for (int i = 0; i < 30000; ++i) __nanosleep(1000000);"}
 SABOTAGE = {
-    "outputs are wrong": "Shape top = shape; top.m /= 2; return launch(arguments, top, schedule, workspace, stream);",
-    "outside its output": "cudaMemsetAsync(arguments.out_data - 1, 0, 2, stream);" + LAUNCH,
+    "outputs are wrong": "auto top = shape; top.m /= 2;" + LAUNCH.replace("shape", "top"),
+    "outside its output": "cudaMemsetAsync(arguments.out - 1, 0, 2, stream);" + LAUNCH,
     "crashed": "__builtin_trap();",
-    "ILLEGAL_ADDRESS": "fault<<<1, 1, 0, stream>>>(nullptr); return 0;",
-    "hung": "spin<<<1, 1, 0, stream>>>(); return 0;",
+    "ILLEGAL_ADDRESS": "fault",
+    "hung": "spin",
     "nvcc failed": "this does not compile;",
 }
-SABOTEURS = """
-#ifndef SABOTEURS
-#define SABOTEURS
-static __global__ void fault(int* nowhere) { *nowhere = 1; }
-static __global__ void spin() { for (int i = 0; i < 30000; ++i) __nanosleep(1000000); }
-#endif
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -53,9 +48,14 @@ def sabotage(monkeypatch, replacements):
             assigned[original.scope] = waiting.pop(0) if waiting else None
         if (body := assigned[original.scope]) is None:
             return original
-        assert LAUNCH in original.code
-        code = original.code.replace(LAUNCH, body).replace("// The profiler's way", SABOTEURS + "//")
-        return dataclasses.replace(original, code=code)
+        (cubin,) = original.unit.cubins
+        code = original.unit.code.replace(LAUNCH, f"/* {body} */{LAUNCH}" if body in ON_THE_DEVICE else body)
+        assert code != original.unit.code
+        if body in ON_THE_DEVICE:
+            cubin = dataclasses.replace(
+                cubin, code=re.sub(r"\w+<kernel>::run\(problem\);", ON_THE_DEVICE[body], cubin.code)
+            )
+        return dataclasses.replace(original, unit=dataclasses.replace(original.unit, code=code, cubins=(cubin,)))
 
     monkeypatch.setattr(probes, "candidate_probe", probe)
     return assigned

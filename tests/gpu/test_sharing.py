@@ -15,11 +15,11 @@ from cutlass_gen.core.target import HOPPER
 from cutlass_gen.runtime import driver
 from cutlass_gen.toolchain.discovery import find_nvcc
 from tests.gpu.harness import Library, assert_close, random_arguments
-from tests.support import build_each, on_collective, on_every_form, run_python
+from tests.support import build_each, on_collective, on_every_kernel, run_python
 
 DECODE = cg.Attention(batch=1, seq_q=1, seq_kv=3000, heads=2, head_dim=64, name="decode")
 DEEP = cg.Gemm(m=384, n=256, k=16384, epilogue="bias_gelu", name="deep")
-CONFIGS = on_every_form([DECODE, DEEP, cg.Gemm(m=64, n=64, k=64, name="small")]) | on_collective([DEEP])
+CONFIGS = on_every_kernel([DECODE, DEEP, cg.Gemm(m=64, n=64, k=64, name="small")]) | on_collective([DEEP])
 # The same binary, with its blocks sharing tiles as stream-K.
 CONFIGS[dataclasses.replace(DEEP, name="streamed")] = dataclasses.replace(*on_collective([DEEP]).values(), splits=1)
 

@@ -12,6 +12,7 @@ from cutlass_gen import ops
 from cutlass_gen.core.target import parse_arch
 from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.workload import parse_inline
+from tests.support import cubins_of
 
 FIELDS = {"batch": 2, "height": 9, "width": 11, "in_channels": 16, "out_channels": 24, "kernel": 3}
 
@@ -109,7 +110,7 @@ def test_a_rejection_names_the_back_ends_that_can(change, backend, cause):
 def test_convolutions_of_other_shapes_share_one_kernel():
     pair = [cg.Conv2d(**FIELDS), cg.Conv2d(**FIELDS | {"height": 20, "stride": 2, "padding": 1})]
     source = cg.emit(pair, "sm_90a", config=cg.candidates(pair[0], "sm_90a")[0])
-    assert source.code.count("__global__") == 1
+    assert len(cubins_of(source)) == 1
 
 
 @pytest.mark.parametrize(

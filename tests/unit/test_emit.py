@@ -1,9 +1,15 @@
 import dataclasses
+import re
 
 import pytest
 
 import cutlass_gen as cg
-from tests.support import run_python
+from cutlass_gen import graph as G
+from cutlass_gen.codegen import headers
+from cutlass_gen.codegen.probes import candidate_probe
+from cutlass_gen.core import status
+from cutlass_gen.core.target import HOPPER
+from tests.support import cubins_of, own_files, run_python
 
 FFN = cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="ffn")
 
@@ -43,7 +49,7 @@ def test_repeated_kinds_are_numbered_and_share_a_kernel():
     op = cg.Gemm(m=64, n=64, k=64)
     source = cg.emit([op, op])
     assert "int gemm_1(" in source.header and "int gemm_2(" in source.header
-    assert source.code.count("__global__") == cg.emit(op).code.count("__global__")
+    assert cubins_of(source) == cubins_of(cg.emit(op))
 
 
 @pytest.mark.parametrize(
@@ -68,8 +74,35 @@ def test_writing_replaces_only_its_own_files(tmp_path):
     cg.emit([FFN, cg.Gemm(m=8, n=8, k=7, name="dropped")], name="ffn").write(tmp_path)
     (tmp_path / "kept.cu").write_text((tmp_path / "dropped.cu").read_text())
     cg.emit(FFN).write(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["ffn.cu", "ffn.h", "kept.cu", "mine.cu"]
+    assert own_files(tmp_path.iterdir()) == ["ffn.cu", "ffn.h", "kept.cu", "mine.cu"]
     with pytest.raises(ValueError, match=r"mine\.cu exists and was not generated"):
         cg.emit(dataclasses.replace(FFN, name="mine")).write(tmp_path)
     assert (tmp_path / "mine.cu").read_text() == "// mine"
     assert not (tmp_path / "mine.h").exists()
+
+
+def test_a_module_ships_the_cubin_that_the_profiler_times():
+    for config in cg.candidates(FFN)[:200:20]:
+        timed = candidate_probe(dataclasses.replace(FFN, name="other"), config, HOPPER).unit.cubins
+        assert cubins_of(cg.emit(FFN, 90, config=config)) == set(timed)
+
+
+def test_the_shared_header_numbers_the_statuses_as_python_does():
+    text = headers.text_of("cutlass_gen_status.cuh")
+    assert re.findall(r"  k(\w+),", text) == [own.name.title().replace("_", "") for own in status.STATUSES]
+    assert [own.code for own in status.STATUSES] == list(range(len(status.STATUSES)))
+    assert re.findall(r"= (\d+)", text) == [str(status.CUDA_ERROR_BASE), str(status.WORKSPACE_ALIGNMENT)]
+
+
+def test_a_ranged_mlp_is_short_holds_each_header_once_and_uses_the_graphs_names(empty_cache):
+    g = G.Graph("mlp")
+    x, up, down = (
+        g.input("x", (cg.Dim("tokens", 1, 4096), 768)),
+        g.input("up", (3072, 768)),
+        g.input("down", (768, 3072)),
+    )
+    g.output("hidden", G.layer_norm(G.gelu(x @ up.T + g.input("bias", (3072,))) @ down.T))
+    source = cg.emit(g, 90)
+    assert source.code.count("\n") < 2500
+    assert source.code.count("struct TiledGemm {") == 1 and '#include "' not in source.code
+    assert "hidden_reduce::launch(_from_down_gemm, hidden," in source.files["mlp.cu"]

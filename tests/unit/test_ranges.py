@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import json
 import pickle
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from cutlass_gen.core.target import parse_arch
 from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.ranged import cases
+from tests.support import all_examples, cubins_of
 
 TOKENS = cg.Dim("tokens", 1, 8192)
 LAYER = cg.Gemm(m=TOKENS, n=4096, k=4096, name="layer")
@@ -126,13 +128,13 @@ def test_a_configuration_must_cover_its_range():
     config = cg.candidates(LAYER, 90)[0]
     with pytest.raises(ValueError, match=r"^config: its last entry must take every size"):
         cg.emit(LAYER, 90, config=config[:-1])
-    assert cg.emit(LAYER, 90, config=config[-1][1]).code.count("__global__") == 1
+    assert len(cubins_of(cg.emit(LAYER, 90, config=config[-1][1]))) == 1
 
 
-def test_kernels_are_emitted_once_in_a_module():
+def test_kernels_are_compiled_once_in_a_module():
     twin = dataclasses.replace(LAYER, m="rows=1..8192", name="twin")
     fixed = dataclasses.replace(LAYER, m=8, name="fixed")
-    assert cg.emit([LAYER, twin, fixed], 90).code.count("__global__") == cg.emit(LAYER, 90).code.count("__global__")
+    assert cubins_of(cg.emit([LAYER, twin, fixed], 90)) == cubins_of(cg.emit(LAYER, 90))
 
 
 def test_the_names_of_ranges_are_not_part_of_a_winners_key():
@@ -146,7 +148,7 @@ def test_sizes_come_from_shapes_or_by_name():
     assert op.signature.at(shapes, {})[1] == [3, 99, 50, 70]
     tensors, sizes = op.signature.at(shapes, {"longest": 20})
     assert (tensors[-1].shape, sizes) == ((50, 2, 8), [3, 20, 50, 70])
-    with pytest.raises(ValueError, match=r"^tokens: must be from 1 to 8192, got 8193 from the shape of a"):
+    with pytest.raises(ValueError, match=r"^tokens: must be from 1 to 8192, got 8193"):
         LAYER.signature.at({"a": (8193, 4096), "b": (4096, 4096)}, {})
 
 
@@ -159,3 +161,12 @@ def test_a_kernel_that_serves_several_intervals_is_scheduled_for_each():
     op, arch = cg.Gemm(m="1..8192", n=4096, k=4096), parse_arch("sm_90a")
     for upper, config in best_guess(op, arch, None):
         assert config in config.variants(op.typical_up_to(upper), arch)
+
+
+@pytest.mark.parametrize("op", [op for op in all_examples() if op.dims and not op.call_sizes], ids=lambda op: op.name)
+def test_a_signature_gives_the_tensors_of_the_operation_at_those_sizes(op):
+    chance = random.Random(op.name)
+    for _ in range(20):
+        sizes = [chance.randint(dim.low, min(dim.largest, dim.low + 300)) for dim in op.signature.dims]
+        fixed = op.at(sizes)
+        assert op.signature.at({t.name: t.shape for t in fixed.inputs}, {}) == (list(fixed.tensors), sizes)

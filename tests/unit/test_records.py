@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.codegen.probes import templates_digest
 from cutlass_gen.core.errors import StaleWinnerWarning
 from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler import records
@@ -32,7 +31,7 @@ def no_compiler(monkeypatch):
 
 def record(config=CONFIGS[1], effort="default", complete=True, op=OP, gpu=GPU, backend=None, templates=None):
     result = Result(op, gpu, config, 3.0, (Trial(config, 3.0),), effort, complete)
-    return records.Record(result, HOPPER, backend, templates or templates_digest("gemm"), "13.0.0")
+    return records.Record(result, HOPPER, backend, templates or records.templates_digest(result), "13.0.0")
 
 
 def winner(op=OP, gpu=GPU, backend=None):

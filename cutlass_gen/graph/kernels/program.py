@@ -240,9 +240,9 @@ class Program:
             code = f"{node.name}[{offset}]"
         code = f"{guard.name} ? {code} : zero<{stored}>()" if guard else code
         size = node.dtype.bytes_for(self.vector if is_vector else 1)
-        raw = self._line("x", stored, code, needs + guards, levels, loaded_bytes=size)
+        raw = self._line(f"{node.name}_raw", stored, code, needs + guards, levels, loaded_bytes=size)
         element, type_ = f"{raw.name}.at[lane]" if is_vector else raw.name, value_type(node.dtype)
-        return self._line("v", type_, f"{type_}({element})", [raw], [LANE] * is_vector)
+        return self._line(f"{node.name}_", type_, f"{type_}({element})", [raw], [LANE] * is_vector)
 
     def _concatenate(self, node: Concatenate, position: Position, guard: Line | None) -> _Request:
         start, result = 0, None
@@ -251,7 +251,7 @@ class Program:
             inside = self._narrowed(guard, self._define(atom), atom.extent)
             value = yield part, (*position[: node.axis], along, *position[node.axis + 1 :]), inside
             choice = f"{inside.name} ? {value.name} : {result.name}" if result else None
-            result = self._line("v", value.type, choice, [inside, value, result]) if choice and result else value
+            result = self._line("joined_", value.type, choice, [inside, value, result]) if choice and result else value
             start += part.shape[node.axis]
         assert result
         return result
@@ -264,7 +264,7 @@ class Program:
         inside, atom = self._narrowed(guard, found, extent), Atom(extent, frozenset([found.level]))
         self._atoms[atom] = found
         value = yield source, (*position[: node.axis], Index.of(atom), *position[end:]), inside
-        return self._line("v", value.type, f"{inside.name} ? {value.name} : 0", [inside, value])
+        return self._line("taken_", value.type, f"{inside.name} ? {value.name} : 0", [inside, value])
 
     def _reduce(self, node: Reduce) -> _Request:
         (source,) = node.inputs
@@ -276,7 +276,9 @@ class Program:
             place, more = self._index(flatten([position[a] for a in node.axes], [source.shape[a] for a in node.axes]))
             code, needs = f"{code}, {place}", needs + more
         reducer = f"{node.name.title()}<{'float' if source.dtype.is_float else 'int64_t'}>"
-        return self._line("r", value_type(node.dtype), code, needs, level=ROW, phase=value.phase + 1, reducer=reducer)
+        return self._line(
+            f"{node.name}_", value_type(node.dtype), code, needs, level=ROW, phase=value.phase + 1, reducer=reducer
+        )
 
     def _compute(self, node: Node, position: Position, guard: Line | None) -> _Request:
         """Memory is read only where `guard` holds."""
@@ -287,9 +289,9 @@ class Program:
             case Input():
                 return self._load(node, position, guard)
             case Number():
-                return self._line("c", type_, _literal(node), [])
+                return self._line("number_", type_, _literal(node), [])
             case Arange():
-                return self._line("v", type_, *self._index(position[0]), position[0].levels)
+                return self._line("arange_", type_, *self._index(position[0]), position[0].levels)
             case View():
                 return (yield node.inputs[0], position if anchor else input_position(node, position), guard)
             case Concatenate():
@@ -306,11 +308,11 @@ class Program:
             return (
                 values[0]
                 if is_exact
-                else self._line("v", type_, f"{type_}(convert<{node.dtype.cuda}>({values[0].name}))", values)
+                else self._line("cast_", type_, f"{type_}(convert<{node.dtype.cuda}>({values[0].name}))", values)
             )
         assert isinstance(node, Apply)
         if node in self._compared and node.function.name == "multiply" and node.dtype.is_float:
-            return self._line("v", type_, f"__fmul_rn({values[0].name}, {values[1].name})", values)
+            return self._line("multiply_", type_, f"__fmul_rn({values[0].name}, {values[1].name})", values)
         if not _is_inline(node.function):
             self.functions[node.function, node.inputs[-1].dtype.is_float] = None
-        return self._line("v", type_, _application(node, [value.name for value in values]), values)
+        return self._line(f"{node.function.name}_", type_, _application(node, [value.name for value in values]), values)

@@ -6,4 +6,6 @@ from cutlass_gen.ops.attention.examples import examples
 from cutlass_gen.ops.attention.tiled import TiledAttention
 from cutlass_gen.ops.family import Family
 
-FAMILY = Family(descriptions=(Attention,), kernels=(TiledAttention, ClassicAttention), examples=examples)
+FAMILY = Family(
+    descriptions=(Attention,), kernels=(TiledAttention, ClassicAttention), examples=examples, cpu_header="attention_cpu"
+)

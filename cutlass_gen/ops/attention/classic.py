@@ -27,6 +27,8 @@ def _access_width(op: Attention, arch: Arch) -> int:
 class ClassicAttention(Config):
     backend: ClassVar[str] = "classic"
     form: ClassVar[str] = "classic"
+    headers: ClassVar[tuple[str, ...]] = ("attention_classic",)
+    entries: ClassVar[tuple[str, ...]] = ("ClassicAttention",)
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=2**30, together=2)
     run_time_fields: ClassVar[tuple[str, ...]] = ()
 

@@ -58,6 +58,8 @@ def _steps(op: Attention, tile_queries: int, tile_keys: int) -> tuple[float, int
 class TiledAttention(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
+    headers: ClassVar[tuple[str, ...]] = ("attention_tiled",)
+    entries: ClassVar[tuple[str, ...]] = ("TiledAttention", "ClearCounter", "CombineSplits")
     compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=6)
     run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "counter", "overlap")
 
@@ -236,7 +238,7 @@ class TiledAttention(Config):
         return KernelPlan(
             constants={
                 "threads": 128 * self.warpgroups + (128 if registers else 32),
-                "registers": registers,
+                "registers": registers or (0, 0),
                 "depth": round_up(op.head_dim, 16),
                 "width": round_up(op.sizes["head_dim_v"], 16),
                 "bias_rows": self._bias_rows(op),

@@ -7,5 +7,5 @@ from cutlass_gen.ops.conv.examples import examples
 from cutlass_gen.ops.family import Family
 
 FAMILY = Family(
-    descriptions=(Conv2d,), kernels=(TiledConv, SwappedConv, ClassicConv), examples=examples, builds_on=("gemm",)
+    descriptions=(Conv2d,), kernels=(TiledConv, SwappedConv, ClassicConv), examples=examples, cpu_header="gemm_cpu"
 )

@@ -15,6 +15,8 @@ _MASK_BITS = 32
 
 @dataclass(frozen=True, eq=False)
 class ClassicConv(ClassicGemm):
+    headers = ("conv_classic",)
+
     flat: bool = False  # A step runs on from one tap's channels into the next one's.
 
     def _steps(self, op: Conv2d) -> int:  # type: ignore[override]

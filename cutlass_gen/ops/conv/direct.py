@@ -18,12 +18,16 @@ def _window_rejection(op: Conv2d) -> str | None:
 
 
 class TiledConv(TiledGemm):
+    headers = (*TiledGemm.headers, "conv_inputs")
+
     @classmethod
     def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
         return super().kernel_rejection(op, arch) or _window_rejection(op)
 
 
 class SwappedConv(SwappedGemm):
+    headers = (*SwappedGemm.headers, "conv_inputs")
+
     @classmethod
     def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
         return super().kernel_rejection(op, arch) or _window_rejection(op)

@@ -9,5 +9,8 @@ from cutlass_gen.ops.gemm.swapped import SwappedGemm
 from cutlass_gen.ops.gemm.tiled import TiledGemm
 
 FAMILY = Family(
-    descriptions=(Gemm, GemmBatched), kernels=(TiledGemm, SwappedGemm, CollectiveGemm, ClassicGemm), examples=examples
+    descriptions=(Gemm, GemmBatched),
+    kernels=(TiledGemm, SwappedGemm, CollectiveGemm, ClassicGemm),
+    examples=examples,
+    cpu_header="gemm_cpu",
 )

@@ -66,6 +66,8 @@ def _stage_counts(op: Product, arch: Arch, unit: MathUnit, widths: tuple[int, in
 class ClassicGemm(Config):
     backend: ClassVar[str] = "classic"
     form: ClassVar[str] = "classic"
+    headers: ClassVar[tuple[str, ...]] = ("gemm_classic",)
+    entries: ClassVar[tuple[str, ...]] = ("ClassicGemm", "ReduceSplits")
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=2**30, together=3)
     run_time_fields: ClassVar[tuple[str, ...]] = ("splits",)
 

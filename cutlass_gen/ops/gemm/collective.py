@@ -58,6 +58,8 @@ def _source(op: Product) -> Operand | None:
 class CollectiveGemm(Config):
     backend: ClassVar[str] = "collective"
     form: ClassVar[str] = "collective"
+    headers: ClassVar[tuple[str, ...]] = ("gemm_collective",)
+    entries: ClassVar[tuple[str, ...]] = ("CollectiveGemm",)
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=4 * 2**30, together=1)
     run_time_fields: ClassVar[tuple[str, ...]] = ("splits", "swizzle", "along_n")
 

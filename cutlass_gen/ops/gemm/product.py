@@ -145,6 +145,9 @@ class Product(Operation):
         types = self.dtype if self.dtype == self.out_dtype else f"{self.dtype} to {self.out_dtype}"
         return f"{types}{f' ({self.math})' if self.math else ''}, out = {self.fused.text}"
 
+    def member_for(self, tensor: Tensor) -> str:
+        return dict(zip(self.main_inputs, "ab", strict=True)).get(tensor.name) or super().member_for(tensor)
+
     def may_be_out(self, tensor: Tensor) -> bool:
         return tensor.name not in self.main_inputs and tensor.has_layout_of(self.out)
 

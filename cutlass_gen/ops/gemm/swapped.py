@@ -40,6 +40,8 @@ def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
 class SwappedGemm(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "swapped"
+    headers: ClassVar[tuple[str, ...]] = ("gemm_swapped",)
+    entries: ClassVar[tuple[str, ...]] = ("SwappedGemm",)
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("splits", "overlap", "prefetch")
 

@@ -43,6 +43,8 @@ def _shared_memory(tile_m: int, tile_n: int, stages: int, warpgroups: int, store
 class TiledGemm(Config):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
+    headers: ClassVar[tuple[str, ...]] = ("gemm_tiled",)
+    entries: ClassVar[tuple[str, ...]] = ("TiledGemm",)
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch", "early")
 
@@ -182,7 +184,7 @@ class TiledGemm(Config):
             constants={
                 "warpgroups": self.warpgroups,
                 "threads": 128 * self.warpgroups + (128 if registers else 32),
-                "registers": registers,
+                "registers": registers or (0, 0),
                 "shared_memory": self.shared_memory,
             },
             alignments=operand_alignments(op, 2) | dict.fromkeys((*op.main_inputs, "out"), hopper.TMA_ALIGNMENT),

@@ -1,0 +1,41 @@
+"""Names a plan's steps and buffers after the user's own inputs and outputs."""
+
+import re
+from collections import Counter
+
+from cutlass_gen.graph.nodes import ExternalCall, Fused, Reduce, in_order
+from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep
+from cutlass_gen.graph.printing import title
+
+
+def _action(step: PlannedStep) -> str:
+    if isinstance(step.node, ExternalCall):
+        return "call"
+    if not isinstance(step.node, Fused):
+        return title(step.node)
+    nodes = [node for node in in_order(step.node.results) if node.inputs]
+    return "reduce" if any(isinstance(node, Reduce) for node in nodes) else "map"
+
+
+def step_names(plan: GraphPlan) -> dict[PlannedStep, str]:
+    """After an output that it writes, else its most particular input, such as a weight, else the step before it."""
+    readers = Counter(memory for step in plan.steps for memory in step.reads)
+    subjects: dict[Memory, str] = {}
+    names, uses = {}, Counter[str]()
+    for step in plan.steps:
+        inputs = sorted((memory for memory in step.reads if memory.parameter), key=readers.__getitem__)
+        found = (memory.parameter or subjects.get(memory) for memory in (*step.writes, *inputs, *step.reads))
+        subject = re.sub("_+", "_", next(filter(None, found), "constant")).strip("_")
+        subjects |= dict.fromkeys(step.writes, subject)
+        uses[name := f"{subject}_{_action(step)}"] += 1
+        names[step] = f"{name}{uses[name]}" if uses[name] > 1 else name
+    return names
+
+
+def buffer_names(plan: GraphPlan, steps: dict[PlannedStep, str]) -> dict[Memory, str]:
+    """Users' names cannot start with an underscore, and C++ keeps those with a capital after it."""
+    return {
+        memory: f"_from_{steps[step]}{f'_{index}' if index else ''}"
+        for step in plan.steps
+        for index, memory in enumerate(step.writes)
+    }

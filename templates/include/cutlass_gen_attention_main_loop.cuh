@@ -1,0 +1,177 @@
+// The direct attention kernel's main loop.
+#pragma once
+
+#include "cutlass_gen_attention_store.cuh"
+
+#ifdef __CUDACC__
+
+namespace cutlass_gen {
+
+namespace attention {
+
+// Each step issues its own scores together with the previous step's weighted values, and runs its softmax while those
+// are added. That holds from one tile to the next as well, so the tensor cores do not drain between tiles.
+template <class Config>
+struct Warp {
+  const Problem<Config>& problem;
+  Shared<Config> shared;
+  int warp, lane;
+
+  int tiles = 0, key, steps_left;
+  bool accumulates = false;
+  Mask<Config> mask;
+  Softmax<Config> softmax;
+  Writer<Config> writer;
+
+  __device__ const Tile<Config>& tile() const { return shared.notice(tiles); }
+
+  // Each warp speaks for itself, because its wait does not cover the other warps of its warpgroup.
+  template <class Ring>
+  __device__ void release(Ring& ring, int stride = 1) const {
+    if (lane == 0) ring.empty[ring.stage].arrive();
+    stride == 1 ? ring.advance() : ring.skip(stride);
+  }
+
+  __device__ void await_turn() const {
+    if constexpr (Config::kTurns) cutlass::arch::NamedBarrier::sync(256, warp / 4);
+  }
+  __device__ void pass_turn() const {
+    if constexpr (Config::kTurns) cutlass::arch::NamedBarrier::arrive(256, (warp / 4 + 1) % Config::kWarpgroups);
+  }
+
+  __device__ bool begin_tile() {
+    shared.queries.wait_until_full();
+    // The shuffles tell the compiler that all lanes agree, so that it keeps descriptors in uniform registers.
+    steps_left = __shfl_sync(~0u, tile().steps, 0);
+    key = __shfl_sync(~0u, tile().key, 0);
+    mask.set(problem, tile(), warp, lane);
+    softmax = {};
+    return steps_left;
+  }
+
+  __device__ void issue_scores(Scores<Config>& scores) const {
+    const uint64_t queries = tile_descriptor<kLineBytes>(shared.query_tile()), keys = tile_descriptor<kLineBytes>(shared.key_tile());
+    shared.keys.wait_until_full();
+    await_turn();
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < Config::kDepth / 16; ++i) {
+      Config::ScoresWgmma::multiply(scores, queries + (i / 4 * kQueryPanelBytes + i % 4 * 32 >> 4), keys + (i / 4 * Config::kKeyPanelBytes + i % 4 * 32 >> 4), i);
+    }
+    wgmma_commit();
+  }
+
+  __device__ void issue_values(Accumulators<Config>& accumulators, const Weights<Config>& weights) {
+    const uint64_t values = tile_descriptor<kLineBytes, Config::kKeyPanelBytes>(shared.value_tile());
+    shared.values.wait_until_full();
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < Config::kTileKeys / 16; ++i) Config::ValuesWgmma::multiply(accumulators, weights + 4 * i, values + (i * 16 * kLineBytes >> 4), i || accumulates);
+    wgmma_commit();
+    accumulates = true;
+  }
+
+  __device__ void await_values(Accumulators<Config>& accumulators) {
+    wgmma_wait<0>();
+    pin(accumulators);
+    release(shared.values);
+  }
+
+  __device__ void weigh(Scores<Config>& scores, float (&fade)[2]) {
+    pin(scores);
+    if (--steps_left == 0) release(shared.queries, Config::kWarpgroups);
+    if constexpr (Config::kBiasRows > 0) scale_and_bias<Config>(scores, problem, shared.bias_tile(), warp, lane);
+    release(shared.keys);
+    if constexpr (Config::kBias && Config::kBiasRows == 0) {
+      scale_and_bias<Config>(scores, problem, tile(), key, warp, lane);
+    } else if constexpr (Config::kScalesFirst && !Config::kBias) {
+#pragma unroll
+      for (float& score : scores) score *= problem.shape.scale;
+    }
+    if constexpr (Config::kWindow) mask.hide_before_the_window(scores, key, lane);
+    if (key + Config::kTileKeys > mask.nearest_end) {
+      softmax.update_masked(scores, rate_of<Config>(problem.shape), fade, mask, key, lane);
+    } else {
+      softmax.update(scores, rate_of<Config>(problem.shape), fade);
+    }
+    key -= Config::kTileKeys;
+  }
+
+  __device__ static void narrow(const Scores<Config>& scores, Weights<Config>& weights) {
+#pragma unroll
+    for (int i = 0; i < Config::kTileKeys / 4; ++i) weights[i] = pack<typename Config::Element>(scores[2 * i], scores[2 * i + 1]);
+  }
+
+  __device__ void step(Scores<Config>& scores, Weights<Config>& weights, Accumulators<Config>& accumulators, float (&fade)[2]) {
+    issue_scores(scores);
+    issue_values(accumulators, weights);
+    pass_turn();
+    wgmma_wait<1>();
+    weigh(scores, fade);
+    // This wait passes at once, but its branch keeps ptxas from moving the wait for the accumulators above the softmax.
+    pin(scores);
+    shared.values.wait_until_full();
+    await_values(accumulators);
+    narrow(scores, weights);
+  }
+
+  // Values past the sequence's end may be NaN, which a weight of zero would not cancel. Every warpgroup clears them all.
+  __device__ void clear_values_past_the_end() const {
+    const int valid = tile().sequence.keys - tile().key;
+    if (valid >= Config::kTileKeys) return;
+    shared.values.wait_until_full();
+    for (int panel = 0; panel < Config::kWidthPanels; ++panel) {
+      auto* chunks = reinterpret_cast<uint4*>(shared.value_tile() + panel * Config::kKeyPanelBytes);
+      for (int i = valid * 8 + threadIdx.x % 128; i < Config::kTileKeys * 8; i += 128) chunks[i] = {};
+    }
+    cutlass::arch::fence_view_async_shared();
+    cutlass::arch::NamedBarrier::sync(128, Config::kWarpgroups + warp / 4);
+  }
+
+  __device__ void compute_tiles() {
+    Scores<Config> scores;
+    Weights<Config> weights;
+    Accumulators<Config> accumulators;
+    float fade[2];
+
+    shared.queries.skip(warp / 4);
+    if (!begin_tile()) return;
+    if (warp / 4 == Config::kWarpgroups - 1) pass_turn();
+    issue_scores(scores);
+    pass_turn();
+    wgmma_wait<0>();
+    weigh(scores, fade);
+    narrow(scores, weights);
+
+    while (true) {
+      if constexpr (Config::kRagged) clear_values_past_the_end();
+#pragma unroll 1
+      while (steps_left) {
+        step(scores, weights, accumulators, fade);
+        if (__any_sync(~0u, fade[0] != 1 || fade[1] != 1)) {
+#pragma unroll
+          for (int i = 0; i < Config::kWidth / 2; ++i) accumulators[i] *= fade[row_of(i)];
+        }
+        pin(accumulators);
+      }
+      const Softmax<Config> finished = softmax;
+      ++tiles;
+      const bool goes_on = begin_tile();
+      if (goes_on) {
+        step(scores, weights, accumulators, fade);
+      } else {
+        issue_values(accumulators, weights);
+        await_values(accumulators);
+      }
+      writer.store(problem, shared, shared.notice(tiles - 1), finished, accumulators, warp, lane);
+      if (!goes_on) break;
+      accumulates = false;
+    }
+    if (lane == 0) cute::tma_store_wait<0>();
+  }
+};
+
+}  // namespace attention
+
+}  // namespace cutlass_gen
+#endif

@@ -1,0 +1,152 @@
+// The direct attention kernel: one thread loads, and each warpgroup takes 64 rows through the keys, a tile at a time.
+#pragma once
+
+#include "cutlass_gen_attention_main_loop.cuh"
+
+namespace cutlass_gen {
+
+// The workspace may hold anything. Unlike a memset, this lets the kernel after it set itself up meanwhile. That may come
+// before the wait, because it is always TiledAttention, which starts no other before its own wait.
+template <class Config>
+struct ClearCounter {
+  static constexpr int kThreads = 1, kBlocksAtOnce = 0;
+  using Problem = int*;
+
+#ifdef __CUDACC__
+  __device__ static void run(Problem counter) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    *counter = 0;
+  }
+#endif
+};
+
+// Eight lanes share the splits of four columns, and add them in a fixed order, so that every run gives the same bits.
+template <class Config>
+struct CombineSplits {
+  static constexpr int kThreads = 256, kBlocksAtOnce = 0, kLanes = 8;
+
+  struct Problem {
+    typename Config::Arguments arguments;
+    typename Config::Shape shape;
+    attention::Partials partials;
+  };
+
+#ifdef __CUDACC__
+  __device__ static void run(const Problem& problem) {
+    using namespace attention;
+    const auto& [arguments, shape, partials] = problem;
+    const int quads = shape.head_dim_v / 4, lane = threadIdx.x % 32;
+    const int index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / 32 * 4 + lane % 4, row = index / quads;
+    const int head = row % shape.heads, query = row / shape.heads % shape.seq_q, batch = row / shape.heads / shape.seq_q;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const auto sequence = Sequence<Config>::at(arguments, shape, min(batch, shape.batch - 1));
+    const bool used = batch < shape.batch && query < sequence.queries;
+
+    Partial whole{-INFINITY};
+#pragma unroll 4
+    for (int split = lane / 4; used && split < partials.splits; split += kLanes) {
+      const float2 scalars = partials.tops_and_totals[split * partials.rows + row];
+      whole.add({scalars.x, scalars.y, reinterpret_cast<const float4*>(partials.accumulators)[split * partials.rows * quads + index]}, rate_of<Config>(shape));
+    }
+#pragma unroll
+    for (int distance = 16; distance >= 4; distance /= 2) whole.add(whole.from_lane(distance), rate_of<Config>(shape));
+    if (!used || lane >= 4) return;
+    const float factor = reciprocal(whole.total);
+    reinterpret_cast<uint2*>(sequence.out_at(arguments, shape, head, query))[index % quads] = {
+        pack<typename Config::Element>(whole.values.x * factor, whole.values.y * factor), pack<typename Config::Element>(whole.values.z * factor, whole.values.w * factor)};
+  }
+#endif
+};
+
+template <class Given>
+struct TiledAttention {
+  using Config = attention::WithPanels<Given>;
+  using Arguments = typename Config::Arguments;
+  using Shape = typename Config::Shape;
+  using Schedule = attention::Schedule;
+  using Problem = attention::Problem<Config>;
+  static constexpr int kThreads = Config::kThreads, kBlocksAtOnce = 1;
+
+  static bool describe_tensors(Problem& problem) {
+    using attention::kPanel;
+    const Arguments& arguments = problem.arguments;
+    const Shape& shape = problem.shape;
+    const int pack = problem.schedule.pack;
+    int queries = shape.seq_q, keys = shape.seq_kv;
+    if constexpr (Config::kVarlen) queries = shape.total_q, keys = Config::kStacked ? min(shape.total_kv, shape.total_q) : shape.total_kv;
+    if constexpr (Config::kBiasRows > 0) {
+      problem.bias_box = {shape.bias_head_stride ? pack : 1, shape.bias_query_stride ? problem.tiling.tile_queries : 1};
+      const Axis axes[] = {{shape.seq_kv, 1, kPanel}, {shape.heads, shape.bias_head_stride, problem.bias_box.heads},
+                           {shape.seq_q, shape.bias_query_stride, problem.bias_box.queries}, {shape.batch, shape.bias_batch_stride, 1}};
+      if (!describe_tensor(&problem.bias, arguments.bias_data, axes)) return false;
+    }
+    // With no keys at all, K and V may be null. Their maps then only serve to fill tiles with zeros.
+    const auto *q = Config::q(arguments, shape), *k = keys ? Config::k(arguments, shape) : q, *v = keys ? Config::v(arguments, shape) : q;
+    return describe_tensor(&problem.q, q, {{shape.head_dim, 1, kPanel}, {shape.heads, shape.q_head_stride, pack},
+                           {queries, shape.q_token_stride, 64 / pack}, {shape.batch, shape.q_batch_stride, 1}}) &&
+           describe_tensor(&problem.k, k, {{shape.head_dim, 1, kPanel}, {shape.kv_heads, shape.k_head_stride, 1},
+                           {max(1, keys), shape.k_token_stride, Config::kTileKeys}, {shape.batch, shape.k_batch_stride, 1}}) &&
+           describe_tensor(&problem.v, v, {{shape.head_dim_v, 1, kPanel}, {shape.kv_heads, shape.v_head_stride, 1},
+                           {max(1, keys), shape.v_token_stride, Config::kTileKeys}, {shape.batch, shape.v_batch_stride, 1}}) &&
+           describe_tensor(&problem.out, arguments.out, {{shape.head_dim_v, 1, kPanel}, {shape.heads, shape.out_head_stride, pack},
+                           {queries, shape.out_token_stride, max(1, 16 / pack)}, {shape.batch, shape.out_batch_stride, 1}});
+  }
+
+  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
+    if (const int status = prepare<TiledAttention>(Config::kSharedBytes)) return status;
+    int multiprocessors;
+    if (const int status = count_multiprocessors(&multiprocessors, stream)) return status;
+
+    const int rows = ceil_div(shape.seq_q, Config::kWarpgroups * (64 / schedule.pack));
+    if (double(rows) * shape.batch * shape.kv_heads * ceil_div(shape.heads / shape.kv_heads, schedule.pack) * schedule.splits > INT32_MAX / 2) return kSizeOutOfRange;
+    const attention::Partials partials(shape, schedule.splits, static_cast<char*>(workspace) + (schedule.counter ? kWorkspaceAlignment : 0));
+    Problem problem{arguments, shape, schedule, {shape, schedule}, partials, static_cast<int*>(workspace)};
+    if (!describe_tensors(problem)) return kTensorMapRefused;
+
+    const Start start = pdl_if(schedule.pdl);
+    int blocks = problem.tiling.count;
+    if (schedule.counter) {
+      blocks = min(blocks, multiprocessors);
+      if (const int status = enqueue<ClearCounter<Given>>(problem.counter, {1, 0, 1, start}, stream)) return status;
+    } else {
+      blocks = ceil_div(blocks, ceil_div(blocks, multiprocessors));  // The fewest that finish in the fewest waves.
+    }
+    const int status = enqueue<TiledAttention>(problem, {blocks, Config::kSharedBytes, 1, start}, stream);
+    if (status || schedule.splits == 1) return status;
+    using Combine = CombineSplits<Given>;
+    blocks = ceil_div(partials.rows * (shape.head_dim_v / 4), Combine::kThreads / Combine::kLanes);
+    return enqueue<Combine>({arguments, shape, partials}, {blocks, 0, 1, start}, stream);
+  }
+
+#ifdef __CUDACC__
+  __device__ static void run(const Problem& problem) {
+    extern __shared__ __align__(1024) char shared[];
+    constexpr int kLoaderWarp = 4 * Config::kWarpgroups;
+    const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
+    const attention::Shared<Config> memory(shared);
+
+    if (warp == 0) memory.queries.initialise(4, lane);
+    if (warp == 1) memory.keys.initialise(4 * Config::kWarpgroups, lane);
+    if (warp == 2) memory.values.initialise(4 * Config::kWarpgroups, lane);
+    if (warp == kLoaderWarp && lane == 0) {
+      cute::prefetch_tma_descriptor(&problem.q);
+      cute::prefetch_tma_descriptor(&problem.k);
+      cute::prefetch_tma_descriptor(&problem.v);
+    }
+    __syncthreads();
+
+    if (warp >= kLoaderWarp) {
+      if constexpr (Config::kLoaderRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<Config::kLoaderRegisters>();
+      if (warp == kLoaderWarp && cute::elect_one_sync()) attention::Loader<Config>{problem, memory}.load_tiles();
+    } else {
+      if constexpr (Config::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<Config::kMathRegisters>();
+      wait_for_previous_kernel();
+      attention::Warp<Config>{problem, memory, warp, lane}.compute_tiles();
+    }
+  }
+#endif
+};
+
+}  // namespace cutlass_gen

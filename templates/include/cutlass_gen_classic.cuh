@@ -1,0 +1,152 @@
+// A kernel round one of CUTLASS's classic main loops, `Config::Loop`, with any epilogue and with split-K.
+#pragma once
+
+#include "cutlass_gen_cutlass_types.cuh"
+#include "cutlass_gen_epilogue.cuh"
+#include "cutlass_gen_launch.cuh"
+
+#include <cutlass/gemm/gemm.h>
+#include <cutlass/epilogue/thread/linear_combination.h>
+#include <cutlass/epilogue/threadblock/epilogue_with_visitor.h>
+
+namespace cutlass_gen {
+
+// It only picks the layout in which CUTLASS passes accumulators through shared memory.
+template <class Config>
+using StockOutput = cutlass::epilogue::thread::LinearCombination<typename Config::Staged, Config::kVector, typename Config::Accumulator, typename Config::Accumulator>;
+
+// Partial sums are packed as [split, batch, m, n].
+template <class Shape>
+__device__ inline int64_t partial_index(const Shape& shape, int split, Place place) {
+  return ((int64_t(split) * shape.batch + place.batch) * shape.m + place.row) * shape.n + place.column;
+}
+
+// Adds the splits in a fixed order, so that every run gives the same bits.
+template <class Config>
+struct ReduceSplits {
+  static constexpr int kThreads = 128, kBlocksAtOnce = 0, kVector = Config::kVector;
+  using Epilogue = VectorEpilogue<Config, kVector>;
+
+  struct Problem {
+    typename Config::Arguments arguments;
+    typename Config::Shape shape;
+    int splits;
+    const typename Config::Accumulator* partials;
+  };
+
+  __device__ static void run(const Problem& problem) {
+    const auto& shape = problem.shape;
+    const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kVector, line = index / shape.n;
+    const Place place{int(line / shape.m), int(line % shape.m), int(index % shape.n)};
+    if (place.batch >= shape.batch) return;
+    typename Epilogue::Accumulators total{};
+    for (int split = 0; split < problem.splits; ++split) Epilogue::add(total, load<kVector>(problem.partials + partial_index(shape, split, place)));
+    Epilogue::store(problem.arguments, shape, place, total);
+  }
+};
+
+template <class Config>
+struct ClassicGemm {
+  using Arguments = typename Config::Arguments;
+  using Shape = typename Config::Shape;
+  using Accumulator = typename Config::Accumulator;
+  using Loop = typename Config::template Loop<Config>;
+  using Stock = typename Loop::Stock;
+  using OutputIterator = typename Stock::Epilogue::OutputTileIterator;
+  static constexpr int kTileM = Config::Tile::kM, kTileN = Config::Tile::kN, kVector = Config::kVector;
+  static constexpr int kThreads = Stock::kThreadCount, kBlocksAtOnce = 0;
+
+  // CUTLASS passes the accumulators through shared memory and hands them over a few columns at a time.
+  struct Visitor {
+    static constexpr int kElementsPerAccess = kVector, kIterations = OutputIterator::kIterations;
+
+    const Arguments& arguments;
+    const Shape& shape;
+    Accumulator* partials;
+    int batch, split;
+    OutputIterator position;
+
+    __device__ void visit(int, int, int, int fragment, const cutlass::Array<Accumulator, kVector>& values) {
+      const cutlass::MatrixCoord at = position.thread_start() + OutputIterator::ThreadMap::iteration_offset(fragment);
+      if (at.row() >= shape.m || at.column() >= shape.n) return;
+      const Place place{batch, at.row(), at.column()};
+      Vector<Accumulator, kVector> accumulators;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) accumulators.at[i] = values[i];
+      if (partials) {
+        *reinterpret_cast<Vector<Accumulator, kVector>*>(partials + partial_index(shape, split, place)) = accumulators;
+      } else {
+        VectorEpilogue<Config, kVector>::store(arguments, shape, place, accumulators);
+      }
+    }
+    __device__ void end_step(int) { ++position; }
+
+    __device__ void begin_epilogue() {}
+    __device__ void begin_step(int) {}
+    __device__ void begin_row(int) {}
+    __device__ void end_row(int) {}
+    __device__ void end_epilogue() {}
+  };
+
+  using Epilogue = typename cutlass::epilogue::threadblock::EpilogueWithVisitorFromExistingEpilogue<
+      Visitor, typename Stock::Epilogue, Config::kUnrollsEpilogue>::Epilogue;
+
+  union SharedMemory {
+    typename Loop::Mma::SharedStorage main_loop;
+    typename Epilogue::SharedStorage epilogue;
+  };
+  static_assert(sizeof(SharedMemory) <= Config::kSharedLimit, "too much shared memory for this architecture");
+
+  struct Schedule {
+    int splits;
+  };
+
+  struct Problem {
+    Arguments arguments;
+    Shape shape;
+    Loop loop;
+    int splits;
+    Accumulator* partials;
+  };
+
+  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
+    if (const int status = prepare<ClassicGemm>(sizeof(SharedMemory))) return status;
+    const int splits = schedule.splits;
+    auto* partials = splits > 1 ? static_cast<Accumulator*>(workspace) : nullptr;
+    const int64_t tiles = int64_t(shape.batch) * ceil_div(shape.m, kTileM) * ceil_div(shape.n, kTileN);
+    const int status = enqueue<ClassicGemm>({arguments, shape, Loop(shape, splits), splits, partials}, {tiles * splits, sizeof(SharedMemory)}, stream);
+    if (status || !partials) return status;
+    const int blocks = ceil_div(shape.batch * shape.m * shape.n / kVector, ReduceSplits<Config>::kThreads);
+    return enqueue<ReduceSplits<Config>>({arguments, shape, splits, partials}, {blocks}, stream);
+  }
+
+  // Blocks go column by column within raster groups of rows, so that neighbours share operands in L2.
+  __device__ static Place tile_at(const Shape& shape, int index) {
+    constexpr int kGroup = 8;
+    const int rows = ceil_div(shape.m, kTileM), columns = ceil_div(shape.n, kTileN);
+    const int batch = index / (rows * columns), in_batch = index % (rows * columns);
+    const int first_row = in_batch / columns / kGroup * kGroup, height = min(kGroup, rows - first_row);
+    const int in_group = in_batch - first_row * columns;
+    return {batch, (first_row + in_group % height) * kTileM, in_group / height * kTileN};
+  }
+
+  // By value, so that nvcc need not read it again after each store.
+  __device__ static void run(const Problem problem) {
+    extern __shared__ __align__(1024) char shared[];
+    auto& memory = *reinterpret_cast<SharedMemory*>(shared);
+    const Shape& shape = problem.shape;
+    const int thread = threadIdx.x, warp = cutlass::canonical_warp_idx_sync(), lane = thread % 32;
+    const int tiles = gridDim.x / problem.splits, split = blockIdx.x / tiles;
+    const Place tile = tile_at(shape, blockIdx.x % tiles);
+
+    typename Loop::Mma::FragmentC accumulators;
+    accumulators.clear();
+    problem.loop.multiply(problem.arguments, shape, tile, split, problem.splits, memory.main_loop, warp, accumulators);
+
+    const OutputIterator position({}, nullptr, {shape.m, shape.n}, thread, {tile.row, tile.column});
+    Visitor visitor{problem.arguments, shape, problem.partials, tile.batch, split, position};
+    Epilogue(memory.epilogue, thread, warp, lane)(visitor, accumulators);
+  }
+};
+
+}  // namespace cutlass_gen

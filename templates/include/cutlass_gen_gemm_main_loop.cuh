@@ -1,0 +1,93 @@
+// The main loop of the direct kernels.
+#pragma once
+
+#include "cutlass_gen_gemm_inputs.cuh"
+
+#ifdef __CUDACC__
+
+namespace cutlass_gen {
+
+// `Left` is the type of tile on the instruction's 64-row side, and `Right` that on its other side.
+template <class Config, class Left, class Right>
+struct MainLoop {
+  using Step = typename Config::Inputs::Step;
+  using Stages = Pipeline<Config::kStages>;
+  static constexpr int kAccumulators = Right::kRows / 2;  // What a thread holds of 64 rows.
+  static constexpr int kStageBytes = Left::kBytes + Right::kBytes;
+  static constexpr int kNextRows = 64 * 128 >> 4;  // Moves a descriptor on by 64 rows, in either layout.
+
+  __device__ static void load(
+      Stages& stages, char* tiles, const typename Config::Shape& shape, const Source& left, const Source& right, int first, int count, int rank) {
+    const Left left_tile(shape, left, rank);
+    const Right right_tile(shape, right, rank);
+#pragma unroll 1
+    for (Step step(shape, first); step.index < first + count; step.advance(shape), stages.advance()) {
+      stages.wait_until_empty();
+      uint64_t* barrier = stages.expect(Left::bytes(left) + Right::bytes(right));
+      char* stage = tiles + stages.stage * kStageBytes;
+      left_tile.load(step, stage, barrier);
+      right_tile.load(step, stage + Left::kBytes, barrier);
+    }
+  }
+
+  // Each warp speaks for itself, because its wait does not cover the other warps of its warpgroup.
+  __device__ static void release(const Stages& stages, int stage, int lane) {
+    constexpr int kLoaders = Left::kSharers * Right::kSharers;
+    if constexpr (kLoaders > 1) {
+      stages.empty[stage].arrive(lane, lane < kLoaders);
+    } else if (lane == 0) {
+      stages.empty[stage].arrive();
+    }
+  }
+
+  // Issues `count` steps on the 64-row blocks from `first_block` on. Returns the last stage, which it has not released.
+  template <int Blocks>
+  __device__ static int multiply(Stages& stages, const char* tiles, int first_block, int count, int lane, float (&accumulators)[Blocks][kAccumulators]) {
+    int previous = 0;
+    [[maybe_unused]] float of_step[kAccumulators];
+    if constexpr (Config::kPromotes) {
+#pragma unroll
+      for (int i = 0; i < Blocks * kAccumulators; ++i) accumulators[i / kAccumulators][i % kAccumulators] = 0;
+    }
+#pragma unroll 1
+    for (int step = 0; step < count; ++step, stages.advance()) {
+      const char* stage = tiles + stages.stage * kStageBytes;
+      const uint64_t left = Left::descriptor(stage) + first_block * kNextRows, right = Right::descriptor(stage + Left::kBytes);
+      stages.wait_until_full();
+      if constexpr (Config::kPromotes) {
+        // The tensor cores keep only about 14 bits of a float8 sum, so they start afresh at each step.
+#pragma unroll
+        for (int block = 0; block < Blocks; ++block) {
+          wgmma_fence();
+#pragma unroll
+          for (int k = 0; k < kInstructionsInAStep; ++k) {
+            Config::Wgmma::multiply(of_step, left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, k);
+          }
+          wgmma_commit();
+          wgmma_wait<0>();
+          pin(of_step);
+          if (block == Blocks - 1 && step + 1 < count) release(stages, stages.stage, lane);
+#pragma unroll
+          for (int i = 0; i < kAccumulators; ++i) accumulators[block][i] += of_step[i];
+        }
+      } else {
+        wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < kInstructionsInAStep; ++k) {
+#pragma unroll
+          for (int block = 0; block < Blocks; ++block) {
+            Config::Wgmma::multiply(accumulators[block], left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, step | k);
+          }
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step) release(stages, previous, lane);
+      }
+      previous = stages.stage;
+    }
+    return previous;
+  }
+};
+
+}  // namespace cutlass_gen
+#endif

@@ -1,0 +1,143 @@
+// The direct GEMM for few rows. The instruction always has 64 rows but may have as few as 8 columns, so this computes
+// the transposed product. The blocks of a cluster each take a part of k, and add their results through shared memory.
+#pragma once
+
+#include "cutlass_gen_epilogue.cuh"
+#include "cutlass_gen_gemm_main_loop.cuh"
+
+namespace cutlass_gen {
+
+template <class Config>
+struct SwappedGemm {
+  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kVector = Config::kVector;
+  static constexpr int kLoaderWarp = kTileN / 16, kThreads = 32 * (kLoaderWarp + 1), kBlocksAtOnce = 0;
+
+  using Arguments = typename Config::Arguments;
+  using Shape = typename Config::Shape;
+  using A = typename Config::Inputs::template A<kTileM, 1>;
+  using B = typename Config::Inputs::template B<kTileN, 1>;
+
+  struct Schedule {
+    int splits, pdl, prefetch;
+  };
+
+  struct Problem {
+    InputMaps a, b;
+    Arguments arguments;
+    Shape shape;
+    Schedule schedule;
+  };
+
+  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void*, cudaStream_t stream) {
+    if (const int status = prepare<SwappedGemm>(Config::kSharedBytes)) return status;
+    Problem problem{{}, {}, arguments, shape, schedule};
+    if (!A::describe(&problem.a, arguments.a, shape.m, shape, shape.lda, shape.batch_stride_a) ||
+        !B::describe(&problem.b, arguments.b, shape.n, shape, shape.ldb, shape.batch_stride_b)) {
+      return kTensorMapRefused;
+    }
+    const int64_t tiles = int64_t(shape.batch) * ceil_div(shape.m, kTileM) * ceil_div(shape.n, kTileN);
+    return enqueue<SwappedGemm>(problem, {tiles * schedule.splits, Config::kSharedBytes, schedule.splits, pdl_if(schedule.pdl)}, stream);
+  }
+
+#ifdef __CUDACC__
+  using Loop = MainLoop<Config, B, A>;
+  using Epilogue = VectorEpilogue<Config, kVector>;
+
+  // Deals the tile's outputs to the threads of the cluster: visit(place, its index among the partial sums).
+  template <class Visit>
+  __device__ static void for_own_outputs(const Problem& problem, Place tile, int split, Visit visit) {
+    constexpr int kPerRow = kTileN / kVector;
+    const int count = min(kTileM, problem.shape.m - tile.row) * kPerRow;
+    for (int i = split * kThreads + threadIdx.x; i < count; i += problem.schedule.splits * kThreads) {
+      const int row = i / kPerRow, column = i % kPerRow * kVector;
+      if (tile.column + column < problem.shape.n) visit(Place{tile.batch, tile.row + row, tile.column + column}, row * Config::kPartialsStride + column);
+    }
+  }
+
+  template <class... Operands>
+  __device__ static void prefetch_operands(const Problem& problem, Place tile, int split, List<Operands...>) {
+    if constexpr (sizeof...(Operands) > 0) {
+      for_own_outputs(problem, tile, split, [&](Place place, int) { (prefetch_line(Operands::address(problem.arguments, problem.shape, place)), ...); });
+    }
+  }
+
+  __device__ static void add_splits_and_store(const Problem& problem, Place tile, int split, float* partials) {
+    const int splits = problem.schedule.splits;
+    if (splits == 1) {
+      __syncthreads();
+      for_own_outputs(problem, tile, 0, [&](Place place, int index) {
+        Epilogue::store(problem.arguments, problem.shape, place, load<kVector>(partials + index));
+      });
+      return;
+    }
+    share_with_cluster();
+    for_own_outputs(problem, tile, split, [&](Place place, int index) {
+      typename Epilogue::Accumulators parts[Config::kMaxSplits] = {};
+#pragma unroll
+      for (int rank = 0; rank < Config::kMaxSplits; ++rank) {
+        if (rank < splits) parts[rank] = load<kVector>(static_cast<float*>(__cluster_map_shared_rank(partials + index, rank)));
+      }
+      // A fixed order gives the same bits on every run.
+#pragma unroll
+      for (int rank = 1; rank < Config::kMaxSplits; ++rank) Epilogue::add(parts[0], parts[rank]);
+      Epilogue::store(problem.arguments, problem.shape, place, parts[0]);
+    });
+    // No block may leave while another still reads its partial sums.
+    __syncwarp();
+    meet_cluster();
+  }
+
+  __device__ static void run(const Problem& problem) {
+    extern __shared__ __align__(1024) char shared[];
+    const Shape& shape = problem.shape;
+    const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
+    const unsigned splits = problem.schedule.splits, split = blockIdx.x % splits, index = blockIdx.x / splits;
+    const unsigned rows = ceil_div(shape.m, kTileM), columns = ceil_div(shape.n, kTileN), steps = Loop::Step::count(shape);
+    const Place tile{int(index / rows / columns), int(index % rows * kTileM), int(index / rows % columns * kTileN)};
+    const int first_step = steps * split / splits, count = steps * (split + 1) / splits - first_step;
+    auto* partials = reinterpret_cast<float*>(shared + Config::kPartialsOffset);
+    typename Loop::Stages stages(shared + Config::kBarriersOffset);
+
+    if (warp == 0) stages.initialise(kLoaderWarp, lane);
+    if (warp == kLoaderWarp && lane == 0) {
+      cute::prefetch_tma_descriptor(&problem.b.whole);
+      cute::prefetch_tma_descriptor(&problem.a.whole);
+    }
+    __syncthreads();
+
+    if (warp == kLoaderWarp) {
+      if (cute::elect_one_sync()) {
+        const bool own_b = shape.batch_stride_b || shape.batch == 1;
+        const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && rows == 1};
+        const Source a{&problem.a, tile.row, shape.m - tile.row, shape.batch_stride_a ? tile.batch : 0, false};
+        if (const int ahead = min(count, problem.schedule.prefetch)) {
+          B::prefetch(b, first_step, ahead, tile.row / kTileM, rows, 0);
+          A::prefetch(a, first_step, ahead, tile.column / kTileN, columns, 0);
+        }
+        wait_for_previous_kernel();
+        Loop::load(stages, shared + Config::kStagesOffset, shape, b, a, first_step, count, 0);
+        let_next_kernel_start();
+      }
+      __syncwarp();
+      wait_for_previous_kernel();
+    } else {
+      prefetch_operands(problem, tile, split, typename Config::Operands());
+      wait_for_previous_kernel();
+      float accumulators[1][kTileM / 2];
+      Loop::multiply(stages, shared + Config::kStagesOffset, warp / 4, count, lane, accumulators);
+      wgmma_wait<0>();
+      pin(accumulators[0]);
+      // The partial sums take the place of the stages, which every warp must be done with.
+      cutlass::arch::NamedBarrier::sync(32 * kLoaderWarp, 0);
+#pragma unroll
+      for (int i = 0; i < kTileM / 2; ++i) {
+        const int row = i / 4 * 8 + lane % 4 * 2 + i % 2, column = warp * 16 + i / 2 % 2 * 8 + lane / 4;
+        partials[row * Config::kPartialsStride + column] = accumulators[0][i];
+      }
+    }
+    add_splits_and_store(problem, tile, split, partials);
+  }
+#endif
+};
+
+}  // namespace cutlass_gen

@@ -1,0 +1,167 @@
+// The main direct GEMM: persistent blocks, in which one warp loads tiles and warpgroups multiply them.
+#pragma once
+
+#include "cutlass_gen_gemm_main_loop.cuh"
+#include "cutlass_gen_gemm_tiled_store.cuh"
+#include "cutlass_gen_gemm_tiled_store_transposed.cuh"
+
+namespace cutlass_gen {
+
+// Clusters snake through raster groups of rows, column by column, so that neighbours in time share operands in L2.
+template <class Config>
+struct TileOrder {
+  int rows, columns, count, group;
+  int wave_rows, wave_columns;  // About what the clusters cover at one time.
+
+#ifdef __CUDACC__
+  __device__ Place at(unsigned index, int rank) const {
+    constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
+    const unsigned batch = index / (rows * columns), in_batch = index % (rows * columns);
+    const unsigned group_index = in_batch / (group * columns), in_group = in_batch % (group * columns);
+    const unsigned first_row = group_index * group, height = min(group, rows - first_row);
+    const int row = first_row + in_group % height, across = in_group / height, back = columns - 1 - across;
+    const int column = group_index % 2 ? back : across;
+    return {int(batch), (row * kClusterM + rank % kClusterM) * Config::kTileM, (column * kClusterN + rank / kClusterM) * Config::kTileN};
+  }
+#endif
+};
+
+template <class Config>
+struct TiledGemm {
+  static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
+  static constexpr int kCluster = kClusterM * kClusterN, kThreads = Config::kThreads, kBlocksAtOnce = 1;
+  static constexpr bool kPingPong = Config::kPingPong;  // Warpgroups take whole tiles in turn, rather than share each.
+  static constexpr bool kTransposed = Config::kTransposed;
+
+  using Arguments = typename Config::Arguments;
+  using Shape = typename Config::Shape;
+  using A = typename Config::Inputs::template A<kTileM, kClusterN>;
+  using B = typename Config::Inputs::template B<kTileN, kClusterM>;
+
+  struct Schedule {
+    int raster_group, pdl, prefetch, early;
+  };
+
+  struct Problem {
+    InputMaps a, b;
+    CUtensorMap out;
+    Arguments arguments;
+    Shape shape;
+    Schedule schedule;
+    TileOrder<Config> order;
+  };
+
+  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void*, cudaStream_t stream) {
+    if (const int status = prepare<TiledGemm>(Config::kSharedBytes)) return status;
+    int multiprocessors;
+    if (const int status = count_multiprocessors(&multiprocessors, stream)) return status;
+
+    const int rows = ceil_div(shape.m, kTileM * kClusterM), columns = ceil_div(shape.n, kTileN * kClusterN);
+    if (int64_t(shape.batch) * rows * columns * kCluster > INT32_MAX / 2) return kSizeOutOfRange;
+    const int count = shape.batch * rows * columns, group = min(schedule.raster_group, rows);
+    // The fewest clusters that finish in the fewest waves: idle multiprocessors leave power and bandwidth to the rest.
+    const int clusters = ceil_div(count, ceil_div(count, multiprocessors / kCluster));
+    const TileOrder<Config> order{rows, columns, count, group, min(rows, max(group, clusters / columns)), min(columns, max(1, clusters / group))};
+
+    const int box_columns = kTransposed ? 64 : Config::kStoreBytes / sizeof(*arguments.out), box_rows = kTileM % 16 ? 8 : 16;
+    Problem problem{{}, {}, {}, arguments, shape, schedule, order};
+    if (!A::describe(&problem.a, arguments.a, shape.m, shape, shape.lda, shape.batch_stride_a) ||
+        !B::describe(&problem.b, arguments.b, shape.n, shape, shape.ldb, shape.batch_stride_b) ||
+        !describe_tensor(&problem.out, arguments.out, {{shape.n, 1, box_columns}, {shape.m, shape.ldd, box_rows}, {shape.batch, shape.batch_stride_d, 1}})) {
+      return kTensorMapRefused;
+    }
+    return enqueue<TiledGemm>(problem, {clusters * kCluster, Config::kSharedBytes, kCluster, pdl_if(schedule.pdl)}, stream);
+  }
+
+#ifdef __CUDACC__
+  using Loop = std::conditional_t<kTransposed, MainLoop<Config, B, A>, MainLoop<Config, A, B>>;
+  using Writer = std::conditional_t<kTransposed, TransposedTileWriter<Config>, TileWriter<Config>>;
+  using Stages = typename Loop::Stages;
+
+  __device__ static void load_tiles(const Problem& problem, Stages stages, char* shared, int rank) {
+    const Shape& shape = problem.shape;
+    const auto& order = problem.order;
+    const int steps = Loop::Step::count(shape), first = blockIdx.x / kCluster;
+    for (int index = first; index < order.count; index += gridDim.x / kCluster) {
+      const Place tile = order.at(index, rank);
+      const bool own_a = shape.batch_stride_a || shape.batch == 1, own_b = shape.batch_stride_b || shape.batch == 1;
+      const Source a{&problem.a, tile.row, shape.m - tile.row, own_a ? tile.batch : 0, own_a && order.columns == 1};
+      const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && order.rows == 1};
+      if (index == first) {
+        if (const int ahead = min(steps, problem.schedule.prefetch)) {
+          A::prefetch(a, 0, ahead, tile.column / (kTileN * kClusterN), order.wave_columns, rank);
+          B::prefetch(b, 0, ahead, tile.row / (kTileM * kClusterM), order.wave_rows, rank);
+        }
+        wait_for_previous_kernel();
+        if (problem.schedule.early) let_next_kernel_start();
+      }
+      Loop::load(stages, shared + Config::kStagesOffset, shape, kTransposed ? b : a, kTransposed ? a : b, 0, steps, rank);
+    }
+    // Otherwise only now, so that the next kernel's prefetches fill the time in which this one leaves memory idle.
+    let_next_kernel_start();
+    // The other block still arrives on these barriers, so this one must outlive its last arrival.
+    if constexpr (kCluster > 1) {
+      for (int i = 0; i < Config::kStages; ++i, stages.advance()) stages.wait_until_empty();
+    }
+  }
+
+  __device__ static void compute_tiles(const Problem& problem, Stages stages, char* shared, int rank, int warp, int lane) {
+    using cutlass::arch::NamedBarrier;
+    const int steps = Loop::Step::count(problem.shape), clusters = gridDim.x / kCluster, warpgroup = warp / 4;
+    const int turn = kPingPong ? warpgroup : 0, first_block = kPingPong ? 0 : warpgroup * Config::kRowBlocks;
+    Writer writer(problem, shared + Config::kStagingOffset, warp, lane);
+    typename Writer::Accumulators accumulators;
+
+    if (turn == 1) {
+      NamedBarrier::arrive(256, 0);
+      stages.skip(steps);
+    }
+    wait_for_previous_kernel();
+    for (int index = blockIdx.x / kCluster + turn * clusters; index < problem.order.count; index += (kPingPong ? 2 : 1) * clusters) {
+      writer.begin_tile(problem.order.at(index, rank), first_block);
+
+      if constexpr (kPingPong) NamedBarrier::sync(256, turn);
+      const int last_stage = Loop::multiply(stages, shared + Config::kStagesOffset, first_block, steps, lane, accumulators);
+      if constexpr (kPingPong) {
+        NamedBarrier::arrive(256, turn ^ 1);
+        stages.skip(steps);
+      }
+      writer.fetch_strip(0);
+      wgmma_wait<0>();
+      Loop::release(stages, last_stage, lane);
+
+#pragma unroll
+      for (auto& block : accumulators) pin(block);
+      writer.store_tile(accumulators);
+    }
+    if (lane == 0) cute::tma_store_wait<0>();
+  }
+
+  __device__ static void run(const Problem& problem) {
+    extern __shared__ __align__(1024) char shared[];
+    constexpr int kLoaderWarp = 4 * Config::kWarpgroups;
+    const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
+    const int rank = kCluster > 1 ? cute::block_rank_in_cluster() : 0;
+    const Stages stages(shared + Config::kBarriersOffset);
+
+    if (warp == 0) stages.initialise((kPingPong ? 4 : kLoaderWarp) * kCluster, lane);
+    if (warp == kLoaderWarp && lane == 0) {
+      cute::prefetch_tma_descriptor(&problem.a.whole);
+      cute::prefetch_tma_descriptor(&problem.b.whole);
+      cute::prefetch_tma_descriptor(&problem.out);
+    }
+    __syncthreads();
+    if constexpr (kCluster > 1) meet_cluster();
+
+    if (warp >= kLoaderWarp) {
+      if constexpr (Config::kLoaderRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<Config::kLoaderRegisters>();
+      if (warp == kLoaderWarp && cute::elect_one_sync()) load_tiles(problem, stages, shared, rank);
+    } else {
+      if constexpr (Config::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<Config::kMathRegisters>();
+      compute_tiles(problem, stages, shared, rank, warp, lane);
+    }
+  }
+#endif
+};
+
+}  // namespace cutlass_gen

@@ -1,0 +1,131 @@
+// Hopper's asynchronous machinery: WGMMA, PDL, clusters, and pipelines in shared memory.
+#pragma once
+
+#include "cutlass_gen_types.cuh"
+
+#ifdef __CUDACC__
+
+#include <cutlass/cutlass.h>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#error "Compile this file with -gencode=arch=compute_90a,code=sm_90a"
+#endif
+
+namespace cutlass_gen {
+
+// Four registers of a WGMMA's accumulators, as operands of inline PTX.
+#define CUTLASS_GEN_FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from reading accumulators before the wait that precedes this call.
+template <int Count>
+__device__ inline void pin(float (&accumulators)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(accumulators[i])::"memory");
+}
+
+// No global memory may be read or written before this. Prefetching into L2 is safe: later writes land there too.
+__device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Only after that wait: another library's kernel may read, before its own, whatever earlier kernels wrote.
+__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+__device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+__device__ inline void meet_cluster() {
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
+
+// Afterwards the blocks see what the others wrote to their own shared memory. A full fence would wait for L2 as well.
+__device__ inline void share_with_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
+  asm volatile("" ::: "memory");
+}
+
+// A ring of stages in shared memory. Each user holds its own copy, with its own position.
+template <int Stages>
+struct Pipeline {
+  cutlass::arch::ClusterTransactionBarrier* full;
+  cutlass::arch::ClusterBarrier* empty;
+  int stage = 0, phase = 0;
+
+  __device__ explicit Pipeline(char* barriers)
+      : full(reinterpret_cast<decltype(full)>(barriers)), empty(reinterpret_cast<decltype(empty)>(full + Stages)) {}
+
+  // For one whole warp. A stage is empty again after `readers` arrivals.
+  __device__ void initialise(int readers, int lane) const {
+    for (int i = lane; i < Stages; i += 32) {
+      full[i].init(1);
+      empty[i].init(readers);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  __device__ void wait_until_empty() const { empty[stage].wait(phase ^ 1); }
+  __device__ void wait_until_full() const { full[stage].wait(phase); }
+
+  __device__ uint64_t* expect(int bytes) const {
+    full[stage].arrive_and_expect_tx(bytes);
+    return reinterpret_cast<uint64_t*>(full + stage);
+  }
+
+  __device__ void advance() {
+    if (++stage == Stages) stage = 0, phase ^= 1;
+  }
+
+  __device__ void skip(int steps) {
+    phase ^= (stage + steps) / Stages & 1;
+    stage = (stage + steps) % Stages;
+  }
+};
+
+// The instruction's view of a swizzled tile: address, distance between panels, distance between 8 lines, swizzle.
+// Panels count only where the summed axis is not the contiguous one.
+template <int LineBytes, int PanelBytes = 16>
+__device__ inline uint64_t tile_descriptor(const char* tile) {
+  constexpr uint64_t kSwizzle = LineBytes == 128 ? 1 : LineBytes == 64 ? 2 : 3;
+  constexpr uint64_t kLayout = uint64_t(PanelBytes >> 4) << 16 | uint64_t(8 * LineBytes >> 4) << 32 | kSwizzle << 62;
+  return kLayout | (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
+}
+
+// Where TMA puts a byte of a tile. The pattern also keeps a warp's accesses in different banks.
+template <int LineBytes>
+__device__ inline int swizzled(int line, int byte) {
+  const int offset = line * LineBytes + byte;
+  return offset ^ (offset >> 7 & (LineBytes / 16 - 1)) << 4;
+}
+
+// Two floats, rounded to a 16-bit type.
+template <class T>
+__device__ inline uint32_t pack(float first, float second) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  }
+}
+
+}  // namespace cutlass_gen
+#endif
