@@ -1,6 +1,8 @@
 """Compares `direct` with `collective`, in speed and compile time: python -m profiler.backends WORKLOAD"""
 
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,6 @@ import torch
 
 import cutlass_gen as cg
 from profiler.benchmark import describe_machine, race, with_spread
-from profiler.tuning_time import run
 
 BACKENDS = ("direct", "collective")
 BUILD_ONE = """
@@ -22,7 +23,8 @@ print(f"{time.monotonic() - start:.0f} s | {resource.getrusage(resource.RUSAGE_C
 
 def compile_cost(workload: str, backend: str) -> str:
     with tempfile.TemporaryDirectory() as cache:
-        return run("-c", BUILD_ONE, workload, backend, env={"CUTLASS_GEN_CACHE": cache})[1].strip()
+        command = [sys.executable, "-c", BUILD_ONE, workload, backend]
+        return subprocess.check_output(command, env={**os.environ, "CUTLASS_GEN_CACHE": cache}, text=True).strip()
 
 
 def main(workload: str) -> None:

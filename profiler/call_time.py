@@ -1,5 +1,6 @@
 """Measures the host's time for one Python call, beside torch.mm: python -m profiler.call_time"""
 
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 import cutlass_gen as cg
+from cutlass_gen import graph as G
 
 CALLS = 500  # Few enough that the driver's queue never fills and makes the host wait.
 ROUNDS = 21
@@ -24,11 +26,23 @@ def microseconds(call: Callable[[], object]) -> float:
 def main() -> None:
     fixed, ranged = (cg.build(cg.Gemm(m=m, n=SIZE, k=SIZE), tune=False) for m in (SIZE, cg.Dim("tokens", 1, SIZE)))
     a, b, out = (torch.randn(SIZE, SIZE, dtype=torch.float16, device="cuda") for _ in range(3))
+    g, stream = G.Graph(), torch.cuda.Stream()
+    g.output("y", g.input("a", (cg.Dim("tokens", 1, SIZE), SIZE)) @ g.input("b", (SIZE, SIZE)).T)
+    model, outputs = cg.build(g, tune=False), {"y": out}
     calls = {
         "`torch.mm(a, b, out=out)`": lambda: torch.mm(a, b, out=out),
         "`kernel(a, b, out=out)`": lambda: fixed(a, b, out=out),
         "The same with a range": lambda: ranged(a, b, out=out),
+        "The same with `stream=`": lambda: fixed(a, b, out=out, stream=stream),
+        "The same as a graph's model": lambda: model(a, b, out=outputs),
+        "`torch.mm(a, b)`": lambda: torch.mm(a, b),
+        "`kernel(a, b)`": lambda: fixed(a, b),
+        "`kernel(a, b, stream=stream)`": lambda: fixed(a, b, stream=stream),
+        "`model(a, b)`": lambda: model(a, b),
     }
+    if importlib.util.find_spec("cupy"):
+        x, w, y = map(importlib.import_module("cupy").from_dlpack, (a, b, out))
+        calls |= {"CuPy, with `out=`": lambda: fixed(x, w, out=y), "CuPy, without": lambda: fixed(x, w)}
     rounds = [[microseconds(call) for call in calls.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(samples) for samples in zip(*rounds, strict=True)]
     print("| Call | Host time, µs | Relative |\n|---|--:|--:|")

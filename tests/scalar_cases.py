@@ -24,7 +24,7 @@ def minimum(x, y):
     return -maximum(-x, -y)
 
 
-# By their text in an epilogue, where they have one: the function of a graph, and its formula.
+# By their text in an epilogue: the function of a graph, and its formula.
 FUNCTIONS = {
     "x + y": (G.add, np.add),
     "x - y": (G.subtract, np.subtract),
@@ -49,9 +49,7 @@ FUNCTIONS = {
         lambda x: G.gelu(x, "tanh"),
         lambda x: x / (1 + np.exp(-2 * (2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))),
     ),
-}
-GRAPH_FUNCTIONS = {
-    "x ** y": (G.power, np.power),
+    "power(x, y)": (G.power, np.power),
     "rsqrt(x)": (G.rsqrt, lambda x: 1 / np.sqrt(x)),
     "sin(x)": (G.sin, np.sin),
     "cos(x)": (G.cos, np.cos),
@@ -87,7 +85,7 @@ class Scalars:
     def test_every_function_of_a_graph(self, dtype, rtol):
         with np.errstate(over="ignore"):
             x, y = np.array(list(itertools.product(SPECIAL, SPECIAL))).T.astype(dtype)
-        g, functions = G.Graph("special"), FUNCTIONS | GRAPH_FUNCTIONS
+        g, functions = G.Graph("special"), FUNCTIONS
         inputs = [g.input(name, x.shape, dtype) for name in "xy"]
         for index, (text, (function, _)) in enumerate(functions.items()):
             g.output(f"result{index}", function(*operands_of(text, *inputs)))

@@ -135,7 +135,8 @@ class Torch(Framework):
         return tuple(layouts), addresses
 
     def current_stream(self, like: Any) -> int:
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(like.get_device())) if like.is_cuda else 0
+        stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(like.get_device()) if like.is_cuda else 0
+        return stream
 
     def allocating(self, device: int, stream: int, is_current: bool, for_scratch: bool) -> AbstractContextManager[Any]:
         return _AS_IT_IS if is_current else self._on_stream(device, stream)

@@ -27,6 +27,7 @@ class _Binding(NamedTuple):
 
     inputs: list[str]
     sizes: list[str]
+    scalars: tuple[str, ...]
 
 
 class _CallPlan(NamedTuple):
@@ -35,7 +36,7 @@ class _CallPlan(NamedTuple):
     device: int
     sizes: list[int]
     allocations: list[tuple[int, Allocate]]  # By their places among the arrays.
-    overwritten: list[int]
+    overwritten: list[tuple[int, Callable[[Any], None]]]  # Each with the way to tell its library.
 
 
 class Function:
@@ -66,7 +67,7 @@ class Function:
         binding = self._bindings.get((len(inputs), *named)) or self._bind(len(inputs), named)
         arrays = [*inputs, *map(named.__getitem__, binding.inputs), *outputs, workspace]
         sizes = {name: named[name] for name in binding.sizes} if binding.sizes else {}
-        scalars = [self._number(name, named[name]) for name in self._signature.scalars]
+        scalars = [self._number(name, named[name]) for name in binding.scalars] if binding.scalars else []
         first = arrays[0] if self._signature.inputs else next((own for own in outputs if own is not None), None)
         framework, handle = framework_of(first), None if stream is None else stream_handle(stream)
         if framework is NUMPY or self._is_for_cpu:
@@ -86,7 +87,7 @@ class Function:
         if unknown := sorted(named.keys() - {*inputs, *sizes, *signature.scalars}):
             raise not_one_of(self._input_word, unknown[0], [*inputs, *signature.scalars])
         self._require(name for name in (*inputs[by_position:], *signature.scalars) if name not in named)
-        binding = _Binding(inputs[by_position:], [name for name in sizes if name in named])
+        binding = _Binding(inputs[by_position:], [name for name in sizes if name in named], signature.scalars)
         _remember(self._bindings, (by_position, *named), binding)
         return binding
 
@@ -147,8 +148,8 @@ class Function:
             if layouts is not None:
                 self._plan(framework, first, arrays, sizes, stream)  # It names an array that is misaligned.
             self._check_status(status)
-        for place in plan.overwritten:
-            framework_of(arrays[place]).mark_written(arrays[place])
+        for place, mark_written in plan.overwritten:
+            mark_written(arrays[place])
 
     def _plan(
         self, framework: Framework, first: Any, arrays: Sequence[Any], sizes: Mapping[str, Any], stream: int
@@ -177,7 +178,8 @@ class Function:
         elif self.workspace_size:
             space = Tensor.packed("workspace", INT8, (self.workspace_size,))
             allocations.append((len(tensors), framework.scratch_allocator(space, first, stream)))
-        plan = _CallPlan(device, size_arguments, allocations, overwritten)
+        marks = [(place, framework_of(arrays[place]).mark_written) for place in overwritten]
+        plan = _CallPlan(device, size_arguments, allocations, marks)
         return plan, [*(views.get(tensor.name) for tensor in tensors), scratch]
 
     def _call_on_numpy(self, arrays: list[Any], sizes: Any, scalars: list[float], stream: int | None) -> None:

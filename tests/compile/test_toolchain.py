@@ -36,13 +36,13 @@ def headers(tmp_path, monkeypatch, empty_cache):
 
 
 def answer():
-    """What the compiled source returns, and when the cache's newest entry was written."""
+    """What the compiled source returns, and the cache's files."""
     discovery._identify.cache_clear()  # As a new process would.
     with Compiler(discovery.find_toolchain(), HOPPER) as compiler:
         path = compiler.probes([Unit(ANSWER)])[0].result().path
         ctypes.CDLL(discovery.find_nvcc().shared_runtime, ctypes.RTLD_GLOBAL)
         library = ctypes.CDLL(str(path))
-    return library.answer(), max(path.stat().st_mtime_ns for path in binaries.folder().iterdir())
+    return library.answer(), {path.stat().st_ino for path in binaries.folder().iterdir()}
 
 
 def test_a_moved_tree_is_a_hit_and_a_changed_header_or_flag_a_rebuild(headers, tmp_path, monkeypatch):

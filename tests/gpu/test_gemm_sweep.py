@@ -14,6 +14,10 @@ DIRECT = {"tiled": 18, "swapped": 6}
 SCALES = {"epilogue": "acc * rows * columns", "operands": {"rows": "m:float32", "columns": "n:float32"}}
 KINDS = {
     "plain": ({"dtype": "bfloat16"}, {"tiled": 48, "swapped": 12, "classic": 3, "collective": 13}),
+    "choice": (
+        {"epilogue": "where(acc > bias or residual == 0, cos(acc), -1) + (acc < 0)"},
+        {"tiled": 2, "swapped": 1},
+    ),
     "gelu": ({"epilogue": "bias_gelu", "transpose_b": False}, DIRECT | {"classic": 3}),
     "float32_out": ({"out_dtype": "float32", "transpose_a": True, **ALL_OPERANDS}, DIRECT | {"collective": 1}),
     "operands": ({"transpose_a": True, "transpose_b": False, **ALL_OPERANDS}, DIRECT | {"classic": 3, "collective": 2}),

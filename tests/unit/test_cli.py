@@ -23,7 +23,7 @@ def test_generate_names_the_module_after_the_file(tmp_path):
     workload.write_text("op,name,m,n,k\ngemm,up,64,64,64\n")
     done = run_cli("generate", workload, "-o", output, env=NO_GPU)
     assert sorted(done.stdout.splitlines()) == sorted(map(str, output.iterdir()))
-    assert own_files(output.iterdir()) == ["down.cu", "my_model.cu", "my_model.h", "up.cu"]
+    assert own_files(output.iterdir()) == ["my_model.cu", "my_model.h", "up.cu"]
     assert "my_model_module_workspace_size" in (output / "my_model.h").read_text()
     assert "not tuned" in done.stderr
 

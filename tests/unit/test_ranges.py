@@ -15,7 +15,7 @@ from cutlass_gen.core.target import parse_arch
 from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.ranged import cases
-from tests.support import all_examples, cubins_of
+from tests.support import cubins_of
 
 TOKENS = cg.Dim("tokens", 1, 8192)
 LAYER = cg.Gemm(m=TOKENS, n=4096, k=4096, name="layer")
@@ -163,7 +163,16 @@ def test_a_kernel_that_serves_several_intervals_is_scheduled_for_each():
         assert config in config.variants(op.typical_up_to(upper), arch)
 
 
-@pytest.mark.parametrize("op", [op for op in all_examples() if op.dims and not op.call_sizes], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op",
+    [
+        cg.Gemm(m="1..99", n="?", k="0..64", transpose_a=True, epilogue="acc + bias + residual"),
+        cg.GemmBatched(batch="0..9", m="s=1..50", n="s=1..50", k=8, broadcast="b", ldd=64),
+        cg.Attention(batch="1..9", seq_q="1..99", seq_kv="0..99", heads=4, head_dim=8, layout="bhsd", bias="bqk"),
+        cg.Attention(batch="?", seq_q="1..99", heads=4, kv_heads=2, head_dim=8, layout="stacked", kv_lengths=True),
+        cg.Conv2d(batch="0..9", height=5, width=6, in_channels=3, out_channels=8, kernel=3),
+    ],
+)
 def test_a_signature_gives_the_tensors_of_the_operation_at_those_sizes(op):
     chance = random.Random(op.name)
     for _ in range(20):

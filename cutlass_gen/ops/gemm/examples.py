@@ -49,5 +49,8 @@ def examples() -> list[Operation]:
         ),
         Gemm(m=33, n=70, k=90, dtype="int8", transpose_b=False, out_dtype="bfloat16"),
         Gemm(m=70, n=136, k=1200, dtype="float8_e4m3", epilogue="acc * rows * columns", operands=scales),
+        Gemm(
+            m=72, n=64, k=64, epilogue="where(bias > 0 and not residual <= 0, acc, rsqrt(1 + acc * acc)) + (bias != 0)"
+        ),
         Gemm(m=9, n=24, k=0, epilogue="bias"),
     ]

@@ -12,6 +12,7 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.peers import attention, conv, gemm
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
 from cutlass_gen.profiler.timing import FINAL, Round, TimedGraph, launch_count, operand_set_count, time_interleaved
+from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.module import Kernel
 
 OURS = "cutlass-gen"
@@ -52,7 +53,8 @@ def operand_sets(op: Operation) -> list[Arguments]:
         values = torch.randn(tensor.span, device="cuda").mul_(magnitude).to(getattr(torch, tensor.dtype.array_name))
         return values.as_strided(tensor.shape, tensor.strides)
 
-    count = operand_set_count(op.bytes_moved, sum(tensor.span_bytes for tensor in op.tensors))
+    with driver.on_device(torch.cuda.current_device()):  # PyTorch may not have made its context yet.
+        count = operand_set_count(op.bytes_moved, sum(tensor.span_bytes for tensor in op.tensors))
     scalars = dict.fromkeys(op.scalars, 0.75)
     return [{t.name: fill(t, op.typical_magnitude(t)) for t in op.tensors} | scalars for _ in range(count)]
 
