@@ -36,7 +36,7 @@ class _CallPlan(NamedTuple):
     device: int
     sizes: list[int]
     allocations: list[tuple[int, Allocate]]  # By their places among the arrays.
-    overwritten: list[tuple[int, Callable[[Any], None]]]  # Each with the way to tell its library.
+    overwritten: Sequence[tuple[int, Callable[[Any], None]]]  # Each with the way to tell its library.
 
 
 class Function:
