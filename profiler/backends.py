@@ -5,12 +5,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 import cutlass_gen as cg
 from profiler.benchmark import describe_machine, race, with_spread
+from profiler.tables import table
 
 BACKENDS = ("direct", "collective")
 BUILD_ONE = """
@@ -27,7 +29,7 @@ def compile_cost(workload: str, backend: str) -> str:
         return subprocess.check_output(command, env={**os.environ, "CUTLASS_GEN_CACHE": cache}, text=True).strip()
 
 
-def main(workload: str) -> None:
+def main(write: Callable[[str], None], workload: str) -> None:
     torch.manual_seed(0)
     ops = cg.read_workload(workload)
     for backend in BACKENDS:
@@ -36,22 +38,23 @@ def main(workload: str) -> None:
         costs = [pool.submit(compile_cost, workload, backend) for backend in BACKENDS]
         modules = dict(zip(BACKENDS, pool.map(lambda backend: cg.build(ops, backend=backend), BACKENDS), strict=True))
 
-    print(f"{describe_machine()}\n")
-    print("| Name | cuBLAS, µs | `direct`, µs | `collective`, µs | `direct` is faster by | Best `collective` |")
-    print("|---|--:|--:|--:|--:|---|")
+    write(f"{describe_machine()}\n")
+    write("| Name | cuBLAS, µs | `direct`, µs | `collective`, µs | `direct` is faster by | Best `collective` |")
+    write("|---|--:|--:|--:|--:|---|")
     medians = []
     for op in ops:
         samples = race(op, {backend: module[op.name] for backend, module in modules.items()}, keep_all=True)
         medians.append(own := {name: statistics.median(times) for name, times in samples.items()})
         times = " | ".join(with_spread(samples[name]) for name in ("cuBLAS", *BACKENDS))
         label = modules["collective"][op.name].config.label
-        print(f"| {op.name} | {times} | **{own['collective'] / own['direct']:.2f}** | {label} |", flush=True)
+        write(f"| {op.name} | {times} | **{own['collective'] / own['direct']:.2f}** | {label} |")
 
-    print("\n| Back end | Against cuBLAS | Worst row | One kernel compiles in | Memory |\n|---|--:|--:|--:|--:|")
+    write("\n| Back end | Against cuBLAS | Worst row | One kernel compiles in | Memory |\n|---|--:|--:|--:|--:|")
     for backend, cost in zip(BACKENDS, costs, strict=True):
         ratios = [own["cuBLAS"] / own[backend] for own in medians]
-        print(f"| `{backend}` | {statistics.geometric_mean(ratios):.3f} | {min(ratios):.3f} | {cost.result()} |")
+        write(f"| `{backend}` | {statistics.geometric_mean(ratios):.3f} | {min(ratios):.3f} | {cost.result()} |")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with table("backends") as write:
+        main(write, sys.argv[1])

@@ -1,4 +1,4 @@
-"""Compares fused kernels with a device copy, and prints Markdown: python -m profiler.bandwidth"""
+"""Compares fused kernels with a device copy: python -m profiler.bandwidth"""
 
 import statistics
 from collections.abc import Callable, Mapping
@@ -13,6 +13,7 @@ from cutlass_gen import graph as G
 from cutlass_gen.profiler.peers.comparison import OURS, measure
 from cutlass_gen.runtime.module import Model
 from profiler.benchmark import PUBLISHED, describe_machine
+from profiler.tables import table
 
 ELEMENTS = 2**26
 # Each takes the graph's functions or PyTorch's, then the inputs that it names.
@@ -61,15 +62,16 @@ def compare(model: Model, case: str, dtype: str, width: int) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def main() -> None:
+def main(write: Callable[[str], None]) -> None:
     torch.manual_seed(0)
-    print(f"{describe_machine()}\n\n| Work | Tensors | Time, µs | TB/s | Of a copy |\n|---|---|--:|--:|--:|")
+    write(f"{describe_machine()}\n\n| Work | Tensors | Time, µs | TB/s | Of a copy |\n|---|---|--:|--:|--:|")
     rows = [(case, *shape) for case in CASES for shape in SHAPES]
     with ThreadPoolExecutor() as pool:
         models = list(pool.map(lambda row: build(*row), rows))
     for model, row in zip(models, rows, strict=True):
-        print(compare(model, *row), flush=True)
+        write(compare(model, *row))
 
 
 if __name__ == "__main__":
-    main()
+    with table("bandwidth") as write:
+        main(write)

@@ -1,4 +1,4 @@
-"""Compares tuned kernels with their peers and prints Markdown: python -m profiler.benchmark WORKLOAD..."""
+"""Compares tuned kernels with their peers: python -m profiler.benchmark WORKLOAD..."""
 
 import importlib.metadata
 import itertools
@@ -7,7 +7,7 @@ import operator
 import random
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from cutlass_gen.report.rates import rates_of
 from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
 from profiler.checks import CHECKS
+from profiler.tables import table
 
 PUBLISHED = Round(25, 20_000)
 SIZES_IN_A_RANGE = 12
@@ -115,19 +116,19 @@ def compare(kernel: Kernel, sizes: Sizes) -> Row:
     return Row(kernel.name, op, config, race(op, {OURS: kernel}))
 
 
-def report(workload: Path) -> None:
-    print(f"\n### {workload.name}\n")
+def report(workload: Path, write: Callable[[str], None]) -> None:
+    write(f"{describe_machine()}\n")
     ops = cg.read_workload(workload)
     sizes = ", ".join(COLUMNS[ops[0].family])
-    print(f"| Name | {sizes} | Floor, µs | Ours, µs | Peer, µs | Speed-up | Fastest peer | Winner |")
-    print("|---|---|--:|--:|--:|--:|---|---|")
+    write(f"| Name | {sizes} | Floor, µs | Ours, µs | Peer, µs | Speed-up | Fastest peer | Winner |")
+    write("|---|---|--:|--:|--:|--:|---|---|")
     rows = []
     for kernel in cg.build(ops, name=workload.stem).values():
         for unmeasured in unmeasured_sizes(kernel.op):
             rows.append(compare(kernel, unmeasured))
-            print(rows[-1].markdown(), flush=True)
+            write(rows[-1].markdown())
     worst, mean = min(rows, key=lambda row: row.speedup), statistics.geometric_mean(row.speedup for row in rows)
-    print(f"\nGeometric mean **{mean:.3f}**; worst row {worst.speedup:.3f} (`{worst.name}`).")
+    write(f"\nGeometric mean **{mean:.3f}**; worst row {worst.speedup:.3f} (`{worst.name}`).")
 
 
 def describe_machine() -> str:
@@ -139,9 +140,9 @@ def describe_machine() -> str:
 
 def main(workloads: Sequence[str]) -> None:
     torch.manual_seed(0)
-    print(describe_machine())
     for workload in workloads:
-        report(Path(workload))
+        with table(Path(workload).stem) as write:
+            report(Path(workload), write)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Compares the BERT example with PyTorch on seeded weights, and prints Markdown: python -m profiler.bert"""
+"""Compares the BERT example with PyTorch on seeded weights: python -m profiler.bert"""
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from cutlass_gen.profiler.peers.epilogue import Peer
 from cutlass_gen.runtime.module import Model
 from examples import bert
 from profiler.benchmark import PUBLISHED, describe_machine, with_spread
+from profiler.tables import table
 
 SHAPES = ((1, 128), (8, 384), (32, 512))
 COMPILED = "torch.compile"
@@ -82,7 +83,7 @@ def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: 
     return f"| {' | '.join(cells)} | {errors[OURS]:.1e}; {errors[COMPILED]:.1e} |"
 
 
-def main() -> None:
+def main(write: Callable[[str], None]) -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     reference = seeded_model()
@@ -92,12 +93,13 @@ def main() -> None:
     start = time.monotonic()
     model = cg.build(bert.encoder(reference.config.to_dict()))
     seconds = time.monotonic() - start
-    print(f"{describe_machine()}\nBuilt in {seconds:.0f} s, with a workspace of {model.workspace_size} bytes.\n")
-    print(f"| batch x length | Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up | Launches | Error: ours; compiled |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    write(f"{describe_machine()}\nBuilt in {seconds:.0f} s, with a workspace of {model.workspace_size} bytes.\n")
+    write(f"| batch x length | Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up | Launches | Error: ours; compiled |")
+    write("|---|--:|--:|--:|--:|--:|--:|")
     for batch, length in SHAPES:
-        print(compare(model, reference, weights, batch, length), flush=True)
+        write(compare(model, reference, weights, batch, length))
 
 
 if __name__ == "__main__":
-    main()
+    with table("bert") as write:
+        main(write)

@@ -9,6 +9,7 @@ import torch
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
+from profiler.tables import table
 
 CALLS = 500  # Few enough that the driver's queue never fills and makes the host wait.
 ROUNDS = 21
@@ -23,7 +24,7 @@ def microseconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
-def main() -> None:
+def main(write: Callable[[str], None]) -> None:
     fixed, ranged = (cg.build(cg.Gemm(m=m, n=SIZE, k=SIZE), tune=False) for m in (SIZE, cg.Dim("tokens", 1, SIZE)))
     a, b, out = (torch.randn(SIZE, SIZE, dtype=torch.float16, device="cuda") for _ in range(3))
     g, stream = G.Graph(), torch.cuda.Stream()
@@ -45,10 +46,11 @@ def main() -> None:
         calls |= {"CuPy, with `out=`": lambda: fixed(x, w, out=y), "CuPy, without": lambda: fixed(x, w)}
     rounds = [[microseconds(call) for call in calls.values()] for _ in range(ROUNDS)]
     medians = [statistics.median(samples) for samples in zip(*rounds, strict=True)]
-    print("| Call | Host time, µs | Relative |\n|---|--:|--:|")
+    write("| Call | Host time, µs | Relative |\n|---|--:|--:|")
     for name, median in zip(calls, medians, strict=True):
-        print(f"| {name} | {median:.1f} | {median / medians[0]:.2f} |")
+        write(f"| {name} | {median:.1f} | {median / medians[0]:.2f} |")
 
 
 if __name__ == "__main__":
-    main()
+    with table("call_time") as write:
+        main(write)

@@ -2,14 +2,16 @@
 
 import statistics
 import sys
+from collections.abc import Callable
 
 import torch
 
 import cutlass_gen as cg
 from profiler.benchmark import describe_machine, race, with_spread
+from profiler.tables import table
 
 
-def main(workload: str) -> None:
+def main(write: Callable[[str], None], workload: str) -> None:
     torch.manual_seed(0)
     ops = cg.read_workload(workload)
     configs = {"guess": {op.name: cg.candidates(op)[0] for op in ops}}
@@ -20,19 +22,20 @@ def main(workload: str) -> None:
         configs[effort] = {name: result.config for name, result in results.items()}
     modules = {way: cg.build(ops, config=config) for way, config in configs.items()}
 
-    print(f"{describe_machine()}\n")
-    print("| Name | Unmeasured, µs | `default`, µs | `max`, µs | Unmeasured of `default` | `default` of `max` |")
-    print("|---|--:|--:|--:|--:|--:|")
+    write(f"{describe_machine()}\n")
+    write("| Name | Unmeasured, µs | `default`, µs | `max`, µs | Unmeasured of `default` | `default` of `max` |")
+    write("|---|--:|--:|--:|--:|--:|")
     shares = []
     for op in ops:
         samples = race(op, {way: module[op.name] for way, module in modules.items()}, keep_all=True)
         guess, default, widest = (statistics.median(samples[way]) for way in modules)
         shares.append((default / guess, widest / default))
         cells = (op.name, *(with_spread(samples[way]) for way in modules), *(f"{share:.1%}" for share in shares[-1]))
-        print(f"| {' | '.join(cells)} |", flush=True)
+        write(f"| {' | '.join(cells)} |")
     means = (f"**{statistics.geometric_mean(column):.1%}**" for column in zip(*shares, strict=True))
-    print(f"| Geometric mean | | | | {' | '.join(means)} |")
+    write(f"| Geometric mean | | | | {' | '.join(means)} |")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with table("efforts") as write:
+        main(write, sys.argv[1])

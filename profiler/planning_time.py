@@ -1,10 +1,11 @@
-"""Times a large graph from its first node to its source, and prints Markdown: python -m profiler.planning_time"""
+"""Times a large graph from its first node to its source: python -m profiler.planning_time"""
 
 import time
 from collections.abc import Callable
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
+from profiler.tables import table
 
 NODES = 5000
 # Each is repeated until there are enough nodes. The number is how many it adds.
@@ -16,8 +17,8 @@ BLOCKS: dict[str, tuple[int, Callable[[G.Value, G.Value], G.Value]]] = {
 }
 
 
-def main() -> None:
-    print(f"| {NODES} nodes | Building, s | Passes, plan and source, s |\n|---|--:|--:|")
+def main(write: Callable[[str], None]) -> None:
+    write(f"| {NODES} nodes | Building, s | Passes, plan and source, s |\n|---|--:|--:|")
     for name, (nodes, block) in BLOCKS.items():
         start, g = time.monotonic(), G.Graph()
         x, w = (g.input(own, (64, 64)) for own in "xw")
@@ -26,8 +27,9 @@ def main() -> None:
         g.output("y", x)
         built = time.monotonic()
         cg.emit(g, "sm_90a")
-        print(f"| {name} | {built - start:.1f} | {time.monotonic() - built:.1f} |", flush=True)
+        write(f"| {name} | {built - start:.1f} | {time.monotonic() - built:.1f} |")
 
 
 if __name__ == "__main__":
-    main()
+    with table("planning_time") as write:
+        main(write)

@@ -5,7 +5,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from profiler.tables import table
 
 BERT_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
 BERT_BASE |= {"max_position_embeddings": 512, "vocab_size": 30522, "type_vocab_size": 2}
@@ -25,13 +27,14 @@ def seconds_to_build(what: str, cache: str) -> float:
     return time.monotonic() - start
 
 
-def main(cases: Sequence[str]) -> None:
-    print(f"| On {len(os.sched_getaffinity(0))} cores | From an empty cache, s | Again, s |\n|---|--:|--:|")
+def main(write: Callable[[str], None], cases: Sequence[str]) -> None:
+    write(f"| On {len(os.sched_getaffinity(0))} cores | From an empty cache, s | Again, s |\n|---|--:|--:|")
     for case in cases or CASES:
         with tempfile.TemporaryDirectory() as cache:
             first, again = (seconds_to_build(CASES[case], cache) for _ in range(2))
-        print(f"| `{CASES[case]}` | {first:.1f} | {again:.1f} |", flush=True)
+        write(f"| `{CASES[case]}` | {first:.1f} | {again:.1f} |")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with table("tuning_time") as write:
+        main(write, sys.argv[1:])

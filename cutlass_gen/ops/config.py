@@ -13,6 +13,7 @@ from cutlass_gen.core.target import Arch
 
 BACKENDS = ("classic", "collective", "direct")
 MAX_BLOCKS = 2**31 - 1
+_NAMES_IN_CODE = {"band": "raster_group", "overlap": "pdl"}  # Stored configurations keep the former.
 
 
 def check_backend(backend: object) -> None:
@@ -64,7 +65,7 @@ class Config(FrozenDict[Any]):
 
     @property
     def schedule(self) -> dict[str, int]:
-        return {name: int(self[name]) for name in self.run_time_fields}
+        return {_NAMES_IN_CODE.get(name, name): int(self[name]) for name in self.run_time_fields}
 
     @property
     def compiled_fields(self) -> FrozenDict[Any]:
