@@ -21,10 +21,10 @@ def cache() -> None:
 @cache.command("list")
 def list_winners() -> None:
     """Show the cached winners."""
-    rows = []
+    rows, compiler = [], records.compiler_version()
     for record in records.all_records(with_trials=False):
-        result = record.result
-        notes = (result.effort, record.backend, not result.complete and "cut short", record.stale and "stale")
+        result, is_stale = record.result, record.is_stale_for(compiler)
+        notes = (result.effort, record.backend, not result.complete and "cut short", is_stale and "stale")
         search = ", ".join(note for note in notes if note)
         operation = f"{result.op.kind} {result.op.summary}"
         rows.append((result.op.name, operation, result.gpu, result.config.label, f"{result.microseconds:.1f}", search))

@@ -196,7 +196,7 @@ class Operation(metaclass=_CheckedFields):
             | {name: inputs[source].shape[0] for name, source in self.call_sizes.items()},
         )
 
-    @property
+    @cached_property
     def bytes_moved(self) -> int:
         return sum(tensor.dtype.bytes_for(min(tensor.size, tensor.span)) for tensor in self.tensors)
 

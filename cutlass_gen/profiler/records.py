@@ -30,6 +30,13 @@ FORMAT = 1
 MAX_EXPORT_BYTES = 2**30
 
 
+def compiler_version() -> str | None:
+    try:
+        return find_nvcc().version
+    except ToolchainError:  # Only source is being emitted, for a compiler that is not known.
+        return None
+
+
 def templates_digest(result: Result) -> str:
     """Of the winner's own kinds of kernel."""
     configs = [own for _, own in result.config] if isinstance(result.config, RangedConfig) else [result.config]
@@ -50,12 +57,10 @@ class Record:
 
     @property
     def stale(self) -> bool:
-        if self.templates != templates_digest(self.result):
-            return True
-        try:
-            return self.compiler != find_nvcc().version
-        except ToolchainError:  # Only source is being emitted, for a compiler that is not known.
-            return False
+        return self.is_stale_for(compiler_version())
+
+    def is_stale_for(self, compiler: str | None) -> bool:
+        return self.templates != templates_digest(self.result) or compiler not in (None, self.compiler)
 
     @property
     def legal(self) -> bool:
@@ -165,7 +170,9 @@ def _read(path: Path, with_trials: bool = True) -> Record | None:
     """A damaged record is a miss."""
     try:
         with reading(str(path)):
-            return Record.from_dict({**json.loads(path.read_bytes()), **({} if with_trials else {"trials": ()})})
+            text = path.read_bytes()
+            head, found, _ = text.partition(b', "trials": [')  # They come last.
+            return Record.from_dict(json.loads(head + found + b"]}" if found and not with_trials else text))
     except InputError:
         return None
 

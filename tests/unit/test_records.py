@@ -166,3 +166,13 @@ def test_an_export_cannot_bring_control_characters_or_absurd_times(tmp_path):
     (tmp_path / "export.json").write_text(json.dumps(export))
     with pytest.raises(ValueError, match="record 1: microseconds: expected a time"):
         records.read_export(tmp_path / "export.json")
+
+
+def test_a_listing_reads_all_but_the_trials(empty_cache):
+    op = cg.Gemm(m=8, n=8, k=8, epilogue="acc + s + trials", operands={"s": "n", "trials": "m"})
+    config = cg.candidates(op, 90)[0]
+    result = Result(op, "Card", config, 2.0, (Trial(config, 2.0),), "default", True, cached=True)
+    records.store(records.Record(result, HOPPER, None, "templates", "13.0.0"))
+    assert [record.result for record in records.all_records(with_trials=False)] == [
+        dataclasses.replace(result, trials=())
+    ]

@@ -184,11 +184,11 @@ class Conv2d(Product):
         rows = {"lda": self.in_channels, "ldb": self.k, "ldd": self.n}
         return rows | {f"batch_stride_{letter}": 0 for letter in "abd"}
 
-    @property
+    @cached_property
     def bytes_moved(self) -> int:
         """A stride that is longer than the kernel skips pixels."""
         x = self.matrices[0]
-        return super().bytes_moved - x.dtype.bytes_for(max(0, x.size - self.m * self.k))
+        return sum(tensor.span_bytes for tensor in self.tensors) - x.dtype.bytes_for(max(0, x.size - self.m * self.k))
 
     @property
     def summary(self) -> str:
