@@ -223,7 +223,7 @@ def test_eight_processes_share_one_empty_cache(tmp_path):
     session, toolkit = Session(tmp_path, cold=True), tmp_path / "toolkit/bin"
     toolkit.mkdir(parents=True)
     (toolkit / "nvcc").write_text(
-        '#!/bin/sh\ncase "$1" in --version) echo V13.0.1;; --dryrun) ;; *) cat ./*.cu >output;; esac\n'
+        '#!/bin/sh\ncase "$1" in --version) echo V13.0.1;; --dryrun) ;; *) cat ./*.* >output;; esac\n'
     )
     (toolkit / "nvcc").chmod(0o755)
     session.env["CUDA_HOME"] = str(toolkit.parent)
