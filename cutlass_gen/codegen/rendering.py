@@ -29,7 +29,6 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(labelled=_labelled, expression=expression, symbol=symbol_of)
-    environment.tests["symbolic"] = lambda size: isinstance(size, Symbolic)
     environment.globals.update(
         signature=SIGNATURE,
         tensor_alignment=TENSOR_ALIGNMENT,
