@@ -133,16 +133,15 @@ class Compiler:
         flags = (*_LIBRARY_FLAGS, "-Xlinker", f"-soname={name}")
         key = self._key(*(unit.code for unit in units), *flags)
         if (library := binaries.read(key)) is None:
-            cubins = {kernel: self._cached(kernel) for unit in units for kernel in unit.cubins}
-            missing = [kernel for kernel, cubin in cubins.items() if cubin is None]
+            missing = self._missing_cubins(units)
             device = [self._pool.submit(self._compile_cubins, bundle) for bundle in self._bundles(missing)]
             host = [self._pool.submit(self._compile_host, bundle, {}, "-c") for bundle in self._bundles(units)]
             for future in device:
-                cubins |= future.result()
-            objects, found = [future.result() for future in host], {k: own for k, own in cubins.items() if own}
+                future.result()
+            objects, cubins = [future.result() for future in host], self._cubins_of(units)
             folders = (f"-L{folder}" for folder in self._toolchain.nvcc.library_folders)
-            inputs = {f"{index}.o": own.data for index, own in enumerate(objects)} | _embedding(found)
-            library = Compiled(self._run_here(inputs, *flags, *folders).data, _warnings([*found.values(), *objects]))
+            inputs = {f"{index}.o": own.data for index, own in enumerate(objects)} | _embedding(cubins)
+            library = Compiled(self._run_here(inputs, *flags, *folders).data, _warnings([*cubins.values(), *objects]))
             binaries.store([key], library)
         return library
 
@@ -172,9 +171,9 @@ class Compiler:
     def _compile_probes(self, bundle: Sequence[Unit]) -> None:
         keys = [self._key(unit.code, *_PROBE_FLAGS) for unit in bundle]
         try:
-            cached = {kernel: self._cached(kernel) for unit in bundle for kernel in unit.cubins}
-            cubins = {kernel: cubin for kernel, cubin in cached.items() if cubin}
-            cubins |= self._compile_cubins([kernel for kernel in cached if kernel not in cubins])
+            if missing := self._missing_cubins(bundle):
+                self._compile_cubins(missing)
+            cubins = self._cubins_of(bundle)
             linked = self._compile_host(bundle, _embedding(cubins), *_PROBE_FLAGS)
             compiled = Compiled(linked.data, _warnings([*cubins.values(), linked]))
             binaries.store(keys, compiled)
@@ -192,18 +191,23 @@ class Compiler:
     def _keep(self, compiled: Compiled) -> Library:
         return Library(self._processes.keep(f"{digest(compiled.data)}.so", compiled.data), compiled.warnings)
 
-    def _cached(self, kernel: DeviceUnit) -> Compiled | None:
-        return self._cubins.get(kernel) or binaries.read(self._key(kernel.code, "-cubin"))
+    def _missing_cubins(self, units: Sequence[Unit]) -> list[DeviceUnit]:
+        """Takes what the cache has, and returns the rest."""
+        kernels = dict.fromkeys(kernel for unit in units for kernel in unit.cubins)
+        for kernel in kernels:
+            if kernel not in self._cubins and (cached := binaries.read(self._key(kernel.code, "-cubin"))):
+                self._cubins[kernel] = cached
+        return [kernel for kernel in kernels if kernel not in self._cubins]
 
-    def _compile_cubins(self, bundle: Sequence[DeviceUnit]) -> dict[DeviceUnit, Compiled]:
+    def _cubins_of(self, units: Sequence[Unit]) -> dict[DeviceUnit, Compiled]:
+        return {kernel: self._cubins[kernel] for unit in units for kernel in unit.cubins}
+
+    def _compile_cubins(self, bundle: Sequence[DeviceUnit]) -> None:
         """They share the front end's work, and then ptxas takes each by itself."""
-        if not bundle:
-            return {}
         ptx = {"kernels.ptx": self.run(_source_file(bundle), max(kernel.memory for kernel in bundle), "-ptx").data}
         for kernel in bundle:
             self._cubins[kernel] = self.run(ptx, _SMALL_COMPILE, "-cubin", f"--entries={','.join(kernel.entries)}")
             binaries.store([self._key(kernel.code, "-cubin")], self._cubins[kernel])
-        return {kernel: self._cubins[kernel] for kernel in bundle}
 
     def _compile_host(self, bundle: Sequence[Unit], more: Mapping[str, bytes], *flags: str) -> Compiled:
         return self.run({**_source_file(bundle), **more}, max(unit.memory for unit in bundle), *_HOST_FLAGS, *flags)
