@@ -9,8 +9,16 @@ from collections.abc import Callable, Sequence
 
 from profiler.tables import table
 
-BERT_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 12}
-BERT_BASE |= {"max_position_embeddings": 512, "vocab_size": 30522, "type_vocab_size": 2}
+BERT_BASE = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_attention_heads": 12,
+    "num_hidden_layers": 12,
+    "max_position_embeddings": 512,
+    "vocab_size": 30522,
+    "type_vocab_size": 2,
+    "layer_norm_eps": 1e-12,
+}
 CASES = {
     "gemm": "cg.Gemm(m=1820, n=768, k=768, epilogue='bias_gelu')",
     "attention": "cg.Attention(batch=8, seq_q=2048, heads=16, head_dim=128, causal=True)",
@@ -21,8 +29,7 @@ CASES = {
 
 def seconds_to_build(what: str, cache: str) -> float:
     start = time.monotonic()
-    config = BERT_BASE | {"layer_norm_eps": 1e-12}
-    program = f"import cutlass_gen as cg; from examples import bert; BERT_BASE = {config}; cg.build({what})"
+    program = f"import cutlass_gen as cg; from examples import bert; BERT_BASE = {BERT_BASE}; cg.build({what})"
     subprocess.run([sys.executable, "-c", program], env={**os.environ, "CUTLASS_GEN_CACHE": cache}, check=True)
     return time.monotonic() - start
 

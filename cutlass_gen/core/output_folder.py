@@ -58,9 +58,8 @@ def _check_replaceable(root: Path, module: str, files: Mapping[str, bytes]) -> N
     library = library_file(module)
     if library not in files and (root / library).exists() and old != files:
         raise InputError(f"output: {root / library} would no longer match its header; build again or remove it")
-    if (
-        others := [name for name in old if not name.endswith(".cuh")]
-    ) and f"{module}.h" not in old:  # Headers are shared.
+    others = [name for name in old if not name.endswith(".cuh")]  # Headers are shared.
+    if others and f"{module}.h" not in old:
         warnings.warn(f"{root} held another module, whose {' and '.join(others)} are replaced", stacklevel=4)
 
 

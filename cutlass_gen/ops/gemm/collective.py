@@ -68,9 +68,8 @@ class CollectiveGemm(Config):
     cluster_m: int
     cluster_n: int
     pingpong: bool
-    stream_k: (
-        bool  # Blocks share the steps of the last tiles evenly, and pass their accumulators through the workspace.
-    )
+    # Blocks share the steps of the last tiles evenly, and pass their accumulators through the workspace.
+    stream_k: bool
     splits: int = 1  # With `stream_k`: cuts every tile into this many parts instead.
     swizzle: int = 1  # Tiles are visited in raster groups of up to this many clusters,
     along_n: bool = False  # which run along m or along n.
