@@ -43,7 +43,7 @@ _CUDA_GLOBALS = re.compile(
 
 @functools.cache
 def _listed(kind: str) -> frozenset[str]:
-    """Fixed lists, so that a name means the same on every host. tests/compile/test_names.py finds what they lack."""
+    """Fixed lists, so that a name means the same on every host. A test finds what they lack."""
     return frozenset((Path(__file__).parent / "reserved" / f"{kind}.txt").read_text().split())
 
 

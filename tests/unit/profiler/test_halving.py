@@ -34,7 +34,7 @@ def hold(*scripts, effort="default", deadline=None):
         library = Future()
         library.set_exception(script) if isinstance(script, Exception) else library.set_result(Library(script))
         compiles.append(Compiling(Candidate(((config,),)), "scope", library))
-    with supervisor.Supervisor(partial(WorkerProcess, "tests.unit.scripted_worker", 0, "")) as worker:
+    with supervisor.Supervisor(partial(WorkerProcess, "tests.unit.profiler.scripted_worker", 0, "")) as worker:
         worker.turn_to(OP, Binary("", ""), 1.0)
         halving = SuccessiveHalving(OP, HOPPER, effort, [worker], deadline)
         halving.screen(compiles, lambda activity, steps: None)
