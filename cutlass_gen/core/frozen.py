@@ -1,5 +1,6 @@
 """Immutable containers that are still what JSON takes and gives."""
 
+from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 Value = TypeVar("Value")
@@ -13,6 +14,10 @@ class FrozenDict(dict[str, Value]):
     """Hashable, yet a real dict, so that `json.dumps` takes it."""
 
     def __hash__(self) -> int:  # type: ignore[override]
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return hash(frozenset(self.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Epilogue:
         """Each function and operator that it uses, once."""
         return list(dict.fromkeys(node.function for node in walk(self.expression) if isinstance(node, Call)))
 
-    @property
+    @cached_property
     def instructions(self) -> int:
         calls = (node.function.instructions for node in walk(self.expression) if isinstance(node, Call))
         return sum(calls) + len(self.operands)

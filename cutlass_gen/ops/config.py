@@ -5,7 +5,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, Self, cast
 
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.frozen import FrozenDict
@@ -14,6 +15,7 @@ from cutlass_gen.core.target import Arch
 BACKENDS = ("classic", "collective", "direct")
 MAX_BLOCKS = 2**31 - 1
 _NAMES_IN_CODE = {"band": "raster_group", "overlap": "pdl"}  # Stored configurations keep the former.
+_replaced = lru_cache(maxsize=2**16, typed=True)(dataclasses.replace)
 
 
 def check_backend(backend: object) -> None:
@@ -59,6 +61,10 @@ class Config(FrozenDict[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(self[name] for name in self.declared_fields())
 
+    def replace(self, **changes: int) -> Self:
+        """Remembered, since a range meets the same configurations at every size."""
+        return cast(Self, _replaced(self, **changes))
+
     @classmethod
     def declared_fields(cls) -> dict[str, dataclasses.Field[Any]]:
         return {field.name: field for field in dataclasses.fields(cls)}
@@ -67,7 +73,7 @@ class Config(FrozenDict[Any]):
     def schedule(self) -> dict[str, int]:
         return {_NAMES_IN_CODE.get(name, name): int(self[name]) for name in self.run_time_fields}
 
-    @property
+    @cached_property
     def compiled_fields(self) -> FrozenDict[Any]:
         return FrozenDict({name: value for name, value in self.items() if name not in self.run_time_fields})
 

@@ -1,12 +1,16 @@
 """Limits and rates that every `direct` kernel shares."""
 
+import tomllib
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from cutlass_gen.core.arena import Arena
 from cutlass_gen.core.target import HOPPER, Arch
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT16, DType
 from cutlass_gen.ops.config import CompileCost
 
+COSTS_FILE = Path(__file__).with_name("costs.toml")
+COSTS: dict[str, float] = tomllib.loads(COSTS_FILE.read_text())
 COMPILE_COST = CompileCost(memory=700 * 2**20, together=16, launcher_needs_nvcc=False)
 
 LINE_BYTES = 128

@@ -16,8 +16,9 @@ from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd
 FINE, COARSE = 8, 1  # Steps to a doubling.
 # From each size on, the smallest step. Times jump where a size needs another tile, so finer ones would find nothing.
 _SMALLEST_STEPS = {512: 64, 64: 32, 16: 16}
-# Up to about four waves of tiles, one more row of them costs so much that fine steps are halved.
-_FEW_OUTPUTS = 2**24
+# Up to about four waves of tiles, one more row of them costs so much that fine steps are halved. From eight on, a fine
+# step is a whole wave and cannot follow them anyway, so it is doubled.
+_FEW_OUTPUTS, _MANY_OUTPUTS = 2**24, 2**25
 _MOST_INTERVALS = {FINE: 96, COARSE: 24}
 _GUESS_TOLERANCE = 1.1  # The cost models cannot tell closer candidates apart.
 
@@ -30,8 +31,9 @@ def _ladder(op: Operation, dim: Dim, density: int) -> list[int]:
     while (last := rungs[-1]) < (dim.high or min(largest, TYPICAL_LIMIT)):
         octave = 1 << last.bit_length() - 1
         smallest = last if last < 16 else next(step for start, step in _SMALLEST_STEPS.items() if last >= start)
-        is_halved = density == FINE and op.at([max(dim.low, last)]).output_size < _FEW_OUTPUTS
-        rungs.append(last + max(smallest, octave // (2 * density if is_halved else density)))
+        outputs = op.at([max(dim.low, last)]).output_size if density == FINE else _FEW_OUTPUTS
+        steps = 2 * density if outputs < _FEW_OUTPUTS else density if outputs < _MANY_OUTPUTS else density // 2
+        rungs.append(last + max(smallest, octave // steps))
     return [*(rung for rung in rungs[:-1] if rung >= dim.low), largest]
 
 
@@ -50,6 +52,8 @@ def estimates_within(
     """Candidates for one interval, best first. Where `backend` cannot take it, the others may."""
     fixed = op.typical_up_to(upper)
     estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None, fallbacks)
+    if not any(op.open_ends(upper)):
+        return estimates
     bounded = {c: estimate for c, estimate in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}
     if not bounded:
         raise _needs_range(op)

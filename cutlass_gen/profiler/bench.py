@@ -1,9 +1,11 @@
 """Checks and times the candidates of one operation on the current device."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle, islice
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +44,10 @@ class KernelLaunch:
     workspace_size: int
 
 
+def _pointers(addresses: Sequence[int]) -> Any:
+    return (_POINTER * len(addresses))(*addresses)
+
+
 @cache
 def _function(binary: Binary, name: str) -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int, *_PROTOTYPES[name])((f"{name}_{binary.scope}", ctypes.CDLL(binary.path)))
@@ -61,9 +67,8 @@ class Bench:
         slots = [round_up(tensor.span_bytes, 256) for tensor in op.tensors]
         count = operand_set_count(op.bytes_moved, sum(slots)) if is_timed else 1
         self._buffers = [DeviceBuffer(count * slot) for slot in slots]
-        self._sets = [
-            [b.pointer + i * slot for b, slot in zip(self._buffers, slots, strict=True)] for i in range(count)
-        ]
+        places = list(zip(self._buffers, slots, strict=True))
+        self._sets = [_pointers([buffer.pointer + i * slot for buffer, slot in places]) for i in range(count)]
         indices = op.sample_indices(np.random.default_rng(seed))
         for index, (tensor, buffer) in enumerate(zip(op.inputs, self._buffers, strict=False)):
             if tensor.name in indices:
@@ -77,33 +82,33 @@ class Bench:
         )
         for bound in (*self._lows, *self._highs):
             bound.fill(_POISON, stream)
-        highs = self._arguments(self._writing_to(self._highs), ())[0]
-        self._use_checker("bound", *self._arguments(self._writing_to(self._lows), ()), highs)
+        lows, highs = map(self._writing_to, (self._lows, self._highs))
+        self._use_checker("bound", lows, self._scalars, self._numbers(()), highs)
         driver.synchronise(stream)
 
     def _use_checker(self, name: str, *arguments: object) -> None:
         if error := _function(self._checker, name)(*arguments, self._stream):
             raise DeviceError(f"the checker's {name} failed with CUDA error {error}")
 
-    def _writing_to(self, guarded: Sequence[DeviceBuffer]) -> list[int]:
-        return [*self._sets[0][: len(self._op.inputs)], *(buffer.pointer + _GUARD_BYTES for buffer in guarded)]
+    def _writing_to(self, guarded: Sequence[DeviceBuffer]) -> Any:
+        return _pointers([*self._sets[0][: len(self._op.inputs)], *(own.pointer + _GUARD_BYTES for own in guarded)])
 
-    def _arguments(self, pointers: Sequence[int], schedule: tuple[int, ...]) -> tuple[object, object, object]:
+    def _numbers(self, schedule: tuple[int, ...]) -> Any:
         numbers = (*self._op.sizes.values(), *self._op.strides.values(), *schedule)
-        return (_POINTER * len(pointers))(*pointers), self._scalars, (ctypes.c_int64 * len(numbers))(*numbers)
+        return (ctypes.c_int64 * len(numbers))(*numbers)
 
     def _workspace(self, launch: KernelLaunch) -> DeviceBuffer:
         if launch.workspace_size not in self._workspaces:
             self._workspaces[launch.workspace_size] = DeviceBuffer(launch.workspace_size + 2 * _GUARD_BYTES)
         return self._workspaces[launch.workspace_size]
 
-    def _run(self, launch: KernelLaunch, pointers: Sequence[int]) -> None:
+    def _run(self, launch: KernelLaunch, sets: Iterable[Any]) -> None:
+        run, numbers = _function(launch.binary, "run"), self._numbers(launch.schedule)
         workspace = self._workspace(launch).pointer + _GUARD_BYTES
-        if status := _function(launch.binary, "run")(
-            *self._arguments(pointers, launch.schedule), workspace, self._stream
-        ):
-            known = (known.message for known in STATUSES if known.code == status)
-            raise DeviceError(f"launch refused: {next(known, f'CUDA error {status - CUDA_ERROR_BASE}')}")
+        for pointers in sets:
+            if status := run(pointers, self._scalars, numbers, workspace, self._stream):
+                known = (known.message for known in STATUSES if known.code == status)
+                raise DeviceError(f"launch refused: {next(known, f'CUDA error {status - CUDA_ERROR_BASE}')}")
 
     def check(self, launch: KernelLaunch, runs: int = 2) -> str | None:
         """What is wrong with the candidate's results, if anything."""
@@ -114,7 +119,7 @@ class Bench:
             for buffer in self._outputs:
                 buffer.fill(_POISON, self._stream)
             self._report.fill(0, self._stream)
-            self._run(launch, self._writing_to(self._outputs))
+            self._run(launch, [self._writing_to(self._outputs)])
             for index, tensor in enumerate(self._op.outputs):
                 pointers = (own[index].pointer for own in (self._outputs, self._lows, self._highs))
                 count = tensor.dtype.elements_in(self._outputs[index].size)
@@ -134,12 +139,8 @@ class Bench:
         if launch not in self._graphs:
             count = launch_count(expected_microseconds, len(self._sets))
             self._workspace(launch)  # Capture forbids allocation.
-
-            def enqueue() -> None:
-                for index in range(count):
-                    self._run(launch, self._sets[index % len(self._sets)])
-
-            self._graphs[launch] = TimedGraph(CudaGraph(self._stream, enqueue).replay, count, self._stream)
+            graph = CudaGraph(self._stream, lambda: self._run(launch, islice(cycle(self._sets), count)))
+            self._graphs[launch] = TimedGraph(graph.replay, count, self._stream)
         return self._graphs[launch]
 
     def time(self, launches: Sequence[KernelLaunch], expected_microseconds: float, length: Round) -> list[list[float]]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutlass_gen.core.errors import CompileError, CompilerKilledError, ProfileError
 from cutlass_gen.core.target import Arch
@@ -24,11 +25,20 @@ from cutlass_gen.toolchain.compiler import Library
 # A busy card's clock swings by a tenth as it meets its power limit. Screening cannot see through that, so each later
 # round interleaves fewer candidates for longer.
 _SCREENING = Round(2, 300)
-_WITH_VARIANTS = Round(5, 1500)  # The candidates that enter it bring their variants.
-# Each round with the number of candidates that enter it.
-_ROUNDS = ((Round(5, 1000), 24), (_WITH_VARIANTS, 5), (FINAL, 5))
-_ROUNDS_OF_THOUSANDS = ((Round(4, 300), 300), *_ROUNDS)  # There the fastest screening times are mostly the luckiest.
-_ROUNDS_OF_AN_INTERVAL = ((Round(5, 1000), 10), (_WITH_VARIANTS, 2), (Round(5, 6000), 3))  # A range has dozens.
+
+
+class _Stage(NamedTuple):
+    length: Round
+    entrants: int
+    with_variants: bool = False
+
+
+_ROUNDS = (_Stage(Round(5, 1000), 24), _Stage(Round(5, 1500), 5, with_variants=True), _Stage(FINAL, 5))
+_ROUNDS_OF_THOUSANDS = (_Stage(Round(4, 300), 300), *_ROUNDS)  # There the fastest screening times are the luckiest.
+_ROUNDS_OF_AN_INTERVAL = (
+    _Stage(Round(3, 600), 1, with_variants=True),
+    _Stage(Round(5, 2000), 3),
+)  # A range has dozens.
 _KEPT_WITHOUT_VARIANTS = 3
 _CLEARLY_SLOWER = 1.12
 _MOST_FAVOURED = 2
@@ -121,21 +131,19 @@ class SuccessiveHalving:
                 else:
                     self._times.update(self._medians([config], _SCREENING, worker))
 
-    def _narrow(self, rounds: Sequence[tuple[Round, int]], favoured: Sequence[Config] = ()) -> dict[Config, float]:
+    def _narrow(self, rounds: Sequence[_Stage], favoured: Sequence[Config] = ()) -> dict[Config, float]:
         """The times of the last round. The fastest `favoured` candidates enter every round, unless clearly slower."""
         ranking = dict(self._times)
-        for length, count in rounds:
+        for length, count, with_variants in rounds:
             if self._effort == "first" or self._out_of_time() or not ranking:
                 break
             kept = self._fastest(ranking, count)
-            if length is _WITH_VARIANTS:
+            if with_variants:
                 kept = [config for leader in kept for config in self._groups.get(leader, [leader])]
                 kept += self._fastest(ranking, _KEPT_WITHOUT_VARIANTS)
             close = _CLEARLY_SLOWER * min(ranking.values())
             near = {config: ranking[config] for config in favoured if ranking.get(config, close) < close}
-            ranking = self._time(
-                kept + self._fastest(near, _MOST_FAVOURED * (1 if length is rounds[-1][0] else 2)), length
-            )
+            ranking = self._time(kept + self._fastest(near, _MOST_FAVOURED), length)
         return ranking
 
     def _failure(self) -> ProfileError:
@@ -163,7 +171,7 @@ class SuccessiveHalving:
         raise self._failure()
 
     def time_afresh(self, config: Config) -> None:
-        if not self._time([config], _WITH_VARIANTS):
+        if not self._time([config], _ROUNDS_OF_AN_INTERVAL[0].length):
             raise ProfileError({self._op.name: f"{config.label} passed once, then {self._errors[config]}"})
 
     def trials(self, winner: Config) -> list[Trial]:

@@ -14,7 +14,7 @@ from cutlass_gen.profiler.shortlist import Candidate, shortlist
 # The far corner of several ranges is often larger than any real call, or than the GPU.
 _MOST_BYTES = 2 * 2**30
 _MOST_MICROSECONDS = 10_000
-_BINARIES_AN_INTERVAL = 10  # The winners of the intervals before it compete as well.
+_BINARIES_AN_INTERVAL = 6  # The winners of the intervals before it compete as well.
 _FALLBACKS_AN_INTERVAL = 3
 
 

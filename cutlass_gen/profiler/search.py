@@ -20,6 +20,7 @@ from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.config import check_backend
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.dispatcher import Dispatcher, Outcome
 from cutlass_gen.profiler.executor import Executor
@@ -33,6 +34,8 @@ from cutlass_gen.toolchain.discovery import find_nvcc
 
 # Two searches on one GPU would spoil each other's times.
 _ONE_AT_A_TIME = threading.Lock()
+
+_Unknown = tuple[Operation, AnyConfig | None]  # With the winner of a stale or narrower search.
 
 
 @dataclass(frozen=True)
@@ -56,31 +59,24 @@ class Search:
         check_runnable(ops, arch, self.backend)
         keys = [json.dumps(op.key, sort_keys=True) for op in ops]
         outcomes: dict[str, Outcome] = {}
-        tasks: dict[str, Task] = {}
+        unknown: dict[str, _Unknown] = {}
         with _ONE_AT_A_TIME:
-            for op, key in zip(ops, keys, strict=True):
-                if key not in outcomes and key not in tasks:
-                    if isinstance(found := self._result_or_task(op, arch, executor.gpu.model), Task):
-                        tasks[key] = found
-                    else:
-                        outcomes[key] = found
-            if tasks:
-                outcomes |= self._measure(tasks, executor, arch, deadline)
+            for key, op in {key: ops[keys.index(key)] for key in keys}.items():
+                record = records.find(op, arch, executor.gpu.model, self.backend)
+                if record and record.answers(self.effort):
+                    outcomes[key] = record.result
+                elif is_measurable(op):
+                    unknown[key] = op, record.result.config if record else None
+                else:
+                    guess = Result(op, executor.gpu.model, best_guess(op, arch, self.backend), 0, (), self.effort, True)
+                    outcomes[key] = guess if op.dims else self._remember(guess, arch)
+            if unknown:
+                outcomes |= self._measure(unknown, executor, arch, deadline)
         named = [(op, outcomes[key]) for op, key in zip(ops, keys, strict=True)]
         results = {str(op.name): dataclasses.replace(own, op=op) for op, own in named if isinstance(own, Result)}
         if failures := {str(op.name): own for op, own in named if isinstance(own, str)}:
             raise ProfileError(failures, results)
         return results
-
-    def _result_or_task(self, op: Operation, arch: Arch, model: str) -> Result | Task:
-        record = records.find(op, arch, model, self.backend)
-        if record and record.answers(self.effort):
-            return record.result
-        if not is_measurable(op):
-            guess = Result(op, model, best_guess(op, arch, self.backend), 0, (), self.effort, True)
-            return guess if op.dims else self._remember(guess, arch)
-        plans = plan_search(op, arch, self.backend, self.effort, record.result.config if record else None)
-        return Task(op, plans, records.progress(op, arch, model, self.backend, self.effort))
 
     def _remember(self, result: Result, arch: Arch) -> Result:
         with caching():
@@ -89,24 +85,28 @@ class Search:
         return result
 
     def _measure(
-        self, tasks: Mapping[str, Task], executor: Executor, arch: Arch, deadline: float | None
+        self, unknown: Mapping[str, _Unknown], executor: Executor, arch: Arch, deadline: float | None
     ) -> dict[str, Outcome]:
         executor.gpu.check_driver("nvcc", find_nvcc().major)
-        plans = [plan for task in tasks.values() for plan in task.plans.values() if plan]
-        total = sum(1 if self.effort == "first" else len(plan.candidates) for plan in plans)
         model, stopped = executor.gpu.model, threading.Event()
         # Leaving stops the workers, then the compiles, and then waits for the threads to store what they have.
         with ExitStack() as stack:
             workers = [stack.enter_context(Supervisor(start)) for start in executor.workers()]
-            log.info("Profiling %d operation(s) on %d x %s", len(tasks), len(workers), model)
-            advance = stack.enter_context(progress_bar(total))
+            log.info("Profiling %d operation(s) on %d x %s", len(unknown), len(workers), model)
             threads = stack.enter_context(ThreadPoolExecutor(len(workers)))
             compiler = stack.enter_context(executor.compiler(arch, self.jobs))
             for worker in workers:
                 stack.callback(worker.stop)
             stack.callback(stopped.set)
-            tuner = Tuner(model, arch, self.effort, self.backend, compiler, advance, stopped)
-            tuner.start_compiling(plans, best_guesses_first=deadline is not None)
+            tuner = Tuner(model, arch, self.effort, self.backend, compiler, stopped)
+            tasks: dict[str, Task] = {}
+            for key, (op, old_winner) in unknown.items():
+                plans = plan_search(op, arch, self.backend, self.effort, old_winner)
+                tasks[key] = Task(op, plans, records.progress(op, arch, model, self.backend, self.effort))
+                if len(tasks) == 1 and deadline is None:  # It compiles while the others are planned.
+                    tuner.start_compiling(tasks.values(), best_guesses_first=False)
+            total = tuner.start_compiling(tasks.values(), best_guesses_first=deadline is not None)
+            tuner = dataclasses.replace(tuner, advance=stack.enter_context(progress_bar(total)))
 
             def measure(task: Task, team: Team, share: float | None) -> Result:
                 return self._remember(tuner.measure(task, team, share), arch)

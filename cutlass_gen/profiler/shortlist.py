@@ -10,7 +10,7 @@ from cutlass_gen.ops.operation import Operation
 _MOST_BINARIES = 24
 _FEWEST_BINARIES = 12
 _GROUPS_PER_BINARY = 4
-HOPELESS = 1.3  # Times the best estimate.
+_HOPELESS = 1.3  # Times the best estimate.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def shortlist(
     binaries: dict[object, list[Config]] = {}
     for config in estimates:
         binaries.setdefault(config.compiled_fields, []).append(config)
-    limit = HOPELESS * min(estimates.values())
+    limit = _HOPELESS * min(estimates.values())
     candidates = [Candidate.alone(favourite)] if favourite else []
     for rank, leaders in enumerate(binaries.values()):
         if effort != "max":

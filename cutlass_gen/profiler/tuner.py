@@ -4,7 +4,7 @@ import dataclasses
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -20,12 +20,13 @@ from cutlass_gen.profiler.plan import SearchPlan
 from cutlass_gen.profiler.progress import Advance
 from cutlass_gen.profiler.pruning import is_close, pruned
 from cutlass_gen.profiler.results import Result, Trial
-from cutlass_gen.profiler.shortlist import HOPELESS, Candidate
+from cutlass_gen.profiler.shortlist import Candidate
 from cutlass_gen.profiler.supervisor import Supervisor
 from cutlass_gen.toolchain.compiler import Compiler
 
 _NEW_KERNEL_MUST_WIN_BY = 1.015  # Less is noise.
 _WORTH_RECORDING = 1.04  # Times an interval's winner. These may take its place when kernels are pruned.
+_MOST_CARRIED = 4  # Of the winners of earlier intervals.
 
 Team = Sequence[Supervisor]
 
@@ -44,20 +45,23 @@ class Tuner:
     effort: str
     backend: str | None
     compiler: Compiler
-    advance: Advance
     stopped: threading.Event  # Once it is set, workers and compiles fail, and what was measured is the result.
+    advance: Advance = lambda activity, steps: None
 
     def _compile(self, wanted: Sequence[tuple[Operation, Candidate]]) -> list[Compiling]:
         sources = [probes.candidate_probe(op, candidate.best_guess, self.arch) for op, candidate in wanted]
         started = zip(wanted, sources, self.compiler.probes([probe.unit for probe in sources]), strict=True)
         return [Compiling(candidate, probe.scope, library) for (_, candidate), probe, library in started]
 
-    def start_compiling(self, plans: Sequence[SearchPlan], best_guesses_first: bool) -> None:
+    def start_compiling(self, tasks: Iterable[Task], best_guesses_first: bool) -> int:
+        """Returns how many candidates there are to time."""
+        plans = [plan for task in tasks for plan in task.plans.values() if plan]
         self.compiler.probes([plan.checker.unit for plan in plans])
         if best_guesses_first or self.effort == "first":  # Then each has a kernel however soon the search ends.
             self._compile([(plan.op, plan.candidates[0]) for plan in plans])
-        if self.effort != "first":
-            self._compile([(plan.op, candidate) for plan in plans for candidate in plan.candidates])
+        if self.effort == "first":
+            return len(plans)
+        return len(self._compile([(plan.op, candidate) for plan in plans for candidate in plan.candidates]))
 
     def _screen(
         self, halving: SuccessiveHalving, team: Team, plan: SearchPlan, carried: Sequence[Candidate] = ()
@@ -87,10 +91,9 @@ class Tuner:
         self, choices: Choices, upper: Sizes, plan: SearchPlan, team: Team, deadline: float | None
     ) -> tuple[list[Trial], bool]:
         """Its trials, led by the one that ships, and whether they are complete."""
-        limit = HOPELESS * plan.expected_microseconds
-        earlier = [config for config in choices.usable_in(upper) if config.estimate(plan.op, self.arch) <= limit]
         # A schedule that suited smaller sizes may not suit these, so each also brings the ones that it would have now.
-        carried = [Candidate((tuple(config.variants(plan.op, self.arch)), (config,))) for config in earlier]
+        earlier = [Candidate((tuple(own.variants(plan.op, self.arch)), (own,))) for own in choices.usable_in(upper)]
+        carried = sorted(earlier, key=lambda own: own.best_guess.estimate(plan.op, self.arch))[:_MOST_CARRIED]
         halving = SuccessiveHalving(plan.op, self.arch, self.effort, team, deadline)
         self._screen(halving, team, plan, carried)
         times = halving.finalists([group[0] for own in carried for group in own.groups])

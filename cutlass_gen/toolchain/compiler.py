@@ -1,7 +1,7 @@
 """Runs nvcc in parallel. Device code becomes one cubin for each kernel, which every library that uses it embeds."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ _LINK_FLAGS = ("-shared", "--no-device-link")
 # A probe leaves the CUDA runtime to the process that loads it, so that hundreds of probes share one copy.
 _PROBE_FLAGS = (*_LINK_FLAGS, "-cudart=none")
 _LIBRARY_FLAGS = (*_LINK_FLAGS, "-cudart=static", "-Xlinker", "--exclude-libs=ALL")
-_HOST_FLAGS = ("-DCUTLASS_GEN_CUBINS", "--threads", "2")  # Preprocesses for the host and the device side by side.
+_HOST_FLAGS = ("-c", "-DCUTLASS_GEN_CUBINS", "--threads", "2")  # Preprocesses for both sides at once.
 _SMALL_COMPILE = 700 * 2**20
 
 
@@ -67,10 +67,6 @@ def _embedding(cubins: Mapping[DeviceUnit, Compiled]) -> dict[str, bytes]:
     )
 
 
-def _warnings(parts: Iterable[Compiled]) -> tuple[str, ...]:
-    return tuple(warning for part in parts for warning in part.warnings)
-
-
 @dataclass(frozen=True)
 class Library:
     """It lasts as long as its compiler, whatever happens to the cache."""
@@ -88,7 +84,9 @@ class Compiler:
         self._flags = [*compile_flags(arch), *_HIDE_SYMBOLS, *ptxas.FLAGS]
         self._jobs = self._job_count(jobs)
         self._memory = MemoryBudget()
-        self._pool = ThreadPoolExecutor(self._jobs)
+        self._slots = threading.Semaphore(self._jobs)
+        # A bundle's thread hands steps to the other pool, which takes up any cores that the bundles leave idle.
+        self._pool, self._steps = ThreadPoolExecutor(self._jobs), ThreadPoolExecutor(self._jobs)
         self._probes: dict[str, Future[Library]] = {}
         self._cubins: dict[DeviceUnit, Compiled] = {}
         self._lock = threading.Lock()
@@ -104,6 +102,7 @@ class Compiler:
         with self._lock:
             self._processes.stop()
         self._pool.shutdown(cancel_futures=True)
+        self._steps.shutdown(cancel_futures=True)
         for future in self._probes.values():
             if not future.done():
                 future.set_exception(cancelled())
@@ -133,15 +132,13 @@ class Compiler:
         flags = (*_LIBRARY_FLAGS, "-Xlinker", f"-soname={name}")
         key = self._key(*(unit.code for unit in units), *flags)
         if (library := binaries.read(key)) is None:
-            missing = self._missing_cubins(units)
-            device = [self._pool.submit(self._compile_cubins, bundle) for bundle in self._bundles(missing)]
-            host = [self._pool.submit(self._compile_host, bundle, {}, "-c") for bundle in self._bundles(units)]
+            bundles = self._bundles(self._missing_cubins(units))
+            device = [self._pool.submit(self._compile_cubins, bundle) for bundle in bundles]
+            host = [self._steps.submit(self._compile_host, bundle) for bundle in self._bundles(units)]
             for future in device:
                 future.result()
-            objects, cubins = [future.result() for future in host], self._cubins_of(units)
             folders = (f"-L{folder}" for folder in self._toolchain.nvcc.library_folders)
-            inputs = {f"{index}.o": own.data for index, own in enumerate(objects)} | _embedding(cubins)
-            library = Compiled(self._run_here(inputs, *flags, *folders).data, _warnings([*cubins.values(), *objects]))
+            library = self._link(units, host, *flags, *folders)
             binaries.store([key], library)
         return library
 
@@ -171,11 +168,10 @@ class Compiler:
     def _compile_probes(self, bundle: Sequence[Unit]) -> None:
         keys = [self._key(unit.code, *_PROBE_FLAGS) for unit in bundle]
         try:
+            host = self._steps.submit(self._compile_host, bundle)
             if missing := self._missing_cubins(bundle):
                 self._compile_cubins(missing)
-            cubins = self._cubins_of(bundle)
-            linked = self._compile_host(bundle, _embedding(cubins), *_PROBE_FLAGS)
-            compiled = Compiled(linked.data, _warnings([*cubins.values(), linked]))
+            compiled = self._link(bundle, [host], *_PROBE_FLAGS)
             binaries.store(keys, compiled)
             library = self._keep(compiled)
         except Exception as error:
@@ -199,27 +195,32 @@ class Compiler:
                 self._cubins[kernel] = cached
         return [kernel for kernel in kernels if kernel not in self._cubins]
 
-    def _cubins_of(self, units: Sequence[Unit]) -> dict[DeviceUnit, Compiled]:
-        return {kernel: self._cubins[kernel] for unit in units for kernel in unit.cubins}
-
     def _compile_cubins(self, bundle: Sequence[DeviceUnit]) -> None:
         """They share the front end's work, and then ptxas takes each by itself."""
         ptx = {"kernels.ptx": self.run(_source_file(bundle), max(kernel.memory for kernel in bundle), "-ptx").data}
-        for kernel in bundle:
+
+        def assemble(kernel: DeviceUnit) -> None:
             self._cubins[kernel] = self.run(ptx, _SMALL_COMPILE, "-cubin", f"--entries={','.join(kernel.entries)}")
             binaries.store([self._key(kernel.code, "-cubin")], self._cubins[kernel])
 
-    def _compile_host(self, bundle: Sequence[Unit], more: Mapping[str, bytes], *flags: str) -> Compiled:
-        return self.run({**_source_file(bundle), **more}, max(unit.memory for unit in bundle), *_HOST_FLAGS, *flags)
+        list(self._steps.map(assemble, bundle))
+
+    def _compile_host(self, bundle: Sequence[Unit]) -> Compiled:
+        return self.run(_source_file(bundle), max(unit.memory for unit in bundle), *_HOST_FLAGS)
+
+    def _link(self, units: Sequence[Unit], host: Sequence[Future[Compiled]], *flags: str) -> Compiled:
+        objects = {f"{index}.o": future.result() for index, future in enumerate(host)}
+        cubins = {kernel: self._cubins[kernel] for unit in units for kernel in unit.cubins}
+        inputs = {name: own.data for name, own in objects.items()} | _embedding(cubins)
+        warnings = tuple(warning for part in (*cubins.values(), *objects.values()) for warning in part.warnings)
+        self._has_compiled = True
+        return Compiled(self.run(inputs, _SMALL_COMPILE, *flags).data, warnings)
 
     def run(self, inputs: Mapping[str, bytes], memory: int, *flags: str) -> Compiled:
         """The one step that a cluster may take elsewhere."""
         folders = (f"-I{folder}" for folder in (self._toolchain.cutlass, _GLIBC_WORKAROUND))
-        with self._memory.reserve(memory):
-            return self._run_here(inputs, *folders, *flags)
-
-    def _run_here(self, inputs: Mapping[str, bytes], *flags: str) -> Compiled:
-        self._has_compiled = True
         sources = (name for name in inputs if not name.endswith(".bin"))
-        data, messages = self._processes.run([self._toolchain.nvcc.path, *self._flags, *flags, *sources], inputs)
+        command = [str(self._toolchain.nvcc.path), *self._flags, *folders, *flags, *sources]
+        with self._slots, self._memory.reserve(memory):
+            data, messages = self._processes.run(command, inputs)
         return Compiled(data, ptxas.warnings_in(messages))

@@ -91,7 +91,6 @@ enum class Start {
 
 inline Start pdl_if(bool wanted) { return wanted ? Start::kPdl : Start::kInOrder; }
 
-// The limit belongs to the current device, so it is raised on every call rather than once.
 inline int allow_shared_memory(const void* function, int bytes) {
   const cudaError_t error = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
   return status_of(error == cudaErrorInvalidValue ? cudaErrorNoKernelImageForDevice : error);
@@ -100,9 +99,17 @@ inline int allow_shared_memory(const void* function, int bytes) {
 // Call it first: it is what tells a wrong architecture, and it makes a context current.
 template <class Kernel>
 int prepare(int shared_bytes) {
+  // The limit belongs to a context. Unlike its address, a context's number is never used again.
+  static const auto number_of = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
+  static unsigned long long prepared = ~0ull;
+  unsigned long long current;
+  const bool has_context = number_of && number_of(nullptr, &current) == CUDA_SUCCESS;
+  if (has_context && current == __atomic_load_n(&prepared, __ATOMIC_ACQUIRE)) return kSuccess;
   const void* function;
   if (const int status = status_of(find_kernel<Kernel>(&function))) return status;
-  return allow_shared_memory(function, shared_bytes);
+  if (const int status = allow_shared_memory(function, shared_bytes)) return status;
+  if (has_context) __atomic_store_n(&prepared, current, __ATOMIC_RELEASE);
+  return kSuccess;
 }
 
 inline int enqueue_function(const void* function, cudaLaunchConfig_t config, dim3 cluster, Start start, void** parameters) {

@@ -15,7 +15,7 @@ from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
-from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
+from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
 
 _PANEL = LINE_BYTES // 2  # Elements in one swizzled line.
 _MAX_WIDTH = 256
@@ -154,17 +154,17 @@ class TiledAttention(Config):
         options = itertools.product(range(most_stages, 1, -1), (2, 1), (2, 1, 0))
         kept: list[tuple[int, int, int]] = []
         for option in options:
-            config = dataclasses.replace(self, stages=option[0], query_stages=option[1], store_buffers=option[2])
+            config = self.replace(stages=option[0], query_stages=option[1], store_buffers=option[2])
             beaten = any(all(theirs >= ours for theirs, ours in zip(other, option, strict=True)) for other in kept)
             if not beaten and config._shared_memory(op).size <= arch.shared_memory:
                 kept.append(option)
                 yield config
 
     def _schedules(self, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
-        widest = dataclasses.replace(self, pack=ceil_div(op.group, ceil_div(op.group, self._widest_pack(op))))
+        widest = self.replace(pack=ceil_div(op.group, ceil_div(op.group, self._widest_pack(op))))
         for packed in dict.fromkeys((widest, self)) if op.seq_q > MMA_ROWS else (widest,):
             for splits in packed._split_counts(op, arch):
-                yield next(dataclasses.replace(packed, splits=splits).variants(op, arch))
+                yield next(packed.replace(splits=splits).variants(op, arch))
 
     def _split_counts(self, op: Attention, arch: Arch) -> list[int]:
         """Those that fill whole waves. Only a few waves' worth, which also bounds the workspace."""
@@ -183,8 +183,8 @@ class TiledAttention(Config):
             sections = [*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1]
         counters = (True, False) if is_uneven else (False,)
         for counter, section in itertools.product(counters, dict.fromkeys(sections)):
-            yield dataclasses.replace(self, counter=counter, section=section, overlap=True)
-        yield dataclasses.replace(self, counter=counters[0], section=sections[0], overlap=False)
+            yield self.replace(counter=counter, section=section, overlap=True)
+        yield self.replace(counter=counters[0], section=sections[0], overlap=False)
 
     def config_rejection(self, op: Attention, arch: Arch) -> str | None:
         if self.warpgroups not in _REGISTERS or self.tile_keys not in _TILE_KEYS:
@@ -208,29 +208,34 @@ class TiledAttention(Config):
         depth, width = round_up(op.head_dim, 16), round_up(op.sizes["head_dim_v"], 16)
         scores = depth / 16 * hopper.instruction_clocks(self.tile_keys)
         products = scores + self.tile_keys * width / 32
-        bias = 0 if op.bias is None else 1.5 if _copies_bias(op) else 6
-        softmax = self.tile_keys * (3 + bias) + 110
+        bias = COSTS["attention_copied_bias_clocks"] if _copies_bias(op) else COSTS["attention_read_bias_clocks"]
+        softmax = (
+            self.tile_keys * (COSTS["attention_key_clocks"] + bias * bool(op.bias)) + COSTS["attention_softmax_clocks"]
+        )
         # One warpgroup's own chain from scores to weights, which the others have to cover.
-        chain = scores + 2.1 * softmax
-        busiest = self.warpgroups * (max(products, softmax) + 0.42 * min(products, softmax))
-        bubbles = 0.55 * chain / self.warpgroups + 10 / (self.stages - 1)
-        return (max(busiest, chain) + bubbles) * (1.025 if self.warpgroups > 1 and not self.turns else 1)
+        chain = scores + COSTS["attention_softmax_latency"] * softmax
+        busiest = self.warpgroups * (max(products, softmax) + COSTS["attention_exposed"] * min(products, softmax))
+        bubbles = COSTS["attention_bubbles"] * chain / self.warpgroups + COSTS["attention_stage_clocks"] / (
+            self.stages - 1
+        )
+        clocks = max(busiest, chain) + bubbles
+        return clocks * (COSTS["attention_without_turns"] if self.warpgroups > 1 and not self.turns else 1)
 
     def estimate(self, op: Attention, arch: Arch) -> float:
         mean, most = (max(1, steps / self.splits) for steps in _steps(op, self.tile_queries, self.tile_keys))
         step = self._step_clocks(op)
-        stores = self.warpgroups * op.sizes["head_dim_v"] * (10, 2.5, 2)[self.store_buffers if self.splits == 1 else 0]
-        between = 1300 + stores + 200 * (self.query_stages == 1)
+        each = COSTS[f"attention_store_clocks_{self.store_buffers if self.splits == 1 else 0}"]
+        between = COSTS["attention_tile_clocks"] + self.warpgroups * op.sizes["head_dim_v"] * each
+        between += COSTS["attention_query_clocks"] * (self.query_stages == 1)
         waves = self._tiles(op) / arch.multiprocessors
         if mean == most:
             waves = ceil_div(self._tiles(op), arch.multiprocessors)
         clocks = max(waves * (mean * step + between), most * step + between) + step
         # Reads are as fast as memory only if enough of them are under way.
-        in_flight = (
-            min(self._tiles(op), arch.multiprocessors) * self.stages * self.tile_keys * 2 * op.places["k"].width * 2
-        )
-        memory = (op.bytes_moved + 2 * self._partial_bytes(op)) / min(arch.memory_bytes_per_us, in_flight / 2.4)
-        return 3 + 3 * (self.splits > 1) + slowest(clocks / arch.clocks_per_us, memory)
+        in_flight = min(self._tiles(op), arch.multiprocessors) * self.stages * self.tile_keys * 4 * op.head_dim
+        bandwidth = min(arch.memory_bytes_per_us, in_flight / COSTS["attention_latency_us"])
+        start = COSTS["attention_start_us"] + COSTS["attention_combine_us"] * (self.splits > 1)
+        return start + slowest(clocks / arch.clocks_per_us, (op.bytes_moved + 2 * self._partial_bytes(op)) / bandwidth)
 
     def plan(self, op: Attention, arch: Arch) -> KernelPlan:
         registers = _REGISTERS[self.warpgroups][0]

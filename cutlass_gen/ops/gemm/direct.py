@@ -6,6 +6,7 @@ from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import slowest
 from cutlass_gen.ops.gemm import tma
 from cutlass_gen.ops.gemm.product import Product
+from cutlass_gen.ops.hopper import COSTS
 
 _INSTRUCTIONS_A_STEP = 4
 
@@ -23,19 +24,20 @@ def rejection(op: Product, arch: Arch) -> str | None:
     return hopper.rejection(arch, op.input_type, (FLOAT16, BFLOAT16, FLOAT8)) or tma.load_rejection(op)
 
 
-# The cost models' numbers are rounded from a fit to some 10000 timings of 137 shapes outside the benchmarks.
-
-
 def step_clocks(rows: int, columns: int, busy: float, stages_in_flight: int) -> float:
     """For one stage. The card's clock falls as the share of its multiprocessors that are `busy` grows."""
     products = rows // hopper.MMA_ROWS * _INSTRUCTIONS_A_STEP * hopper.instruction_clocks(columns)
-    return slowest(products * (0.69 + 0.47 * busy), 1.35 * (rows + columns), 1400 / stages_in_flight)
+    products *= COSTS["gemm_clock"] + COSTS["gemm_clock_when_busy"] * busy
+    return slowest(
+        products, COSTS["gemm_line_clocks"] * (rows + columns), COSTS["gemm_latency_clocks"] / stages_in_flight
+    )
 
 
 def memory_microseconds(op: Product, arch: Arch, busy: float, rereads_b: bool) -> float:
-    return op.bytes_moved / arch.memory_bytes_per_us * (1.05 + 0.27 * (1 - busy) + 0.14 * rereads_b)
+    factor = COSTS["gemm_memory"] + COSTS["gemm_memory_when_idle"] * (1 - busy)
+    return op.bytes_moved / arch.memory_bytes_per_us * (factor + rereads_b * COSTS["gemm_memory_when_reread"])
 
 
 def start_microseconds(leaves_room: bool) -> float:
     """A kernel that leaves half of the GPU free lets the next one set itself up meanwhile."""
-    return 0.7 if leaves_room else 2
+    return COSTS["gemm_start_with_room_us"] if leaves_room else COSTS["gemm_start_us"]

@@ -72,7 +72,7 @@ class Product(Operation):
     def accumulator_type(self) -> DType:
         return INT32 if self.input_type.is_integer else FLOAT32
 
-    @property
+    @cached_property
     def promotes_accumulators(self) -> bool:
         """Hopper adds float8 products in about 14 bits, so kernels move each step's sums into float32."""
         return self.input_type == FLOAT8 and self.math != "fast"
@@ -81,6 +81,10 @@ class Product(Operation):
     def fused(self) -> Epilogue:
         types = {"inputs": self.input_type, "output": self.output_type}
         return bind(self.epilogue, self.operands or {}, axes=self.axes, factors=self.main_inputs, **types)
+
+    @cached_property
+    def reads_matrix_operand(self) -> bool:
+        return any(operand.is_matrix for operand in self.fused.operands)
 
     @property
     def batches(self) -> Size:

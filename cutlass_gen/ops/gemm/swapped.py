@@ -1,6 +1,5 @@
 """The `direct` kernel for few rows: `b` takes the 64-row side of the instruction, and a cluster splits k."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, 
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.ops.hopper import LINE_BYTES
+from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = range(1, 9)  # Larger clusters are not portable.
@@ -79,10 +78,10 @@ class SwappedGemm(Config):
             for splits in _SPLITS:
                 # Splitting a problem that already fills the GPU several times over only adds work.
                 if splits == 1 or shape._blocks(op) * splits <= 4 * arch.multiprocessors:
-                    yield next(dataclasses.replace(shape, splits=splits).variants(op, arch))
+                    yield next(shape.replace(splits=splits).variants(op, arch))
 
     def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
-        return (dataclasses.replace(self, prefetch=prefetch) for prefetch in _PREFETCHES)
+        return (self.replace(prefetch=prefetch) for prefetch in _PREFETCHES)
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         multiple = direct.height_unit(op)
@@ -108,11 +107,14 @@ class SwappedGemm(Config):
         waves = ceil_div(blocks * fit, places)
         busy = blocks / (waves * arch.multiprocessors)
         step = direct.step_clocks(self.tile_n, self.tile_m, busy, (self.stages - 1) * min(waves, fit))
-        finish = 1100 + self.tile_m * self.tile_n * (54 + 2 * op.fused.instructions / self.splits) / 128
+        each = (
+            COSTS["swapped_reduce_clocks"] + COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits
+        )
+        finish = COSTS["swapped_finish_clocks"] + self.tile_m * self.tile_n * each / 128
         clocks = waves * ceil_div(tma.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m)
         # Two wide blocks may land on one multiprocessor while others idle, and it cannot load for both.
-        memory *= 1.2 if self.tile_n == 128 and fit > 1 else 1.12
+        memory *= COSTS["swapped_memory_when_crowded"] if self.tile_n == 128 and fit > 1 else COSTS["swapped_memory"]
         return direct.start_microseconds(2 * blocks <= places) + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:

@@ -1,22 +1,22 @@
 """The main `direct` kernel: persistent blocks, in which one warp loads tiles and warpgroups multiply them."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.rounding import ceil_div, round_up
 from cutlass_gen.core.target import Arch
+from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct, tma
 from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
+from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
 
 _ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
@@ -61,12 +61,12 @@ class TiledGemm(Config):
     early: bool = False  # The next kernel may start as soon as this one has, not only after its last load.
     transposed: bool = False  # The instruction's rows run along n, so that tile_m can follow m closely.
 
-    @property
+    @cached_property
     def _sides(self) -> tuple[int, int]:
         """The tile's rows and columns as the instruction sees them."""
         return (self.tile_n, self.tile_m) if self.transposed else (self.tile_m, self.tile_n)
 
-    @property
+    @cached_property
     def warpgroups(self) -> int:
         rows, _ = self._sides
         return 2 if self.pingpong or rows == 256 else rows // MMA_ROWS
@@ -78,7 +78,7 @@ class TiledGemm(Config):
             (rows // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_accumulators) * columns // 128
         )
 
-    @property
+    @cached_property
     def shared_memory(self) -> Arena:
         return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
 
@@ -93,7 +93,7 @@ class TiledGemm(Config):
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
 
     def _tiles(self, op: Product) -> int:
-        return op.extents["batch"] * math.prod(self._cluster_grid(op)) * self.cluster_m * self.cluster_n
+        return math.prod((op.batches, *self._cluster_grid(op), self.cluster_m, self.cluster_n))
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
@@ -101,11 +101,7 @@ class TiledGemm(Config):
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
-        for (tile_m, tile_n, transposed), cluster, pingpong in itertools.product(
-            _tiles_for(op.m), _CLUSTERS, (False, True)
-        ):
-            widest_store = math.gcd(LINE_BYTES, op.output_type.bytes_for(tile_n))
-            shape = cls(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=widest_store, transposed=transposed)
+        for shape in (shape for tile in _tiles_for(op.m) for shape in _shapes(cls, *tile, op.output_type)):
             if shape.config_rejection(op, arch) is None and shape._suits(op, arch):
                 for resident in (1, 2) if shape._could_share(op, arch) else (1,):
                     yield from (next(config.variants(op, arch)) for config in _pipelines(shape, resident))
@@ -115,7 +111,7 @@ class TiledGemm(Config):
         if self.tile_m * self.cluster_m >= max(2 * op.m, 65) or self.tile_n * self.cluster_n >= max(2 * op.n, 17):
             return False
         # An operand of the output's shape takes registers for two strips, so the largest tiles would spill.
-        if self._accumulators_per_thread(op) > 160 and any(operand.is_matrix for operand in op.fused.operands):
+        if self._accumulators_per_thread(op) > 160 and op.reads_matrix_operand:
             return False
         # With one tile a block, the second warpgroup of a ping-pong would idle.
         return not self.pingpong or self._tiles(op) > arch.multiprocessors
@@ -131,7 +127,7 @@ class TiledGemm(Config):
         # Every start with the first raster group, then the other groups with the first start.
         schedules = [(first, start) for start in starts] + [(band, starts[0]) for band in others]
         for band, (overlap, prefetch, early) in schedules:
-            yield dataclasses.replace(self, band=band, overlap=overlap, prefetch=prefetch, early=early)
+            yield self.replace(band=band, overlap=overlap, prefetch=prefetch, early=early)
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         rows, columns = self._sides
@@ -166,16 +162,21 @@ class TiledGemm(Config):
         products = tma.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
         if op.promotes_accumulators:
             # A warpgroup's additions hide only behind the products of another that shares its tile.
-            products *= 1.6 if self.pingpong or self.warpgroups == 1 else 1.05
-        reads = (12 if self.transposed else 3) * any(operand.is_matrix for operand in op.fused.operands)
-        stores = 8 + 1.8 * LINE_BYTES / self.store_bytes
-        finish = 850 + self.tile_m * self.tile_n * (reads + stores + op.fused.instructions / 2) / 128
-        exposed = 1 + 0.27 * (waves - 1) if self.pingpong else waves
+            is_alone = self.pingpong or self.warpgroups == 1
+            products *= COSTS["tiled_promotion_alone"] if is_alone else COSTS["tiled_promotion_shared"]
+        each = COSTS["tiled_store_clocks"] + COSTS["tiled_strip_clocks"] * LINE_BYTES / self.store_bytes
+        each += COSTS["tiled_instruction_clocks"] * op.fused.instructions
+        if op.reads_matrix_operand:
+            each += COSTS["tiled_transposed_operand_clocks"] if self.transposed else COSTS["tiled_operand_clocks"]
+        finish = COSTS["tiled_finish_clocks"] + self.tile_m * self.tile_n * each / 128
+        exposed = 1 + COSTS["tiled_pingpong_exposed"] * (waves - 1) if self.pingpong else waves
         clocks = waves * max(products, finish) + exposed * min(products, finish)
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m * self.cluster_m)
-        start = 0.25 if self._shares(op, arch) else direct.start_microseconds(2 * tiles <= arch.multiprocessors)
-        start += 0.4 * (self.cluster_m * self.cluster_n - 1)
-        return start + slowest(clocks / arch.clocks_per_us, memory * (1.04 if self.transposed else 1))
+        memory *= COSTS["tiled_transposed_memory"] if self.transposed else 1
+        leaves_room = 2 * tiles <= arch.multiprocessors
+        start = COSTS["tiled_early_start_us"] if self._shares(op, arch) else direct.start_microseconds(leaves_room)
+        start += COSTS["tiled_cluster_start_us"] * (self.cluster_m * self.cluster_n - 1)
+        return start + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
@@ -213,6 +214,15 @@ def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
     yield from itertools.product(sorted(even), _ROWS, [True])
 
 
+@cache
+def _shapes(kernel: Any, tile_m: int, tile_n: int, transposed: bool, output: DType) -> list[Any]:
+    store_bytes = math.gcd(LINE_BYTES, output.bytes_for(tile_n))
+    return [
+        kernel(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=store_bytes, transposed=transposed)
+        for cluster, pingpong in itertools.product(_CLUSTERS, (False, True))
+    ]
+
+
 @lru_cache(maxsize=None, typed=True)
 def _pipelines(shape: TiledGemm, resident: int) -> list[Any]:
     """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
@@ -224,7 +234,7 @@ def _pipelines(shape: TiledGemm, resident: int) -> list[Any]:
         return hopper.deepest_pipeline(layout, _MAX_STAGES, resident) or 0
 
     wide = deepest(shape.store_bytes)
-    found = [dataclasses.replace(shape, stages=wide)] if wide else []
+    found = [shape.replace(stages=wide)] if wide else []
     if shape.store_bytes == LINE_BYTES and wide <= 4 and (narrow := deepest(LINE_BYTES // 2)) > wide:
-        found.append(dataclasses.replace(shape, stages=narrow, store_bytes=LINE_BYTES // 2))
+        found.append(shape.replace(stages=narrow, store_bytes=LINE_BYTES // 2))
     return found

@@ -1,0 +1,180 @@
+"""Gives the `direct` kernels' cost models their constants: python -m profiler.cost_models measure|fit
+
+`measure` needs a Hopper GPU, and times candidates of drawn shapes. `fit` needs SciPy, and rewrites ops/costs.toml.
+"""
+
+import ctypes
+import json
+import math
+import random
+import re
+import statistics
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlass_gen import ops
+from cutlass_gen.codegen.probes import Probe, candidate_probe, checker_probe
+from cutlass_gen.core.target import HOPPER
+from cutlass_gen.ops.candidates import ranked
+from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.hopper import COSTS, COSTS_FILE
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.profiler.bench import Bench, Binary, KernelLaunch
+from cutlass_gen.profiler.timing import Round
+from cutlass_gen.runtime import driver
+from cutlass_gen.toolchain.compiler import Compiler
+from cutlass_gen.toolchain.discovery import find_toolchain
+
+Kinds = Sequence[tuple[dict[str, object], int]]  # Fields, and how many shapes to draw with them.
+Times = Mapping[Operation, Mapping[Config, float]]
+
+MEASUREMENTS = Path(__file__).with_name("cost_measurements.jsonl")
+LEADERS, OTHERS = 28, 12  # For each shape: the best estimates, and a draw from those within twice the best.
+LONGEST_MICROSECONDS = 400
+FOLDS = 3
+GEMMS: Kinds = (
+    ({}, 70),
+    ({"epilogue": "bias_gelu"}, 16),
+    ({"epilogue": "acc + bias + residual"}, 16),
+    ({"dtype": "float8_e4m3"}, 12),
+)
+ATTENTIONS: Kinds = (
+    ({"head_dim": 64}, 8),
+    ({"head_dim": 128}, 6),
+    ({"head_dim": 128, "causal": True}, 8),
+    ({"head_dim": 128, "seq_q": 1, "heads": 32, "kv_heads": 8}, 8),
+    ({"head_dim": 64, "bias": "bk"}, 4),
+)
+
+
+def drawn_operations(chance: random.Random) -> Iterator[Operation]:
+    """Spread over the logarithms of their sizes."""
+
+    def size(low: int, high: int, unit: int = 1) -> int:
+        return max(1, round(low * (high / low) ** chance.random() / unit)) * unit
+
+    def gemm(**fields: object) -> Operation:
+        n, k = (size(256, 16384, chance.choice((64, 256))) for _ in "nk")
+        return ops.from_dict({"op": "gemm", "m": size(chance.choice((1, 64, 256)), 16384), "n": n, "k": k} | fields)
+
+    def attention(**fields: object) -> Operation:
+        keys = size(128, 16384, 8)
+        sizes = {"batch": size(1, 64), "seq_q": keys, "seq_kv": keys, "heads": size(8, 32, 4)}
+        return ops.from_dict({"op": "attention"} | sizes | fields)
+
+    for draw, kinds in ((gemm, GEMMS), (attention, ATTENTIONS)):
+        for fields, count in kinds:
+            while count:
+                if min(ranked(op := draw(**fields), HOPPER).values()) < LONGEST_MICROSECONDS:
+                    count -= 1
+                    yield op
+
+
+def sampled_candidates(op: Operation, chance: random.Random) -> list[Config]:
+    estimates = ranked(op, HOPPER, "direct")
+    configs, limit = list(estimates), 2 * min(estimates.values())
+    others = [config for config in configs[LEADERS:] if estimates[config] < limit]
+    return configs[:LEADERS] + chance.sample(others, min(OTHERS, len(others)))
+
+
+def measure(wanted: Mapping[Operation, Sequence[Config]], path: Path = MEASUREMENTS) -> None:
+    toolchain = find_toolchain()
+    ctypes.CDLL(toolchain.nvcc.shared_runtime, ctypes.RTLD_GLOBAL)
+    probes = {op: [checker_probe(op), *(candidate_probe(op, own, HOPPER) for own in wanted[op])] for op in wanted}
+    lines = [json.dumps({"format": 1, "gpu": driver.current_gpu().model, "nvcc": toolchain.nvcc.version})]
+    with Compiler(toolchain, HOPPER) as compiler, driver.on_device(0):
+        compiler.probes([probe.unit for own in probes.values() for probe in own])
+        stream = driver.new_stream()
+
+        def binary(probe: Probe) -> Binary:
+            return Binary(str(compiler.probes([probe.unit])[0].result().path), probe.scope)
+
+        for op, configs in wanted.items():
+            checker, *binaries = map(binary, probes[op])
+            launches = [
+                KernelLaunch(own, tuple(config.schedule.values()), config.plan(op, HOPPER).workspace_size)
+                for own, config in zip(binaries, configs, strict=True)
+            ]
+            bench = Bench(op, checker, stream, is_timed=True)
+            samples = bench.time(launches, configs[0].estimate(op, HOPPER), Round(5, 1000))
+            rows = [
+                [
+                    round(statistics.median(own), 2),
+                    config.form,
+                    *(int(config[name]) for name in config.declared_fields()),
+                ]
+                for own, config in zip(samples, configs, strict=True)
+            ]
+            lines.append(json.dumps({"op": op.to_dict(), "times": rows}, separators=(",", ":")))
+    path.write_text("\n".join(lines) + "\n")
+
+
+def read_measurements(path: Path = MEASUREMENTS) -> Times:
+    found = {}
+    for entry in map(json.loads, path.read_text().splitlines()[1:]):
+        op = ops.from_dict(entry["op"])
+        kernels: dict[str, Any] = {kernel.form: kernel for kernel in ops.FAMILIES[op.family].kernels}
+        found[op] = {kernels[form](*fields): time for time, form, *fields in entry["times"]}
+    return found
+
+
+def share_of_best_speed(times: Times, count: int) -> list[float]:
+    """For each shape, what timing the `count` best estimates would reach."""
+    orders = {op: sorted(own, key=lambda config: config.estimate(op, HOPPER)) for op, own in times.items()}
+    return [min(own.values()) / min(map(own.__getitem__, orders[op][:count])) for op, own in times.items()]
+
+
+def fit(times: Times, names: Sequence[str]) -> None:
+    """Changes these constants, starting from their present values."""
+    from scipy.optimize import least_squares
+
+    start = np.log([COSTS[name] for name in names])
+    measured = [np.array(list(own.values())) for own in times.values()]
+
+    def residuals(logarithms: NDArray[np.float64]) -> NDArray[np.float64]:
+        COSTS.update(zip(names, map(math.exp, logarithms), strict=True))
+        parts = [0.02 * (logarithms - start)]  # Holds those that the measurements say nothing about.
+        for (op, own), actual in zip(times.items(), measured, strict=True):
+            errors = np.log([config.estimate(op, HOPPER) for config in own] / actual)
+            # What counts is the order of one shape's fastest candidates.
+            weights = (actual.min() / actual) ** 4
+            parts.append((errors - 0.85 * np.average(errors, weights=weights)) * np.sqrt(weights))
+        return np.concatenate(parts)
+
+    residuals(least_squares(residuals, start, loss="soft_l1", f_scale=0.03, ftol=1e-3).x)
+
+
+def fit_all(times: Times) -> None:
+    for family in ("gemm", "attention"):
+        names = [name for name in COSTS if name.startswith("attention") == (family == "attention")]
+        own, before = [op for op in times if op.family == family], dict(COSTS)
+        shares: dict[int, list[float]] = {1: [], 6: [], 24: []}
+        for fold in range(FOLDS):
+            fit({op: times[op] for index, op in enumerate(own) if index % FOLDS != fold}, names)
+            for count, found in shares.items():
+                found += share_of_best_speed({op: times[op] for op in own[fold::FOLDS]}, count)
+            COSTS.update(before)
+        reached = (f"the best {count} reach {statistics.fmean(found):.1%}" for count, found in shares.items())
+        print(f"{family}, on shapes left out of the fit: {', '.join(reached)}")
+        fit({op: times[op] for op in own}, names)
+    rounded = {name: f"{float(f'{value:.3g}'):g}" for name, value in COSTS.items()}
+    COSTS_FILE.write_text(re.sub(r"(?m)^(\w+) = \S+", lambda m: f"{m[1]} = {rounded[m[1]]}", COSTS_FILE.read_text()))
+
+
+def main(command: Sequence[str]) -> None:
+    if command == ["measure"]:
+        chance = random.Random(1)
+        measure({op: sampled_candidates(op, chance) for op in drawn_operations(chance)})
+    elif command == ["fit"]:
+        fit_all(read_measurements())
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
