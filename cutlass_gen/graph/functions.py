@@ -38,6 +38,10 @@ def _binary(name: str) -> Callable[[object, object], Value]:
 
 # ---- Elementwise ----
 
+__all__ = ["abs", "add", "divide", "maximum", "minimum", "multiply", "negative", "power", "subtract"]
+__all__ += ["cos", "erf", "exp", "gelu", "log", "relu", "rsqrt", "sigmoid", "silu", "sin", "sqrt", "tanh"]
+__all__ += ["astype", "clip", "where"]
+
 abs, negative, exp, log, sqrt, rsqrt = map(_unary, ("abs", "negate", "exp", "log", "sqrt", "rsqrt"))
 sin, cos, tanh, erf, sigmoid, relu, silu = map(_unary, ("sin", "cos", "tanh", "erf", "sigmoid", "relu", "silu"))
 add, subtract, multiply, divide, power = map(_binary, ("add", "subtract", "multiply", "divide", "power"))
@@ -64,6 +68,8 @@ def astype(x: object, dtype: object) -> Value:
 
 # ---- Making values ----
 
+__all__ += ["arange", "constant", "full"]
+
 
 def constant(values: object, dtype: object = None) -> Value:
     """An array that is compiled in."""
@@ -85,6 +91,9 @@ def arange(stop: object, *, dtype: object = "int64") -> Value:
 
 
 # ---- Moving elements ----
+
+__all__ += ["broadcast_to", "expand_dims", "reshape", "squeeze", "swapaxes", "transpose"]
+__all__ += ["concatenate", "split", "stack", "take"]
 
 
 def reshape(x: object, shape: object) -> Value:
@@ -140,6 +149,8 @@ def take(x: object, indices: object, axis: int | None = None) -> Value:
 
 
 # ---- Reductions ----
+
+__all__ += ["argmax", "layer_norm", "max", "mean", "min", "rms_norm", "softmax", "sum"]
 
 
 def sum(x: object, axis: object = None, *, keepdims: bool = False) -> Value:
@@ -202,6 +213,8 @@ def rms_norm(x: object, normalized_shape: object = None, weight: object = None, 
 
 
 # ---- Steps of their own ----
+
+__all__ += ["call", "conv2d", "matmul"]
 
 
 def matmul(x1: object, x2: object, *, math: str | None = None) -> Value:
