@@ -1,8 +1,8 @@
 """The public functions."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from cutlass_gen.codegen.graphs import graph_source
 from cutlass_gen.codegen.operations import operations_source
@@ -26,6 +26,27 @@ from cutlass_gen.toolchain.capacity import check_jobs
 What = Operation | Sequence[Operation] | Graph
 ArchName = str | int | None
 GivenConfig = Mapping[str, Any] | Sequence[Any] | None
+
+_Rest = ParamSpec("_Rest")
+_ForOne = TypeVar("_ForOne", covariant=True)
+_ForMany = TypeVar("_ForMany", covariant=True)
+_ForGraph = TypeVar("_ForGraph", covariant=True)
+
+
+class _Overloaded(Protocol[_Rest, _ForOne, _ForMany, _ForGraph]):
+    @overload
+    def __call__(self, what: Operation, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _ForOne: ...
+    @overload
+    def __call__(self, what: Sequence[Operation], *args: _Rest.args, **kwargs: _Rest.kwargs) -> _ForMany: ...
+    @overload
+    def __call__(self, what: Graph, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _ForGraph: ...
+
+
+def _returns(
+    one: type[_ForOne], many: type[_ForMany], graph: type[_ForGraph]
+) -> Callable[[Callable[Concatenate[What, _Rest], object]], _Overloaded[_Rest, _ForOne, _ForMany, _ForGraph]]:
+    """Tells type checkers what a function gives for each kind of `what`. It leaves the function as it is."""
+    return lambda function: cast(Any, function)
 
 
 def _lower(what: object, fuse: bool) -> tuple[Graph | None, list[Operation]]:
@@ -68,31 +89,7 @@ def emit(
     return _source(what, arch, name, fuse, backend=backend, config=config, gpu=gpu, require_tuned=require_tuned)
 
 
-@overload
-def profile(
-    what: Operation,
-    effort: str = ...,
-    backend: str | None = ...,
-    jobs: int | None = ...,
-    budget: float | None = ...,
-    *,
-    devices: Sequence[int] | None = ...,
-    ray: str | None = ...,
-    gpu: str | None = ...,
-) -> Result: ...
-@overload
-def profile(
-    what: Sequence[Operation] | Graph,
-    effort: str = ...,
-    backend: str | None = ...,
-    jobs: int | None = ...,
-    budget: float | None = ...,
-    *,
-    fuse: bool = ...,
-    devices: Sequence[int] | None = ...,
-    ray: str | None = ...,
-    gpu: str | None = ...,
-) -> dict[str, Result]: ...
+@_returns(Result, dict[str, Result], dict[str, Result])
 def profile(
     what: What,
     effort: str = "default",
@@ -113,46 +110,7 @@ def profile(
     return results[ops[0].name] if isinstance(what, Operation) else results
 
 
-@overload
-def build(
-    what: Operation,
-    arch: ArchName = ...,
-    backend: str | None = ...,
-    config: GivenConfig = ...,
-    tune: bool = ...,
-    *,
-    name: str | None = ...,
-    gpu: str | None = ...,
-    require_tuned: bool = ...,
-    jobs: int | None = ...,
-) -> Kernel: ...
-@overload
-def build(
-    what: Sequence[Operation],
-    arch: ArchName = ...,
-    backend: str | None = ...,
-    config: GivenConfig = ...,
-    tune: bool = ...,
-    *,
-    name: str | None = ...,
-    gpu: str | None = ...,
-    require_tuned: bool = ...,
-    jobs: int | None = ...,
-) -> Module: ...
-@overload
-def build(
-    what: Graph,
-    arch: ArchName = ...,
-    backend: str | None = ...,
-    config: GivenConfig = ...,
-    tune: bool = ...,
-    *,
-    name: str | None = ...,
-    gpu: str | None = ...,
-    require_tuned: bool = ...,
-    jobs: int | None = ...,
-    fuse: bool = ...,
-) -> Model: ...
+@_returns(Kernel, Module, Model)
 def build(
     what: What,
     arch: ArchName = None,
