@@ -58,25 +58,6 @@ def strided(node: Node, shape: Shape, follow_views: bool = True) -> Strided:
     return Strided(node, offset.constant, shape, tuple(strides))
 
 
-@dataclass(frozen=True)
-class Domain:
-    """What a kernel loops over. Its reductions are along the columns."""
-
-    rows: Size
-    columns: Size
-    row: Index
-    column: Index
-
-
-@dataclass(frozen=True)
-class Anchor:
-    """The one position at which a kernel can compute a node that depends on one of its reductions."""
-
-    domain: Domain
-    position: Position
-    per_row: bool
-
-
 def _merged(axes: Sequence[int], along: Position, others: Position) -> Position:
     sources = {True: iter(along), False: iter(others)}
     return tuple(next(sources[axis in axes]) for axis in range(len(along) + len(others)))
@@ -91,46 +72,62 @@ def rows_and_columns(node: Reduce) -> tuple[Size, Size]:
     return math.prod(others), math.prod(along)
 
 
-def reduced_position(node: Reduce, domain: Domain) -> Position:
-    """Where a reduction reads an input that has no anchor."""
-    along, others = _parted(node.inputs[0].shape, node.axes)
-    return _merged(node.axes, unravel(domain.column, along), unravel(domain.row, others))
-
-
 def _spread_axes(node: Broadcast) -> list[int]:
     before = (1,) * (len(node.shape) - len(node.inputs[0].shape)) + node.inputs[0].shape
     return [axis for axis, extent in enumerate(before) if extent != node.shape[axis]]
 
 
-def first_anchor(node: Reduce, domain: Domain) -> Anchor:
-    """For a reduction whose input has none."""
-    return next_anchor(node, Anchor(domain, reduced_position(node, domain), per_row=False))
+@dataclass(frozen=True)
+class Domain:
+    """What a kernel loops over. Its reductions are along the columns."""
+
+    rows: Size
+    columns: Size
+    row: Index
+    column: Index
+
+    def reduced_position(self, node: Reduce) -> Position:
+        """Where a reduction reads an input that has no anchor."""
+        along, others = _parted(node.inputs[0].shape, node.axes)
+        return _merged(node.axes, unravel(self.column, along), unravel(self.row, others))
+
+    def first_anchor(self, node: Reduce) -> "Anchor":
+        """For a reduction whose input has none."""
+        return Anchor(self, self.reduced_position(node), per_row=False).after(node)
 
 
-def keeps_anchor(node: Node, anchor: Anchor) -> bool:
-    """Whether a node can be computed in the kernel in which its inputs have this anchor."""
-    domain = anchor.domain
-    match node:
-        case Broadcast():
-            return anchor.per_row and math.prod(_parted(node.shape, _spread_axes(node))[0]) == domain.columns
-        case Reduce():
-            along, others = _parted(anchor.position, node.axes)
-            is_along_rows = all(own.levels <= {CHUNK} for own in along) and all(own.levels <= {ROW} for own in others)
-            return not anchor.per_row and is_along_rows and rows_and_columns(node) == (domain.rows, domain.columns)
-    return isinstance(node, Apply | Cast | Reshape | Transpose)
+@dataclass(frozen=True)
+class Anchor:
+    """The one position at which a kernel can compute a node that depends on one of its reductions."""
 
+    domain: Domain
+    position: Position
+    per_row: bool
 
-def next_anchor(node: Node, anchor: Anchor) -> Anchor:
-    position, per_row = anchor.position, anchor.per_row
-    match node:
-        case Reshape():
-            position = unravel(flatten(position, node.inputs[0].shape), node.shape)
-        case Transpose(axes=order):
-            position = tuple(position[axis] for axis in order)
-        case Broadcast():
-            axes, padded = _spread_axes(node), (ZERO,) * (len(node.shape) - len(position)) + position
-            along = unravel(anchor.domain.column, _parted(node.shape, axes)[0])
-            position, per_row = _merged(axes, along, tuple(_parted(padded, axes)[1])), False
-        case Reduce():
-            position, per_row = tuple(ZERO if axis in node.axes else own for axis, own in enumerate(position)), True
-    return Anchor(anchor.domain, position, per_row)
+    def admits(self, node: Node) -> bool:
+        """Whether a node can be computed in the kernel in which its inputs have this anchor."""
+        rows, columns = self.domain.rows, self.domain.columns
+        match node:
+            case Broadcast():
+                return self.per_row and math.prod(_parted(node.shape, _spread_axes(node))[0]) == columns
+            case Reduce():
+                along, others = _parted(self.position, node.axes)
+                is_along_rows = all(i.levels <= {CHUNK} for i in along) and all(i.levels <= {ROW} for i in others)
+                return not self.per_row and is_along_rows and rows_and_columns(node) == (rows, columns)
+        return isinstance(node, Apply | Cast | Reshape | Transpose)
+
+    def after(self, node: Node) -> "Anchor":
+        """That of a node whose inputs have this one."""
+        position, per_row = self.position, self.per_row
+        match node:
+            case Reshape():
+                position = unravel(flatten(position, node.inputs[0].shape), node.shape)
+            case Transpose(axes=order):
+                position = tuple(position[axis] for axis in order)
+            case Broadcast():
+                axes, padded = _spread_axes(node), (ZERO,) * (len(node.shape) - len(position)) + position
+                along = unravel(self.domain.column, _parted(node.shape, axes)[0])
+                position, per_row = _merged(axes, along, tuple(_parted(padded, axes)[1])), False
+            case Reduce():
+                position, per_row = tuple(ZERO if axis in node.axes else own for axis, own in enumerate(position)), True
+        return Anchor(self.domain, position, per_row)

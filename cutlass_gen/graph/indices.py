@@ -3,27 +3,24 @@
 import math
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.sizes import Size, exact_quotient, never_negative
+from cutlass_gen.graph.nodes import ByIdentity
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Atom:
+class Atom(ByIdentity):
     """A whole number from 0 to below `extent`, where that is known."""
 
     extent: Size | None
     levels: frozenset[int]  # One for each variable that it depends on.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Variable(Atom):
     name: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Quotient(Atom):
     dividend: "Index"
     divisor: Size
@@ -33,12 +30,10 @@ class Quotient(Atom):
         return Remainder(self.divisor, self.levels, self)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Remainder(Atom):
     quotient: Quotient
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Window(Atom):
     """It is within its extent only where a test has found it so."""
 
@@ -112,6 +107,12 @@ class Index:
                     return units, unit, rest
         return None
 
+    def window(self, start: Size, length: Size) -> tuple[Window, "Index"]:
+        """What to test for whether it lies in a span, and its place there."""
+        units, unit, fine = self.coarsened(start, length) or (self, 1, ZERO)
+        atom = Window(exact_quotient(length, unit), units.levels, units + exact_quotient(-start, unit))
+        return atom, Index.of(atom) * unit + fine
+
 
 ZERO = Index()
 _QUOTIENTS: weakref.WeakValueDictionary[tuple[Index, Size], Quotient] = weakref.WeakValueDictionary()
@@ -144,13 +145,6 @@ def divide(index: Index, divisor: Size) -> tuple[Index, Index]:
         return whole + quotient, remainder * unit + fine
     atom = _quotient(rest, divisor)
     return whole + Index.of(atom), Index.of(atom.remainder)
-
-
-def window(index: Index, start: Size, length: Size) -> tuple[Window, Index]:
-    """What to test for whether the index lies in a span, and its place there."""
-    units, unit, fine = index.coarsened(start, length) or (index, 1, ZERO)
-    atom = Window(exact_quotient(length, unit), units.levels, units + exact_quotient(-start, unit))
-    return atom, Index.of(atom) * unit + fine
 
 
 def unravel(flat: Index, shape: Sequence[Size]) -> tuple[Index, ...]:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from cutlass_gen.graph.nodes import ExternalCall, Fused, Reduce, in_order
+from cutlass_gen.graph.nodes import ExternalCall, Fused, Reduce
 from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep
 from cutlass_gen.graph.printing import title
 
@@ -13,8 +13,7 @@ def _action(step: PlannedStep) -> str:
         return "call"
     if not isinstance(step.node, Fused):
         return title(step.node)
-    nodes = [node for node in in_order(step.node.results) if node.inputs]
-    return "reduce" if any(isinstance(node, Reduce) for node in nodes) else "map"
+    return "reduce" if any(isinstance(node, Reduce) for node in step.node.body) else "map"
 
 
 def step_names(plan: GraphPlan) -> dict[PlannedStep, str]:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, dataclass_transform
 
 from cutlass_gen.core.sizes import Size
 from cutlass_gen.core.tensor import DType
@@ -15,8 +15,15 @@ from cutlass_gen.ops.operation import Operation
 Shape = tuple[Size, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Node:
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+class ByIdentity:
+    """Each subclass is a frozen dataclass that is equal only to itself, so comparing never descends into a graph."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Node(ByIdentity):
     inputs: tuple["Node", ...]
     shape: Shape
     dtype: DType
@@ -43,11 +50,17 @@ class Node:
         inputs = tuple(inputs)
         return self if inputs == self.inputs else dataclasses.replace(self, inputs=inputs)
 
+    def without_reshapes(self) -> "Node":
+        """The node whose memory holds this one's elements in the same order."""
+        node = self
+        while isinstance(node, Reshape):
+            (node,) = node.inputs
+        return node
+
 
 # ---- Nodes that a fused kernel computes ----
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Number(Node):
     value: Any  # A number or a size, which fills the shape.
 
@@ -60,7 +73,6 @@ class Arange(Node):
     pass
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Apply(Node):
     function: ScalarFunction  # Its inputs all have its shape.
 
@@ -85,34 +97,28 @@ class Broadcast(View):
     pass
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Transpose(View):
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Slice(View):
     starts: tuple[Size, ...]
     steps: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Concatenate(Move):
     axis: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Take(Move):
     axis: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
     name: str
     axes: tuple[int, ...]  # They stay, with an extent of 1.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Softmax(Node):
     """Kept whole until attention has been looked for."""
 
@@ -126,23 +132,19 @@ class Stored(Node):
     pass
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Input(Stored):
     name: str
     writable: bool = False
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Constant(Stored):
     data: bytes
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Matmul(Stored):
     math: str | None  # Its inputs have its batch axes.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Convolve(Stored):
     """Its inputs are NHWC images and OHWI weights."""
 
@@ -152,7 +154,6 @@ class Convolve(Stored):
     math: str | None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Attend(Stored):
     """Its inputs are q, k and v as [batch, tokens, heads, width], then the tensors named in `others`."""
 
@@ -163,7 +164,6 @@ class Attend(Stored):
     longest: tuple[Size, Size] | None = None  # For packed sequences: the most queries and keys of one.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Offloaded(Stored):
     op: Operation
     offsets: tuple[Size, ...]  # Where each of its tensors starts within its input, in elements.
@@ -174,7 +174,6 @@ class Launch(Stored):
     """Has no value of its own: each `LaunchOutput` of it is one."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ExternalCall(Launch):
     function: str
     types: tuple[tuple[Shape, DType], ...]
@@ -182,22 +181,22 @@ class ExternalCall(Launch):
     workspace: Size
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Fused(Launch):
     parameters: tuple[Input, ...]  # What stands for each input within `results`.
     results: tuple[Node, ...]
 
+    @property
+    def body(self) -> list[Node]:
+        return in_order(self.results)
 
-@dataclass(frozen=True, eq=False, repr=False)
+    @property
+    def compared(self) -> set[Node]:
+        """All that its maxima and minima depend on."""
+        return set(in_order([node for node in self.body if isinstance(node, Reduce) and node.name != "sum"]))
+
+
 class LaunchOutput(Stored):
     position: int
-
-
-def without_reshapes(node: Node) -> Node:
-    """The node whose memory holds this one's elements in the same order."""
-    while isinstance(node, Reshape):
-        (node,) = node.inputs
-    return node
 
 
 def in_order(

@@ -14,17 +14,7 @@ from cutlass_gen.core.target import Arch
 from cutlass_gen.graph import passes
 from cutlass_gen.graph.graph import Graph, nodes_of
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
-from cutlass_gen.graph.nodes import (
-    Constant,
-    ExternalCall,
-    Fused,
-    Input,
-    LaunchOutput,
-    Node,
-    Offloaded,
-    in_order,
-    without_reshapes,
-)
+from cutlass_gen.graph.nodes import Constant, ExternalCall, Fused, Input, LaunchOutput, Node, Offloaded
 from cutlass_gen.graph.passes.fusion import copy_kernel
 from cutlass_gen.ops.operation import Operation
 
@@ -93,7 +83,7 @@ class GraphPlan:
         self._deliver(graph)
 
     def _memory_of(self, node: Node) -> Memory:
-        return self._memory[without_reshapes(node)]
+        return self._memory[node.without_reshapes()]
 
     def _add(self, node: Node) -> None:
         match node:
@@ -120,7 +110,7 @@ class GraphPlan:
 
     def _schedule(self, kernel: Fused) -> Schedule:
         """Equal groups get the same one, and so one kernel."""
-        numbers = {node: number for number, node in enumerate(in_order(kernel.results))}
+        numbers = {node: number for number, node in enumerate(kernel.body)}
         body = tuple((node.key, *map(numbers.get, node.inputs)) for node in numbers)
         if (key := (body, *map(numbers.get, kernel.results))) not in self._distinct:
             self._distinct[key] = schedule(kernel, self._arch)

@@ -4,20 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from cutlass_gen.core.sizes import Dim, Symbolic, expression
-from cutlass_gen.graph.nodes import (
-    Apply,
-    Constant,
-    ExternalCall,
-    Fused,
-    Input,
-    Launch,
-    LaunchOutput,
-    Node,
-    Number,
-    Offloaded,
-    Reduce,
-    in_order,
-)
+from cutlass_gen.graph import nodes
+from cutlass_gen.graph.nodes import Node
 from cutlass_gen.graph.shapes import text
 
 
@@ -33,22 +21,22 @@ def _detail(value: object) -> str:
 
 def title(node: Node) -> str:
     match node:
-        case Apply():
+        case nodes.Apply():
             return node.function.name
-        case Reduce():
+        case nodes.Reduce():
             return node.name
-        case Offloaded():
+        case nodes.Offloaded():
             return node.op.kind
-        case ExternalCall():
+        case nodes.ExternalCall():
             return f"call {node.function}"
     return type(node).__name__.lower()
 
 
 def _notes(node: Node) -> list[str]:
     match node:
-        case Apply() | Constant() | Fused():
+        case nodes.Apply() | nodes.Constant() | nodes.Fused():
             return []
-        case Offloaded():
+        case nodes.Offloaded():
             offsets = [f"offsets={_detail(node.offsets)}"] * any(offset != 0 for offset in node.offsets)
             return [*offsets, node.op.summary]
     hidden = ("name", "function", "types")
@@ -58,25 +46,25 @@ def _notes(node: Node) -> list[str]:
 
 def _lines(roots: Sequence[Node], names: dict[Node, str], numbers: Iterator[int], indent: str) -> Iterator[str]:
     """Also fills in `names`. Those of values start with %, which no parameter's can."""
-    for node in in_order(roots):
-        if isinstance(node, Input):
+    for node in nodes.in_order(roots):
+        if isinstance(node, nodes.Input):
             names.setdefault(node, node.name)
-        elif isinstance(node, Number):
+        elif isinstance(node, nodes.Number):
             names[node] = _detail(node.value)
-        elif isinstance(node, LaunchOutput):
+        elif isinstance(node, nodes.LaunchOutput):
             names[node] = f"{names[node.inputs[0]]}.{node.position}"
         else:
             names[node], arguments = f"%{next(numbers)}", [names[each] for each in node.inputs]
-            head = names[node] if isinstance(node, Launch) else f"{names[node]}: {_type(node)}"
+            head = names[node] if isinstance(node, nodes.Launch) else f"{names[node]}: {_type(node)}"
             line = f"{indent}{head} = {title(node)}({', '.join([*arguments, *_notes(node)])})"
-            yield line + ":" * isinstance(node, Fused)
-            if isinstance(node, Fused):
+            yield line + ":" * isinstance(node, nodes.Fused)
+            if isinstance(node, nodes.Fused):
                 names.update(zip(node.parameters, arguments, strict=True))
                 yield from _lines(node.results, names, numbers, indent + "    ")
                 yield f"{indent}    store {', '.join(names[result] for result in node.results)}"
 
 
-def listing(name: str, inputs: Mapping[str, Input], dims: Iterable[Dim], results: Mapping[str, Node]) -> str:
+def listing(name: str, inputs: Mapping[str, nodes.Input], dims: Iterable[Dim], results: Mapping[str, Node]) -> str:
     lines = [f"graph {name}({', '.join(map(str, dims))}):"]
     lines += (f"    {'writable ' * node.writable}input {key}: {_type(node)}" for key, node in inputs.items())
     names: dict[Node, str] = {}

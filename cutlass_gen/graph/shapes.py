@@ -10,17 +10,7 @@ import numpy as np
 from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative, read_size
-from cutlass_gen.graph.nodes import (
-    Broadcast,
-    Concatenate,
-    Node,
-    Reshape,
-    Shape,
-    Slice,
-    Take,
-    Transpose,
-    without_reshapes,
-)
+from cutlass_gen.graph.nodes import Broadcast, Concatenate, Node, Reshape, Shape, Slice, Take, Transpose
 
 _LARGEST_EXTENT = 2**48
 _MOST_AXES = 16
@@ -92,7 +82,7 @@ def reshape(node: Node, extents: Sequence[Size]) -> Node:
     shape: Shape = tuple(rest if wanted == -1 else extent for wanted, extent in zip(extents, given, strict=True))
     if None in shape or list(extents).count(-1) > 1 or math.prod(shape) != node.size:
         raise InputError(f"reshape: cannot turn {text(node.shape)} into ({', '.join(map(str, extents))})")
-    source = without_reshapes(node)
+    source = node.without_reshapes()
     return source if shape == source.shape else Reshape((source,), shape, node.dtype)
 
 

@@ -9,44 +9,9 @@ import numpy as np
 from cutlass_gen.core.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative
 from cutlass_gen.core.tensor import BOOL, DType
 from cutlass_gen.expression.functions import ScalarFunction
-from cutlass_gen.graph.access import (
-    CHUNK,
-    LANE,
-    ROW,
-    Anchor,
-    Domain,
-    Position,
-    first_anchor,
-    input_position,
-    next_anchor,
-    reduced_position,
-)
-from cutlass_gen.graph.indices import (
-    Atom,
-    Index,
-    Quotient,
-    Remainder,
-    Variable,
-    Window,
-    flatten,
-    unravel,
-    variable,
-    window,
-)
-from cutlass_gen.graph.nodes import (
-    Apply,
-    Arange,
-    Cast,
-    Concatenate,
-    Fused,
-    Input,
-    Node,
-    Number,
-    Reduce,
-    Take,
-    View,
-    in_order,
-)
+from cutlass_gen.graph.access import CHUNK, LANE, ROW, Anchor, Domain, Position, input_position
+from cutlass_gen.graph.indices import Atom, Index, Quotient, Remainder, Variable, Window, flatten, unravel, variable
+from cutlass_gen.graph.nodes import Apply, Arange, Cast, Concatenate, Fused, Input, Node, Number, Reduce, Take, View
 
 SIZE_SUFFIX = "_size"  # Keeps the names of users' ranges apart from a kernel's own.
 
@@ -135,23 +100,19 @@ class Program:
         column = variable("chunk", CHUNK, columns if chunks is None else chunks) * vector + self._lane
         self._domain = Domain(rows, columns, variable("row", ROW, rows), column)
         self._anchors: dict[Node, Anchor] = {}
-        for node in in_order(group.results):
+        for node in group.body:
             if anchored := [each for each in node.inputs if each in self._anchors]:
-                self._anchors[node] = next_anchor(node, self._anchors[anchored[0]])
+                self._anchors[node] = self._anchors[anchored[0]].after(node)
             elif isinstance(node, Reduce):
-                self._anchors[node] = first_anchor(node, self._domain)
-        # Left alone, a compiler may fuse a product with an addition in only some passes. Then a row's maximum, taken
-        # from its own element, would not leave 0.
-        self._compared = set(
-            in_order([node for node in self._anchors if isinstance(node, Reduce) and node.name != "sum"])
-        )
+                self._anchors[node] = self._domain.first_anchor(node)
+        self._compared = group.compared
         self.stores = [self._store(f"out{index}", node) for index, node in enumerate(group.results)]
 
     def _store(self, tensor: str, node: Node) -> Store:
         if anchor := self._anchors.get(node):
             position = anchor.position
         elif first := next((each for each in self._anchors if isinstance(each, Reduce)), None):
-            position = unravel(flatten(reduced_position(first, self._domain), first.inputs[0].shape), node.shape)
+            position = unravel(flatten(self._domain.reduced_position(first), first.inputs[0].shape), node.shape)
         else:
             position = unravel(self._domain.column, node.shape)
         value = self._evaluate(node.inputs[0] if isinstance(node, Cast) else node, position)  # Storing converts too.
@@ -247,7 +208,7 @@ class Program:
     def _concatenate(self, node: Concatenate, position: Position, guard: Line | None) -> _Request:
         start, result = 0, None
         for part in node.inputs:
-            atom, along = window(position[node.axis], start, part.shape[node.axis])
+            atom, along = position[node.axis].window(start, part.shape[node.axis])
             inside = self._narrowed(guard, self._define(atom), atom.extent)
             value = yield part, (*position[: node.axis], along, *position[node.axis + 1 :]), inside
             choice = f"{inside.name} ? {value.name} : {result.name}" if result else None
@@ -266,19 +227,17 @@ class Program:
         value = yield source, (*position[: node.axis], Index.of(atom), *position[end:]), inside
         return self._line("taken_", value.type, f"{inside.name} ? {value.name} : 0", [inside, value])
 
-    def _reduce(self, node: Reduce) -> _Request:
+    def _reduce(self, node: Reduce, type_: str) -> _Request:
         (source,) = node.inputs
         anchor = self._anchors.get(source)
-        position = anchor.position if anchor else reduced_position(node, self._domain)
+        position = anchor.position if anchor else self._domain.reduced_position(node)
         value = yield source, position, None
         code, needs = value.name, [value]
         if node.name == "argmax":
             place, more = self._index(flatten([position[a] for a in node.axes], [source.shape[a] for a in node.axes]))
             code, needs = f"{code}, {place}", needs + more
         reducer = f"{node.name.title()}<{'float' if source.dtype.is_float else 'int64_t'}>"
-        return self._line(
-            f"{node.name}_", value_type(node.dtype), code, needs, level=ROW, phase=value.phase + 1, reducer=reducer
-        )
+        return self._line(f"{node.name}_", type_, code, needs, level=ROW, phase=value.phase + 1, reducer=reducer)
 
     def _compute(self, node: Node, position: Position, guard: Line | None) -> _Request:
         """Memory is read only where `guard` holds."""
@@ -299,18 +258,17 @@ class Program:
             case Take():
                 return (yield from self._take(node, position, guard))
             case Reduce():
-                return (yield from self._reduce(node))
+                return (yield from self._reduce(node, type_))
         values = []
         for each in node.inputs:
             values.append((yield each, position, guard))
         if isinstance(node, Cast):
-            is_exact = values[0].type == type_ and node.dtype.bits >= max(32, node.inputs[0].dtype.bits)
-            return (
-                values[0]
-                if is_exact
-                else self._line("cast_", type_, f"{type_}(convert<{node.dtype.cuda}>({values[0].name}))", values)
-            )
+            if values[0].type == type_ and node.dtype.bits >= max(32, node.inputs[0].dtype.bits):
+                return values[0]
+            return self._line("cast_", type_, f"{type_}(convert<{node.dtype.cuda}>({values[0].name}))", values)
         assert isinstance(node, Apply)
+        # Left alone, a compiler may fuse a product with an addition in only some passes. Then a row's maximum, taken
+        # from its own element, would not leave 0.
         if node in self._compared and node.function.name == "multiply" and node.dtype.is_float:
             return self._line("multiply_", type_, f"__fmul_rn({values[0].name}, {values[1].name})", values)
         if not _is_inline(node.function):

@@ -19,7 +19,7 @@ from cutlass_gen.graph.access import CHUNK, ROW, rows_and_columns
 from cutlass_gen.graph.graph import sizes_in
 from cutlass_gen.graph.kernels.program import Line, Program
 from cutlass_gen.graph.kernels.row_passes import Pass, passes, passes_by_load
-from cutlass_gen.graph.nodes import Fused, Number, Reduce, in_order
+from cutlass_gen.graph.nodes import Fused, Number, Reduce
 
 _WARP = 32
 _LARGEST_GROUP = 512
@@ -113,7 +113,7 @@ def _with_groups(plain: Schedule, arch: Arch) -> Schedule:
 
 
 def schedule(kernel: Fused, arch: Arch) -> Schedule:
-    nodes = in_order(kernel.results)
+    nodes = kernel.body
     dims = dims_in(*dict.fromkeys(size for node in nodes for size in sizes_in(node)))
     numbers = (node.value for node in nodes if isinstance(node, Number))
     sizes = [*(node.size for node in nodes), *(number for number in numbers if isinstance(number, Symbolic))]

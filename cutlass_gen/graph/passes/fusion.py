@@ -8,7 +8,7 @@ from cutlass_gen.core.sizes import Size
 from cutlass_gen.core.tensor import BOOL
 from cutlass_gen.graph.access import Anchor, Domain
 from cutlass_gen.graph.graph import Graph, nodes_of, replaced
-from cutlass_gen.graph.nodes import Fused, Input, LaunchOutput, Node, Number, Stored, in_order, without_reshapes
+from cutlass_gen.graph.nodes import Fused, Input, LaunchOutput, Node, Number, Stored, in_order
 from cutlass_gen.graph.passes.stages import MOST_RESULTS, Lifetime, Stages, stores
 
 _GROUPS_TRIED = 4  # For each node that they share.
@@ -75,7 +75,7 @@ def copy_kernel(source: Node) -> Fused:
 
 
 def fused(graph: Graph, fuse: bool) -> Graph:
-    nodes, results = nodes_of(graph), set(map(without_reshapes, graph._results.values()))
+    nodes, results = nodes_of(graph), set(map(Node.without_reshapes, graph._results.values()))
     stages = Stages(nodes, results, fuse)
     grouping, replacements = _Grouping(stages.anchors, stores(nodes, results, stages)), dict[Node, Node]()
     for group in grouping.groups(merge=fuse):

@@ -10,28 +10,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from cutlass_gen.core.sizes import Size
-from cutlass_gen.graph.access import (
-    CHUNK,
-    ROW,
-    Anchor,
-    Domain,
-    first_anchor,
-    keeps_anchor,
-    next_anchor,
-    rows_and_columns,
-)
+from cutlass_gen.graph.access import CHUNK, ROW, Anchor, Domain, rows_and_columns
 from cutlass_gen.graph.indices import variable
-from cutlass_gen.graph.nodes import (
-    Broadcast,
-    Move,
-    Node,
-    Number,
-    Reduce,
-    Slice,
-    Stored,
-    Transpose,
-    without_reshapes,
-)
+from cutlass_gen.graph.nodes import Broadcast, Move, Node, Number, Reduce, Slice, Stored, Transpose
 
 # These bound a kernel's compile time. Work is about the number of statements for one element.
 _MOST_WORK = 1024
@@ -74,12 +55,12 @@ class Stages:
     def _place(self, node: Node, fuse: bool) -> None:
         stage = max((self.stage[each] for each in node.inputs), default=0)
         if isinstance(node, Stored):
-            self.in_memory.update(map(without_reshapes, node.inputs))
+            self.in_memory.update(map(Node.without_reshapes, node.inputs))
             self.stage[node], self._work[node] = stage + bool(node.inputs), {node: 1}
             return
         anchored = [each for each in node.inputs if each in self.anchors and self.stage[each] == stage]
         anchors = list({self.anchors[each] for each in anchored})
-        anchor = next_anchor(node, anchors[0]) if len(anchors) == 1 and keeps_anchor(node, anchors[0]) else None
+        anchor = anchors[0].after(node) if len(anchors) == 1 and anchors[0].admits(node) else None
         passes = max(map(self._passes.__getitem__, anchored), default=0) + isinstance(node, Reduce)
         loaded = {each for each in node.inputs if each in self.in_memory and self.stage[each] < stage}
         inputs_work = [{each: 1} if each in loaded else self._work[each] for each in node.inputs]
@@ -93,7 +74,7 @@ class Stages:
         if is_too_much or passes > _MOST_PASSES or (anchors and not anchor):
             stage, anchor, passes = stage + 1, None, 1
         if isinstance(node, Reduce) and not anchor:
-            anchor = first_anchor(node, self._domain_of(*rows_and_columns(node)))
+            anchor = self._domain_of(*rows_and_columns(node)).first_anchor(node)
         self.stage[node], self._work[node], self._passes[node] = stage, work, passes
         if anchor:
             self.anchors[node] = anchor
