@@ -1,4 +1,4 @@
-"""Builds elementwise nodes and reductions, with NumPy's rules for types."""
+"""Builds constants, elementwise nodes and reductions, with NumPy's rules for types."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,20 @@ import numpy as np
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Symbolic, is_size
-from cutlass_gen.core.tensor import BOOL, FLOAT32, INT64, DType
+from cutlass_gen.core.tensor import BOOL, FLOAT32, GRAPH_DTYPES, INT64, DType, dtype_named
 from cutlass_gen.expression.functions import FUNCTIONS
 from cutlass_gen.graph import shapes
-from cutlass_gen.graph.nodes import Apply, Cast, Node, Number, Reduce, Shape
+from cutlass_gen.graph.nodes import Apply, Cast, Constant, Node, Number, Reduce, Shape
 
 Operand = Any  # A node, a number or a size.
+
+_MOST_CONSTANT_BYTES = 2**20  # They are written into the source.
+
+
+def read_dtype(field: str, dtype: object) -> DType:
+    """A name, or a type of NumPy's."""
+    is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic | bool))
+    return dtype_named(field, np.dtype(dtype).name if is_numpy else dtype, GRAPH_DTYPES)  # type: ignore[call-overload]
 
 
 def common_type(operands: Sequence[Operand]) -> DType:
@@ -35,9 +43,8 @@ def filled(value: Operand, shape: Shape, dtype: DType) -> Node:
     is_too_large = isinstance(value, int) and abs(value) > 2**1000
     if is_too_large or (dtype.is_integer and not np.iinfo(dtype.numpy).min <= value <= np.iinfo(dtype.numpy).max):
         raise InputError(f"number: {value} does not fit in {dtype.name}")
-    return Number(
-        (), shape, dtype, float(value) if dtype.is_float else bool(value) if dtype == BOOL else math.trunc(value)
-    )
+    number = float(value) if dtype.is_float else bool(value) if dtype == BOOL else math.trunc(value)
+    return Number((), shape, dtype, number)
 
 
 def rounded(value: Operand, shape: Shape, dtype: DType) -> Node:
@@ -47,6 +54,23 @@ def rounded(value: Operand, shape: Shape, dtype: DType) -> Node:
         return node
     with np.errstate(over="ignore"):
         return filled(float(dtype.numpy.type(value)), shape, dtype)
+
+
+def constant(values: object, dtype: object = None) -> Node:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"constant: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise InputError(f"operand: expected a value of a graph, a number or an array, got {type(values).__name__}")
+    wanted = read_dtype("constant: dtype", dtype or ("float32" if array.dtype == np.float64 else array.dtype))
+    if wanted.bytes_for(array.size) > _MOST_CONSTANT_BYTES:
+        raise InputError(f"constant: holds over {_MOST_CONSTANT_BYTES} bytes; make it an input")
+    if array.size == 1:
+        return rounded(array.item(), array.shape, wanted)
+    for extreme in (array.min(), array.max()) if array.size else ():
+        filled(extreme.item(), (), wanted)  # Refuses what an integer type cannot hold.
+    return Constant((), array.shape, wanted, array.astype(wanted.numpy).tobytes())
 
 
 def cast(node: Node, dtype: DType) -> Node:

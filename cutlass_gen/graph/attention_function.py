@@ -60,21 +60,14 @@ def attention(
         nodes = [shapes.reshape(node, (1, *node.shape)) for node in nodes]
     elif layout == "bhsd":
         nodes = [shapes.swap_axes(node, 1, 2) for node in nodes]
-    for name, given, found in zip(
-        ("heads", "kv_heads", "head_dim"),
-        (heads, kv_heads, head_dim),
-        (nodes[0].shape[2], *nodes[1].shape[2:]),
-        strict=True,
-    ):
+    shown = (nodes[0].shape[2], *nodes[1].shape[2:])
+    for name, given, found in zip(("heads", "kv_heads", "head_dim"), (heads, kv_heads, head_dim), shown, strict=True):
         if given not in (None, found):
             raise InputError(f"attention: {name} is {given}, but the shapes have {found}")
 
-    tensors = {"bias": bias, "lengths_kv": lengths_kv, "offsets_kv": offsets_kv, "offsets_q": offsets_q}
-    others = {
-        name: floats[-1] if name == "bias" else node_of(tensor)
-        for name, tensor in tensors.items()
-        if tensor is not None
-    }
+    indices = {"lengths_kv": lengths_kv, "offsets_kv": offsets_kv, "offsets_q": offsets_q}
+    others = {} if bias is None else {"bias": floats[-1]}
+    others |= {name: node_of(tensor) for name, tensor in indices.items() if tensor is not None}
     queries = nodes[0].shape[1] if seq_q is None else shapes.read_extent("attention: seq_q", seq_q)
     keys = nodes[1].shape[1] if seq_kv is None else shapes.read_extent("attention: seq_kv", seq_kv)
     longest = (queries, keys) if is_packed else None
@@ -83,4 +76,4 @@ def attention(
     node = products.attend(nodes[0], nodes[1], nodes[2], others, longest, scale=scale, causal=causal, window=window)
     describe(node)  # Its errors belong to this line.
     result = shapes.swap_axes(node, 1, 2) if layout == "bhsd" else shapes.squeeze(node, [0] * is_packed)
-    return derived(result, q, k, v, *tensors.values())
+    return derived(result, q, k, v, bias, *indices.values())

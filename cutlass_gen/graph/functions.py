@@ -10,26 +10,14 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import symbol_name
 from cutlass_gen.core.tensor import BOOL, INT64
 from cutlass_gen.graph import arithmetic, products, shapes
+from cutlass_gen.graph.arithmetic import read_dtype
 from cutlass_gen.graph.nodes import Arange, ExternalCall, LaunchOutput, Node, Softmax
-from cutlass_gen.graph.value import (
-    Value,
-    constant_node,
-    derived,
-    elementwise,
-    node_of,
-    nodes_of_one_type,
-    operand_of,
-    read_dtype,
-)
+from cutlass_gen.graph.value import Value, derived, elementwise, node_of, nodes_of_one_type, operand_of, unary
 from cutlass_gen.ops.conv.description import Pair
 
 
 def _value(x: object) -> Value:
     return derived(node_of(x), x)
-
-
-def _unary(name: str) -> Callable[[object], Value]:
-    return lambda x: elementwise(name, x)
 
 
 def _binary(name: str) -> Callable[[object, object], Value]:
@@ -42,8 +30,8 @@ __all__ = ["abs", "add", "divide", "maximum", "minimum", "multiply", "negative",
 __all__ += ["cos", "erf", "exp", "gelu", "log", "relu", "rsqrt", "sigmoid", "silu", "sin", "sqrt", "tanh"]
 __all__ += ["astype", "clip", "where"]
 
-abs, negative, exp, log, sqrt, rsqrt = map(_unary, ("abs", "negate", "exp", "log", "sqrt", "rsqrt"))
-sin, cos, tanh, erf, sigmoid, relu, silu = map(_unary, ("sin", "cos", "tanh", "erf", "sigmoid", "relu", "silu"))
+abs, negative, exp, log, sqrt, rsqrt = map(unary, ("abs", "negate", "exp", "log", "sqrt", "rsqrt"))
+sin, cos, tanh, erf, sigmoid, relu, silu = map(unary, ("sin", "cos", "tanh", "erf", "sigmoid", "relu", "silu"))
 add, subtract, multiply, divide, power = map(_binary, ("add", "subtract", "multiply", "divide", "power"))
 maximum, minimum = map(_binary, ("max", "min"))
 
@@ -73,7 +61,7 @@ __all__ += ["arange", "constant", "full"]
 
 def constant(values: object, dtype: object = None) -> Value:
     """An array that is compiled in."""
-    return derived(constant_node(values, dtype))
+    return derived(arithmetic.constant(values, dtype))
 
 
 def full(shape: object, fill_value: object, dtype: object = None) -> Value:
@@ -244,15 +232,8 @@ def call(
     types = tuple(
         (shapes.read_shape("call: shape", shape), read_dtype("call: dtype", dtype)) for shape, dtype in described
     )
-    node = ExternalCall(
-        tuple(map(node_of, shapes.as_tuple(inputs))),
-        (),
-        BOOL,
-        symbol_name("call: function", function),
-        types,
-        tuple(shapes.read_extent("call: sizes", size) for size in shapes.as_tuple(sizes)),
-        shapes.read_extent("call: workspace", workspace),
-    )
-    return [
-        derived(LaunchOutput((node,), *own, position), *shapes.as_tuple(inputs)) for position, own in enumerate(types)
-    ]
+    given, name = shapes.as_tuple(inputs), symbol_name("call: function", function)
+    extents = tuple(shapes.read_extent("call: sizes", size) for size in shapes.as_tuple(sizes))
+    scratch = shapes.read_extent("call: workspace", workspace)
+    node = ExternalCall(tuple(map(node_of, given)), (), BOOL, name, types, extents, scratch)
+    return [derived(LaunchOutput((node,), *own, position), *given) for position, own in enumerate(types)]

@@ -8,9 +8,10 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import function_name, parameter_name
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, dims_in
 from cutlass_gen.graph import shapes
+from cutlass_gen.graph.arithmetic import read_dtype
 from cutlass_gen.graph.nodes import Attend, ExternalCall, Input, Move, Node, Number, Slice, in_order
 from cutlass_gen.graph.printing import listing
-from cutlass_gen.graph.value import Value, node_of, nodes_of_one_type, read_dtype
+from cutlass_gen.graph.value import Value, node_of, nodes_of_one_type
 
 _OWN_PARAMETERS = ("workspace", "workspace_bytes", "stream")
 
@@ -51,13 +52,8 @@ class Graph:
         """A packed tensor. Only a `writable` one can be updated."""
         if name == "out":
             raise InputError("name: 'out' is an option of a call, so only an output can have it")
-        node = Input(
-            (),
-            shapes.read_shape("shape", shape, owner=self._new_name(name)),
-            read_dtype("dtype", dtype),
-            name,
-            flag("writable", writable),
-        )
+        extents = shapes.read_shape("shape", shape, owner=self._new_name(name))
+        node = Input((), extents, read_dtype("dtype", dtype), name, flag("writable", writable))
         self._declare(node, name)
         self._inputs[name] = node
         return Value(node, self._token)

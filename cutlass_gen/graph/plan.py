@@ -148,15 +148,11 @@ class GraphPlan:
 
     def lifetimes(self) -> dict[Memory, Buffer]:
         """Of the intermediates, at their largest."""
-        return {
-            memory: Buffer(
-                f"{first}.{index}",
-                most_bytes(memory.bytes),
-                WORKSPACE_ALIGNMENT,
-                first,
-                max((self._order[reader] for reader in self._read_by[memory]), default=first),
-            )
-            for first, step in enumerate(self.steps)
-            for index, memory in enumerate(step.writes)
-            if memory.parameter is None
-        }
+        buffers = {}
+        for first, step in enumerate(self.steps):
+            for index, memory in enumerate(step.writes):
+                if memory.parameter is None:
+                    last = max((self._order[reader] for reader in self._read_by[memory]), default=first)
+                    size = most_bytes(memory.bytes)
+                    buffers[memory] = Buffer(f"{first}.{index}", size, WORKSPACE_ALIGNMENT, first, last)
+        return buffers

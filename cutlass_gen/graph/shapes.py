@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -154,10 +155,9 @@ def _one_element(index: Size, extent: Size) -> slice:
 def subscript(node: Node, key: object) -> Node:
     """NumPy's basic indexing."""
     parts = list(key) if isinstance(key, tuple) else [key]
-    if unknown := [
-        p for p in parts if not (p is None or p is ... or isinstance(p, slice | Symbolic | numbers.Integral))
-    ]:
-        raise InputError(f"index: expected numbers, slices, None or ..., got {type(unknown[0]).__name__}; see take")
+    for part in parts:
+        if not isinstance(part, slice | Symbolic | numbers.Integral | EllipsisType | None):
+            raise InputError(f"index: expected numbers, slices, None or ..., got {type(part).__name__}; see take")
     spare = len(node.shape) - sum(part is not None and part is not ... for part in parts)
     if spare < 0 or parts.count(...) > 1:
         raise InputError(f"index: too many for shape {text(node.shape)}")
@@ -198,10 +198,7 @@ def split(node: Node, sections: object, axis: int) -> list[Node]:
 
 def concatenate(nodes: Sequence[Node], axis: int) -> Node:
     first = nodes[0].shape
-    if any(
-        (n.shape[:axis], n.shape[axis + 1 :], len(n.shape)) != (first[:axis], first[axis + 1 :], len(first))
-        for n in nodes
-    ):
+    if len({(len(n.shape), n.shape[:axis], n.shape[axis + 1 :]) for n in nodes}) > 1:
         raise InputError(f"concatenate: {' and '.join(text(n.shape) for n in nodes)} differ outside axis {axis}")
     parts = tuple(node for node in nodes if node.shape[axis] != 0) or (nodes[0],)
     shape = (*first[:axis], sum(node.shape[axis] for node in parts), *first[axis + 1 :])

@@ -8,35 +8,10 @@ import numpy as np
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Symbolic
-from cutlass_gen.core.tensor import FLOAT32, GRAPH_DTYPES, INT32, INT64, DType, dtype_named
+from cutlass_gen.core.tensor import BOOL, FLOAT32, GRAPH_DTYPES, INT32, INT64, DType
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.arithmetic import Operand
-from cutlass_gen.graph.nodes import Constant, Node, Shape
-
-_MOST_CONSTANT_BYTES = 2**20  # They are written into the source.
-
-
-def read_dtype(field: str, dtype: object) -> DType:
-    """A name, or a type of NumPy's."""
-    is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic | bool))
-    return dtype_named(field, np.dtype(dtype).name if is_numpy else dtype, GRAPH_DTYPES)  # type: ignore[call-overload]
-
-
-def constant_node(values: object, dtype: object = None) -> Node:
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise InputError(f"constant: {error}") from None
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise InputError(f"operand: expected a value of a graph, a number or an array, got {type(values).__name__}")
-    wanted = read_dtype("constant: dtype", dtype or ("float32" if array.dtype == np.float64 else array.dtype))
-    if wanted.bytes_for(array.size) > _MOST_CONSTANT_BYTES:
-        raise InputError(f"constant: holds over {_MOST_CONSTANT_BYTES} bytes; make it an input")
-    if array.size == 1:
-        return arithmetic.rounded(array.item(), array.shape, wanted)
-    for extreme in (array.min(), array.max()) if array.size else ():
-        arithmetic.filled(extreme.item(), (), wanted)  # Refuses what an integer type cannot hold.
-    return Constant((), array.shape, wanted, array.astype(wanted.numpy).tobytes())
+from cutlass_gen.graph.nodes import Node, Shape
 
 
 def _type_of_scalar(scalar: np.generic) -> DType:
@@ -52,7 +27,7 @@ def operand_of(given: object) -> Operand:
         return given._node
     if isinstance(given, np.generic) and isinstance(given.item(), numbers.Real):
         return arithmetic.rounded(given.item(), (), _type_of_scalar(given))
-    return given if isinstance(given, numbers.Real | Symbolic) else constant_node(given)
+    return given if isinstance(given, numbers.Real | Symbolic) else arithmetic.constant(given)
 
 
 def node_of(given: object) -> Node:
@@ -109,8 +84,21 @@ def reduced(name: str, x: object, axis: object, keepdims: bool) -> "Value":
     return derived(result if keepdims else shapes.squeeze(result, axes), x)
 
 
+def unary(name: str) -> Callable[[object], "Value"]:
+    return lambda x: elementwise(name, x)
+
+
 def _operators(name: str) -> tuple[Callable[["Value", object], "Value"], ...]:
     return lambda self, other: elementwise(name, self, other), lambda self, other: elementwise(name, other, self)
+
+
+def _logic(name: str) -> Callable[..., "Value"]:
+    def operator(*operands: object) -> "Value":
+        if any(node_of(operand).dtype != BOOL for operand in operands):
+            raise InputError(f"{name}: the operators &, | and ~ take only bool")
+        return elementwise(name, *operands)
+
+    return operator
 
 
 class Value:
@@ -146,29 +134,11 @@ class Value:
     __le__, __ge__ = _operators("less_equal")
     __eq__: Any = _operators("equal")[0]
     __ne__: Any = _operators("not_equal")[0]
+    __and__ = __rand__ = _logic("logical_and")
+    __or__ = __ror__ = _logic("logical_or")
+    __invert__ = _logic("logical_not")
+    __neg__, __abs__ = unary("negate"), unary("abs")
     __hash__ = object.__hash__
-
-    def _logic(self, name: str, *others: object) -> "Value":
-        if any(node_of(operand).dtype.name != "bool" for operand in (self, *others)):
-            raise InputError(f"{name}: the operators &, | and ~ take only bool")
-        return elementwise(name, self, *others)
-
-    def __and__(self, other: object) -> "Value":
-        return self._logic("logical_and", other)
-
-    def __or__(self, other: object) -> "Value":
-        return self._logic("logical_or", other)
-
-    __rand__, __ror__ = __and__, __or__
-
-    def __invert__(self) -> "Value":
-        return self._logic("logical_not")
-
-    def __neg__(self) -> "Value":
-        return elementwise("negate", self)
-
-    def __abs__(self) -> "Value":
-        return elementwise("abs", self)
 
     def __matmul__(self, other: object) -> "Value":
         return derived(products.matmul(*nodes_of_one_type(self, other)), self, other)
@@ -190,7 +160,7 @@ class Value:
         return (self[index] for index in range(self.shape[0]))
 
     def astype(self, dtype: object) -> "Value":
-        return Value(arithmetic.cast(self._node, read_dtype("astype: dtype", dtype)), self._owner)
+        return Value(arithmetic.cast(self._node, arithmetic.read_dtype("astype: dtype", dtype)), self._owner)
 
     def reshape(self, *shape: Any) -> "Value":
         return derived(shapes.reshape(self._node, shapes.as_tuple(shape[0]) if len(shape) == 1 else shape), self)

@@ -36,17 +36,10 @@ def passes(program: Program, fetched_in: Mapping[Line, int]) -> list[Pass]:
         targets = [need for line in reductions for need in line.needs]
         targets += (need for store in stores for need in (store.value, *store.access.needs))
         lines = _needed(program, targets, fetched_in)
-        found.append(
-            Pass(
-                program.vector,
-                [line for line in program.lines if (line.level, line.phase, line.reducer) == (ROW, phase, None)],
-                _needed(program, (line for line, own in fetched_in.items() if own == phase)),
-                [line for line in lines if line.level == CHUNK],
-                [line for line in lines if line.level == LANE],
-                reductions,
-                stores,
-            )
-        )
+        per_row = [line for line in program.lines if (line.level, line.phase, line.reducer) == (ROW, phase, None)]
+        fetches = _needed(program, (line for line, own in fetched_in.items() if own == phase))
+        per_chunk, per_lane = ([line for line in lines if line.level == level] for level in (CHUNK, LANE))
+        found.append(Pass(program.vector, per_row, fetches, per_chunk, per_lane, reductions, stores))
     return found
 
 

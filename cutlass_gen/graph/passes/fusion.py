@@ -80,7 +80,6 @@ def fused(graph: Graph, fuse: bool) -> Graph:
     grouping, replacements = _Grouping(stages.anchors, stores(nodes, results, stages)), dict[Node, Node]()
     for group in grouping.groups(merge=fuse):
         kernel = grouping.kernel(group.results)
-        replacements |= {
-            node: LaunchOutput((kernel,), node.shape, node.dtype, i) for i, node in enumerate(group.results)
-        }
+        for position, node in enumerate(group.results):
+            replacements[node] = LaunchOutput((kernel,), node.shape, node.dtype, position)
     return replaced(graph, replacements)

@@ -43,16 +43,12 @@ class _Product:
     def take(self, name: str, view: Strided) -> bool:
         """Adopts the view as input `a` or `b` if strides and a transposition can describe it."""
         for is_flipped in (name == "b", name == "a"):  # Whether its rows, not its columns, are contiguous.
-            fields: dict[str, Any] = {
-                f"transpose_{name}": is_flipped,
-                f"ld{name}": explicit_stride(view, -1 - (not is_flipped)),
-            }
+            seen = view.swapped() if is_flipped else view
+            fields = {f"transpose_{name}": is_flipped, f"ld{name}": explicit_stride(seen, -2)}
             if self.description is GemmBatched:
                 fields[f"batch_stride_{name}"] = explicit_stride(view, 0)
             with contextlib.suppress(InputError):
-                if self.ranges.fits(
-                    self.op(**fields).matrices["ab".index(name)], view.swapped() if is_flipped else view
-                ):
+                if self.ranges.fits(self.op(**fields).matrices["ab".index(name)], seen):
                     self.fields |= fields
                     self.views[name] = view
                     return True
@@ -103,10 +99,6 @@ class _Epilogue:
     claimed: set[Node]  # By the epilogues of other products.
     terms: dict[Node, syntax.Node]
     operands: dict[str, tuple[str, Strided]] = field(default_factory=dict)  # Each with its axes.
-
-    @property
-    def computed(self) -> list[Node]:
-        return [node for node in self.terms if node.inputs and node.inputs[0] in self.terms]
 
     def copy(self) -> "_Epilogue":
         return dataclasses.replace(self, terms=dict(self.terms), operands=dict(self.operands))
@@ -159,12 +151,9 @@ def _rounds(node: Node) -> bool:
 
 def _is_worth_storing(node: Node, users: Users) -> bool:
     """Others look through a reshape to what it holds, and a fused kernel widens its inputs for nothing."""
-    widens = isinstance(node, Cast) and node.dtype.bits > node.inputs[0].dtype.bits
-    return (
-        any(user is None or isinstance(user, Stored) for user in users[node])
-        if widens
-        else not isinstance(node, Reshape)
-    )
+    if isinstance(node, Cast) and node.dtype.bits > node.inputs[0].dtype.bits:
+        return any(user is None or isinstance(user, Stored) for user in users[node])
+    return not isinstance(node, Reshape)
 
 
 def _longest_epilogue(start: Node, epilogue: _Epilogue, ranks: Mapping[Node, int]) -> tuple[Node, _Epilogue]:
@@ -192,6 +181,6 @@ def offloaded(graph: Graph, fuse: bool) -> dict[Node, Node]:
             product = _product(node) if isinstance(node, Matmul) else _convolution(node)
             plain = _Epilogue(product, users, claimed, {node: "acc"})
             last, epilogue = _longest_epilogue(node, plain, ranks) if fuse else (node, plain)
-            claimed.update(epilogue.computed)
+            claimed.update(each for each in epilogue.terms if each.inputs and each.inputs[0] in epilogue.terms)
             replacements[last] = epilogue.offloaded(last)
     return replacements

@@ -34,9 +34,8 @@ class Ranges:
     def node(self, op: Operation, views: Mapping[str, Strided], shape: Shape, **call_sizes: Size) -> Offloaded:
         ordered = [views[tensor.name] for tensor in op.inputs]
         sizes = tuple((self.meanings | call_sizes)[name] for name in op.size_parameters)
-        return Offloaded(
-            tuple(v.root for v in ordered), shape, op.outputs[0].dtype, op, tuple(v.offset for v in ordered), sizes
-        )
+        roots, offsets = tuple(view.root for view in ordered), tuple(view.offset for view in ordered)
+        return Offloaded(roots, shape, op.outputs[0].dtype, op, offsets, sizes)
 
 
 def is_aligned(view: Strided) -> bool:
