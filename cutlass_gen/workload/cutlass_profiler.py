@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.ops.conv.description import Axis
-from cutlass_gen.workload.blas import Fields, types
-from cutlass_gen.workload.spelling import type_name, whole
+from cutlass_gen.workload.spelling import Fields, blas_types, type_name, whole
 
 Cells = Mapping[str, str]
 
@@ -38,7 +37,7 @@ def _tensor(row: Cells, column: str, layouts: Sequence[str]) -> tuple[str, str]:
 
 
 def _arithmetic(row: Cells, first: str, second: str, output: str, source: str, axes: str) -> Fields:
-    fields = types(first, second, output) | {"epilogue": "acc" if _number(row, "alpha", 1) == 1 else "alpha * acc"}
+    fields = blas_types(first, second, output) | {"epilogue": "acc" if _number(row, "alpha", 1) == 1 else "alpha * acc"}
     if fields["dtype"] == "float32" and row.get("op_class", "").endswith("tensorop"):
         fields["math"] = "tf32"
     if _number(row, "beta", 0) != 0:
@@ -56,14 +55,10 @@ def _gemm(row: Cells) -> Fields:
         raise InputError("c: has another layout than D")
     fields |= {"k": row["k"]} | ({"batch": row["batch_count"]} if is_batched else {})
     if layout == "row":
-        return fields | {
-            "m": row["m"],
-            "n": row["n"],
-            "transpose_a": a_layout != "row",
-            "transpose_b": b_layout != "row",
-        }
-    # The same memory holds the row-major product of the transposes, with B as its first input.
-    return fields | {"m": row["n"], "n": row["m"], "transpose_a": b_layout == "row", "transpose_b": a_layout == "row"}
+        m, n, transpose_a, transpose_b = row["m"], row["n"], a_layout != "row", b_layout != "row"
+    else:  # The same memory holds the row-major product of the transposes, with B as its first input.
+        m, n, transpose_a, transpose_b = row["n"], row["m"], b_layout == "row", a_layout == "row"
+    return fields | {"m": m, "n": n, "transpose_a": transpose_a, "transpose_b": transpose_b}
 
 
 def _conv2d(row: Cells) -> Fields:
@@ -82,8 +77,8 @@ def _conv2d(row: Cells) -> Fields:
     return fields | {"op": "conv2d", "kernel": f"{row['r']}x{row['s']}"}
 
 
-def problem(cells: Cells) -> Fields:
-    row, readers = {column: cell.lower() for column, cell in cells.items()}, {"gemm": _gemm, "conv2d": _conv2d}
+def problem(header: Sequence[str], cells: Sequence[str]) -> Fields:
+    row, readers = dict(zip(header, map(str.lower, cells), strict=False)), {"gemm": _gemm, "conv2d": _conv2d}
     read = readers[one_of("OperationKind", row["operationkind"], readers)]
     for column, choices in _CHOICES.items():
         one_of(column, row.get(column) or choices[0], choices)

@@ -14,6 +14,7 @@ from cutlass_gen.expression.epilogue import STANDARD_OPERANDS
 from cutlass_gen.expression.functions import CALLABLE_NAMES
 
 Value = TypeVar("Value")
+Fields = dict[str, object]
 
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 _OTHER_TYPE_NAMES = {
@@ -69,6 +70,15 @@ def unique(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
 def type_name(field: str, text: object) -> str:
     name = re.sub(r"^(torch|numpy|np|jnp|ml_dtypes)\.", "", keyword(text)) if isinstance(text, str) else text
     return dtype_named(field, _TYPE_NAMES.get(name, name) if isinstance(name, str) else name, (*DTYPES.values(),)).name
+
+
+def blas_types(first: str, second: str, output: str) -> Fields:
+    """Other programs give a type for each matrix, and count tf32 as one."""
+    if first != second:
+        raise InputError(f"dtype: the inputs have different types, {first} and {second}")
+    names = {"dtype": first, "out_dtype": output}
+    fields: Fields = {field: type_name(field, name.replace("tf32", "f32")) for field, name in names.items()}
+    return fields | ({"math": "tf32"} if first == "tf32" else {})
 
 
 def _number_or_given(field: str, given: object, decimal_comma: bool) -> object:

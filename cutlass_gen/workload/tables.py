@@ -4,15 +4,14 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cutlass_gen import ops
 from cutlass_gen.core.checks import reading
 from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.workload import cutlass_profiler, tunableop
-from cutlass_gen.workload.blas import distinct_problems
 from cutlass_gen.workload.entries import FIELDS, Entry
-from cutlass_gen.workload.spelling import field_name, is_ignored, keyword, unique
+from cutlass_gen.workload.spelling import Fields, field_name, is_ignored, keyword, unique
 
 _COMMENT = re.compile(r"""\s*"?#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])""")  # Unlike a spreadsheet's #REF! or ####.
 _MOST_TITLE_LINES = 1000
@@ -58,6 +57,20 @@ def _misalignment(cells: Sequence[str], header: Sequence[str], delimiter: str, u
     return None
 
 
+def _distinct_problems(rows: Iterable[tuple[int, list[str]]], read: Callable[[list[str]], Fields]) -> Iterator[Entry]:
+    """Other programs write a row for each kernel. This gives each problem and mistake once, at its first line."""
+    seen = set()
+    for line, row in rows:
+        try:
+            entry = Entry(f"line {line}", read(row), is_foreign=True)
+        except (InputError, KeyError) as error:
+            problem = f"{error.args[0]}: required" if isinstance(error, KeyError) else str(error)
+            entry = Entry(f"line {line}", None, (problem,), is_foreign=True)
+        if (key := (str(entry.fields), entry.problems)) not in seen:
+            seen.add(key)
+            yield entry
+
+
 def entries(text: str) -> Iterator[Entry]:
     # Files that were joined repeat their byte-order mark and their header.
     lines = list(io.StringIO(text.replace("\ufeff", ""), newline=""))
@@ -65,7 +78,7 @@ def entries(text: str) -> Iterator[Entry]:
     rows = list(_rows(lines, skipped, delimiter))
     where, header = f"line {rows[0][0]}", list(map(field_name, rows[0][1]))
     if tunableop.wrote(header[0]):
-        yield from distinct_problems((row for row in rows if keyword(row[1][0]) != "validator"), tunableop.problem)
+        yield from _distinct_problems((row for row in rows if keyword(row[1][0]) != "validator"), tunableop.problem)
         return
     body = [
         (line, cells)
@@ -74,9 +87,7 @@ def entries(text: str) -> Iterator[Entry]:
     ]
     if cutlass_profiler.wrote(header):
         names = list(map(keyword, rows[0][1]))
-        yield from distinct_problems(
-            ((n, dict(zip(names, cells, strict=False))) for n, cells in body), cutlass_profiler.problem
-        )
+        yield from _distinct_problems(body, lambda cells: cutlass_profiler.problem(names, cells))
         return
 
     header[0] = header[0] or "index"  # What pandas and R write first.

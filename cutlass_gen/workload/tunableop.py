@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.workload.blas import Fields, types
-from cutlass_gen.workload.spelling import type_name
+from cutlass_gen.workload.spelling import Fields, blas_types, type_name
 
 _TYPE = r"(float8_[a-z0-9]+|[^_]+)"
 _OPERATOR = re.compile(
@@ -29,7 +28,7 @@ def problem(cells: Sequence[str]) -> Fields:
         raise InputError(f"op: expected one of TunableOp's GEMMs with its parameters, got {','.join(cells[:2])!r}")
     kind, first, second, output = operator.groups()
     layout_b, layout_a, n, m, k, batch, ldb, lda, ldd, by_row, bias = parameters.groups()
-    fields = types(first, second or first, output or first) | {"batch": batch, "m": m, "n": n, "k": k}
+    fields = blas_types(first, second or first, output or first) | {"batch": batch, "m": m, "n": n, "k": k}
     fields |= {"transpose_a": layout_a == "t", "transpose_b": layout_b == "t"}
     strides = {"lda": (lda, m if layout_a == "t" else k), "ldb": (ldb, k if layout_b == "t" else n), "ldd": (ldd, n)}
     fields |= {field: stride for field, (stride, packed) in strides.items() if stride != packed}
