@@ -1,7 +1,7 @@
 """The commands that write kernels, and the one that lists them."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +39,12 @@ def _module_options(command: options.Command) -> options.Command:
     return command
 
 
-def _print_paths(paths: Iterable[Path]) -> None:
-    for path in paths:
-        click.echo(click.format_filename(path))
-
-
 @click.command()
 @_module_options
 def generate(ops: list[Operation], stem: str | None, output: Path, name: str | None, **given: Any) -> None:
     """Write sources and a header. Needs neither nvcc nor a GPU."""
-    _print_paths(api.emit(ops, name=stem if name is None else name, **given).write(output))
+    for path in api.emit(ops, name=stem if name is None else name, **given).write(output):
+        click.echo(click.format_filename(path))
 
 
 def _tune_on(
@@ -95,13 +91,8 @@ def build(
         print_results([record.result for record in found if record], show_cached=False)
     if defaults := [(kernel.name, kernel.config.label) for kernel in module.values() if not kernel.tuned]:
         print_table(("operation", "default, not tuned"), defaults)
-    log.info(
-        "Wrote the module %s for %s to %s (workspace: %d bytes)",
-        module.name,
-        module.arch,
-        output,
-        module.workspace_size,
-    )
+    message = "Wrote the module %s for %s to %s (workspace: %d bytes)"
+    log.info(message, module.name, module.arch, output, module.workspace_size)
 
 
 @click.command()

@@ -23,11 +23,11 @@ from cutlass_gen.runtime import driver
 
 def _as_json(results: Mapping[str, Result], baselines: Mapping[str, Baseline] | None) -> str:
     def fields(result: Result) -> dict[str, Any]:
-        trials = [trial.to_dict() for trial in result.trials]
-        own = vars(result) | {"op": result.op.to_dict(), "tflops": result.tflops, "trials": trials}
-        return (
-            own if baselines is None else own | {"baseline": (found := baselines.get(result.op.name)) and vars(found)}
-        )
+        own = vars(result) | {"op": result.op.to_dict(), "tflops": result.tflops}
+        own["trials"] = [trial.to_dict() for trial in result.trials]
+        if baselines is not None:
+            own["baseline"] = (found := baselines.get(result.op.name)) and vars(found)
+        return own
 
     return json.dumps({name: fields(result) for name, result in results.items()}, indent=1)
 
@@ -62,11 +62,10 @@ def profile(
     with executor_for(devices, ray, gpu) as executor:
         timed_on, arch = executor.gpu, arch_of(executor.gpu)
         here = driver.gpu_if_present() if ray else timed_on
-        obstacle = None
-        if baseline or report:
-            obstacle = (
-                why_no_baselines() if here and here.model == timed_on.model else f"this machine has no {timed_on.model}"
-            )
+        if here and here.model == timed_on.model:
+            obstacle = why_no_baselines() if baseline or report else None
+        else:
+            obstacle = f"this machine has no {timed_on.model}"
         if baseline and obstacle:
             raise Error(f"baseline: {obstacle}")
         try:
@@ -74,9 +73,8 @@ def profile(
         except ProfileError as error:
             results, failures = error.results, error.failures
 
-    baselines = (
-        measure_baselines(results, arch.name, here.ordinal) if here and (baseline or report) and not obstacle else None
-    )
+    compares = (baseline or report) and not obstacle
+    baselines = measure_baselines(results, arch.name, here.ordinal) if here and compares else None
     if as_json:
         click.echo(_as_json(results, baselines))
     elif results:

@@ -28,9 +28,8 @@ def read_plain_config(op: Operation, fields: object) -> Config:
             values[name] = flag(label, value) if declared[name].type is bool else whole_number(label, value, 0, 2**16)
         elif name not in ("backend", "form"):
             raise not_one_of("config", name, declared)
-    if missing := [
-        name for name, field in declared.items() if name not in values and field.default is dataclasses.MISSING
-    ]:
+    required = (name for name, field in declared.items() if field.default is dataclasses.MISSING)
+    if missing := [name for name in required if name not in values]:
         raise InputError(f"config: lacks {', '.join(missing)}")
     make: Callable[..., Config] = kernel
     return make(**values)

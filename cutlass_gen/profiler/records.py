@@ -118,36 +118,29 @@ class Record:
     def from_dict(cls, fields: Any) -> "Record":
         check_format(fields["format"], FORMAT)
         op = ops.from_dict(fields["op"])
-        trials = tuple(
-            Trial(
-                read_plain_config(op, trial["config"]),
-                None if trial["microseconds"] is None else _duration(trial["microseconds"]),
-                None if trial["error"] is None else _printable(str(trial["error"])),
-                read_sizes("sizes", op, trial.get("sizes", ())),
-                tuple(_printable(str(text)) for text in trial.get("warnings", ())),
-            )
-            for trial in fields["trials"]
-        )
+        trials = tuple(_trial(op, trial) for trial in fields["trials"])
         if not isinstance(gpu := fields["gpu"], str) or not gpu.isprintable():
             raise InputError(f"gpu: expected the name of a model, got {gpu!r}")
         effort, complete = one_of("effort", fields["effort"], EFFORTS), flag("complete", fields["complete"])
-        result = Result(
-            op,
-            gpu,
-            read_config(op, fields["config"]),
-            _duration(fields["microseconds"]),
-            trials,
-            effort,
-            complete,
-            flag("interrupted", fields.get("interrupted", False)),
-            cached=True,
-        )
+        config, microseconds = read_config(op, fields["config"]), _duration(fields["microseconds"])
+        interrupted = flag("interrupted", fields.get("interrupted", False))
+        result = Result(op, gpu, config, microseconds, trials, effort, complete, interrupted, cached=True)
         backend = None if fields["backend"] is None else one_of("backend", fields["backend"], BACKENDS)
         return cls(result, parse_arch(fields["arch"]), backend, str(fields["templates"]), str(fields["compiler"]))
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+def _trial(op: Operation, fields: Any) -> Trial:
+    return Trial(
+        read_plain_config(op, fields["config"]),
+        None if fields["microseconds"] is None else _duration(fields["microseconds"]),
+        None if fields["error"] is None else _printable(fields["error"]),
+        read_sizes("sizes", op, fields.get("sizes", ())),
+        tuple(map(_printable, fields.get("warnings", ()))),
+    )
+
+
+def _printable(text: object) -> str:
+    return "".join(character if character.isprintable() or character == "\n" else "?" for character in str(text))
 
 
 def _duration(value: Any) -> float:

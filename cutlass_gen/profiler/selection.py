@@ -108,14 +108,11 @@ def select(
     present, model = (_present_gpu(arch), winners_model(arch, gpu)) if open_ops else (None, None)
     found = {op.name: records.find(op, arch, model, backend) if model else None for op in open_ops}
 
-    can_measure = tune and present and present.model == model
-    unmeasured = [
-        op for op in open_ops if can_measure and ((record := found[op.name]) is None or record.is_provisional)
-    ]
-    unmeasured = [op for op in unmeasured if not _only_guessed(op)]
-    if present and unmeasured:
-        for result in Search(backend=backend, jobs=jobs).run(unmeasured, LocalExecutor([present])).values():
-            entries[result.op.name] = EntryPoint(result.op, result.config, arch, tuned=True)
+    if tune and present and present.model == model:
+        unsettled = [op for op in open_ops if (record := found[op.name]) is None or record.is_provisional]
+        if unmeasured := [op for op in unsettled if not _only_guessed(op)]:
+            for result in Search(backend=backend, jobs=jobs).run(unmeasured, LocalExecutor([present])).values():
+                entries[result.op.name] = EntryPoint(result.op, result.config, arch, tuned=True)
 
     for op in open_ops:
         if op.name in entries:

@@ -73,9 +73,8 @@ class _Section:
 def check_replaceable(file: Path) -> None:
     """Before the search, so that none is wasted."""
     check_writable(file.parent)
-    if file.exists() and not (
-        file.is_file() and re.match(f"<!DOCTYPE html>\n<!-- {SIGNATURE}|$".encode(), opening_of(file))
-    ):
+    opening = f"<!DOCTYPE html>\n<!-- {SIGNATURE}|$".encode()
+    if file.exists() and not (file.is_file() and re.match(opening, opening_of(file))):
         raise InputError(f"report: {file} exists and is not a report; move it or choose another name")
 
 

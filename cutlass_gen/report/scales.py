@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _CHARACTER_WIDTH, _LINE_HEIGHT = 7, 13
+_FINEST_DIGITS = (1, 1.1, 1.2, 1.4, 1.6, 1.8, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 9)
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,9 @@ class LogScale:
     @property
     def ticks(self) -> list[float]:
         """Round numbers: the fewest kinds of them that give at least three."""
-        powers = [
-            10.0**exponent for exponent in range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
-        ]
-        for digits in (
-            (1,),
-            (1, 2, 5),
-            (1, 1.5, 2, 3, 5, 7),
-            (1, 1.1, 1.2, 1.4, 1.6, 1.8, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 9),
-        ):
+        exponents = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)))
+        powers = [10.0**exponent for exponent in exponents]
+        for digits in ((1,), (1, 2, 5), (1, 1.5, 2, 3, 5, 7), _FINEST_DIGITS):
             ticks = [digit * power for power in powers for digit in digits if self.low <= digit * power <= self.high]
             if len(ticks) >= 3:
                 break

@@ -65,6 +65,7 @@ class Conv2d(Product):
     axes: ClassVar[str] = "mn"
     ranged_fields: ClassVar[tuple[str, ...]] = ("batch",)
     input_types: ClassVar[tuple[DType, ...]] = FLOATS
+    main_inputs = ("x", "w")
     transpose_a = False
     transpose_b = True
 
@@ -101,7 +102,7 @@ class Conv2d(Product):
                     f"kernel: spans {axis.reach + 1} pixels, but the {name} with its padding is only "
                     f"{axis.length + 2 * axis.padding}"
                 )
-        if max(self.image_size, self._pixels) > _MAX_ELEMENTS:
+        if max(self.height * self.width * self.in_channels, self._pixels) > _MAX_ELEMENTS:
             raise InputError(f"height, width, in_channels: an image may have at most {_MAX_ELEMENTS} elements")
         if self.n * self.k > _MAX_ELEMENTS:
             raise InputError(f"kernel, in_channels, out_channels: w may have at most {_MAX_ELEMENTS} elements")
@@ -117,10 +118,6 @@ class Conv2d(Product):
     @property
     def taps(self) -> int:
         return math.prod(self._pair("kernel"))
-
-    @property
-    def image_size(self) -> int:
-        return self.height * self.width * self.in_channels
 
     @property
     def is_pointwise(self) -> bool:
@@ -166,10 +163,6 @@ class Conv2d(Product):
             Tensor.packed("w", self.input_type, (self.n, *self._pair("kernel"), self.in_channels)),
             Tensor.packed("out", self.output_type, (*self._axis_shapes["m"], self.n)),
         )
-
-    @property
-    def main_inputs(self) -> tuple[str, ...]:
-        return ("x", "w")
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -25,6 +25,7 @@ class AnyGemm(Product):
     family: ClassVar[str] = "gemm"
     always_stored: ClassVar[tuple[str, ...]] = ("dtype", "transpose_a", "transpose_b", "epilogue")
     input_types: ClassVar[tuple[DType, ...]] = (*FLOATS, INT8, FLOAT8)
+    main_inputs = ("a", "b")
 
     m: Size
     n: Size
@@ -74,10 +75,6 @@ class AnyGemm(Product):
             self._with_batch_axis(Tensor(name, dtype, shape, (shape[1] if stride is None else stride, 1)))
             for name, dtype, shape, stride in described
         )
-
-    @property
-    def main_inputs(self) -> tuple[str, ...]:
-        return ("a", "b")
 
     @property
     def sizes(self) -> dict[str, int]:
