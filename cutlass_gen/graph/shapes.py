@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,7 @@ import numpy as np
 from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative, read_size
-from cutlass_gen.graph.nodes import (
-    Broadcast,
-    Concatenate,
-    Node,
-    Reshape,
-    Shape,
-    Slice,
-    Take,
-    Transpose,
-    without_reshapes,
-)
+from cutlass_gen.graph.nodes import Broadcast, Concatenate, Node, Reshape, Shape, Slice, Take, Transpose
 
 _LARGEST_EXTENT = 2**48
 _MOST_AXES = 16
@@ -92,7 +83,7 @@ def reshape(node: Node, extents: Sequence[Size]) -> Node:
     shape: Shape = tuple(rest if wanted == -1 else extent for wanted, extent in zip(extents, given, strict=True))
     if None in shape or list(extents).count(-1) > 1 or math.prod(shape) != node.size:
         raise InputError(f"reshape: cannot turn {text(node.shape)} into ({', '.join(map(str, extents))})")
-    source = without_reshapes(node)
+    source = node.without_reshapes()
     return source if shape == source.shape else Reshape((source,), shape, node.dtype)
 
 
@@ -164,10 +155,9 @@ def _one_element(index: Size, extent: Size) -> slice:
 def subscript(node: Node, key: object) -> Node:
     """NumPy's basic indexing."""
     parts = list(key) if isinstance(key, tuple) else [key]
-    if unknown := [
-        p for p in parts if not (p is None or p is ... or isinstance(p, slice | Symbolic | numbers.Integral))
-    ]:
-        raise InputError(f"index: expected numbers, slices, None or ..., got {type(unknown[0]).__name__}; see take")
+    for part in parts:
+        if not isinstance(part, slice | Symbolic | numbers.Integral | EllipsisType | None):
+            raise InputError(f"index: expected numbers, slices, None or ..., got {type(part).__name__}; see take")
     spare = len(node.shape) - sum(part is not None and part is not ... for part in parts)
     if spare < 0 or parts.count(...) > 1:
         raise InputError(f"index: too many for shape {text(node.shape)}")
@@ -208,10 +198,7 @@ def split(node: Node, sections: object, axis: int) -> list[Node]:
 
 def concatenate(nodes: Sequence[Node], axis: int) -> Node:
     first = nodes[0].shape
-    if any(
-        (n.shape[:axis], n.shape[axis + 1 :], len(n.shape)) != (first[:axis], first[axis + 1 :], len(first))
-        for n in nodes
-    ):
+    if len({(len(n.shape), n.shape[:axis], n.shape[axis + 1 :]) for n in nodes}) > 1:
         raise InputError(f"concatenate: {' and '.join(text(n.shape) for n in nodes)} differ outside axis {axis}")
     parts = tuple(node for node in nodes if node.shape[axis] != 0) or (nodes[0],)
     shape = (*first[:axis], sum(node.shape[axis] for node in parts), *first[axis + 1 :])
