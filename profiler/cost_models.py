@@ -11,6 +11,7 @@ import re
 import statistics
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 
 from cutlass_gen import ops
 from cutlass_gen.codegen.probes import Probe, candidate_probe, checker_probe
-from cutlass_gen.core.target import HOPPER
+from cutlass_gen.core.target import HOPPER, Arch, Gpu, arch_of
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.hopper import COSTS, COSTS_FILE
@@ -82,11 +83,11 @@ def sampled_candidates(op: Operation, chance: random.Random) -> list[Config]:
     return configs[:LEADERS] + chance.sample(others, min(OTHERS, len(others)))
 
 
-def measure(wanted: Mapping[Operation, Sequence[Config]], path: Path = MEASUREMENTS) -> None:
+def measure(wanted: Mapping[Operation, Sequence[Config]]) -> None:
     toolchain = find_toolchain()
     ctypes.CDLL(toolchain.nvcc.shared_runtime, ctypes.RTLD_GLOBAL)
     probes = {op: [checker_probe(op), *(candidate_probe(op, own, HOPPER) for own in wanted[op])] for op in wanted}
-    lines = [json.dumps({"format": 1, "gpu": driver.current_gpu().model, "nvcc": toolchain.nvcc.version})]
+    lines = [json.dumps(vars(driver.gpu_at(0)))]
     with Compiler(toolchain, HOPPER) as compiler, driver.on_device(0):
         compiler.probes([probe.unit for own in probes.values() for probe in own])
         stream = driver.new_stream()
@@ -111,21 +112,31 @@ def measure(wanted: Mapping[Operation, Sequence[Config]], path: Path = MEASUREME
                 for own, config in zip(samples, configs, strict=True)
             ]
             lines.append(json.dumps({"op": op.to_dict(), "times": rows}, separators=(",", ":")))
-    path.write_text("\n".join(lines) + "\n")
+    MEASUREMENTS.write_text("\n".join(lines) + "\n")
 
 
-def read_measurements(path: Path = MEASUREMENTS) -> Times:
+@cache
+def measured_card() -> Arch:
+    """The first line describes it."""
+    return arch_of(Gpu(**json.loads(MEASUREMENTS.read_text().partition("\n")[0])))
+
+
+def _config(kernel: Any, values: Sequence[int]) -> Any:
+    return kernel(*(field.type(value) for field, value in zip(kernel.declared_fields().values(), values, strict=False)))
+
+
+def read_measurements() -> Times:
     found = {}
-    for entry in map(json.loads, path.read_text().splitlines()[1:]):
+    for entry in map(json.loads, MEASUREMENTS.read_text().splitlines()[1:]):
         op = ops.from_dict(entry["op"])
-        kernels: dict[str, Any] = {kernel.form: kernel for kernel in ops.FAMILIES[op.family].kernels}
-        found[op] = {kernels[form](*fields): time for time, form, *fields in entry["times"]}
+        kernels = {kernel.form: kernel for kernel in ops.FAMILIES[op.family].kernels}
+        found[op] = {_config(kernels[form], fields): time for time, form, *fields in entry["times"]}
     return found
 
 
 def share_of_best_speed(times: Times, count: int) -> list[float]:
     """For each shape, what timing the `count` best estimates would reach."""
-    orders = {op: sorted(own, key=lambda config: config.estimate(op, HOPPER)) for op, own in times.items()}
+    orders = {op: sorted(own, key=lambda config: config.estimate(op, measured_card())) for op, own in times.items()}
     return [min(own.values()) / min(map(own.__getitem__, orders[op][:count])) for op, own in times.items()]
 
 
@@ -138,9 +149,9 @@ def fit(times: Times, names: Sequence[str]) -> None:
 
     def residuals(logarithms: NDArray[np.float64]) -> NDArray[np.float64]:
         COSTS.update(zip(names, map(math.exp, logarithms), strict=True))
-        parts = [0.02 * (logarithms - start)]  # Holds those that the measurements say nothing about.
+        parts = [0.3 * (logarithms - start)]  # A constant moves only as far as the measurements demand.
         for (op, own), actual in zip(times.items(), measured, strict=True):
-            errors = np.log([config.estimate(op, HOPPER) for config in own] / actual)
+            errors = np.log([config.estimate(op, measured_card()) for config in own] / actual)
             # What counts is the order of one shape's fastest candidates.
             weights = (actual.min() / actual) ** 4
             parts.append((errors - 0.85 * np.average(errors, weights=weights)) * np.sqrt(weights))

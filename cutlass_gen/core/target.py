@@ -14,7 +14,7 @@ class Arch:
     shared_memory: int  # The most bytes that one block may have.
     multiprocessors: int = field(compare=False)  # The real card's, where there is one. No source depends on it.
     clocks_per_us: int
-    memory_bytes_per_us: float
+    memory_bytes_per_us: float = field(compare=False)  # Likewise. A copy reaches it.
     half_macs_per_clock: int  # Dense 16-bit multiply-adds of one multiprocessor.
 
     @property
@@ -61,11 +61,15 @@ class Gpu:
     l2_bytes: int
     multiprocessors: int
     driver_version: tuple[int, int]  # The newest CUDA that its driver supports.
+    memory_bytes_per_us: float = 0  # Where the driver tells.
 
     @property
     def arch(self) -> Arch | None:
-        alike = (arch for arch in ARCHS if arch.capability == self.capability)
-        return next((replace(arch, multiprocessors=self.multiprocessors) for arch in alike), None)
+        for arch in ARCHS:
+            if arch.capability == self.capability:
+                bandwidth = self.memory_bytes_per_us or arch.memory_bytes_per_us
+                return replace(arch, multiprocessors=self.multiprocessors, memory_bytes_per_us=bandwidth)
+        return None
 
     def check_driver(self, part: str, cuda_major: int) -> None:
         """A driver runs all of CUDA's minor versions, up to those of its own major one."""

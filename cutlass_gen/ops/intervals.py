@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cutlass_gen.core.errors import InputError
@@ -60,6 +60,14 @@ def estimates_within(
     return bounded
 
 
+def usable_in(op: Operation, upper: Sizes, arch: Arch, configs: Iterable[Config]) -> Iterator[Config]:
+    """Those of other intervals' configurations that could serve this one."""
+    fixed, is_open = op.typical_up_to(upper), any(op.open_ends(upper))
+    for config in configs:
+        if not (config.rejection(fixed, arch) or (is_open and workspace_up_to(op, upper, config, arch) is None)):
+            yield config
+
+
 def _needs_range(op: Operation) -> InputError:
     names = ", ".join(dim.name for dim in op.dims)
     return InputError(f"{names}: the workspace of {op.name} grows with its sizes; give a range such as 1..8192, not ?")
@@ -76,11 +84,8 @@ class Choices:
 
     def usable_in(self, upper: Sizes) -> Iterator[Config]:
         """Earlier kernels that could serve this interval too, each with its latest schedule."""
-        fixed = self.op.typical_up_to(upper)
-        for config in reversed({config.compiled_fields: config for _, config in self.pairs}.values()):
-            is_legal = config.rejection(fixed, self.arch) is None
-            if is_legal and workspace_up_to(self.op, upper, config, self.arch) is not None:
-                yield config
+        latest = {config.compiled_fields: config for _, config in self.pairs}
+        return usable_in(self.op, upper, self.arch, reversed(latest.values()))
 
     def best(self, times: Mapping[Config, float], tolerance: float) -> Config:
         """The fastest, except that a new kernel must win by `tolerance`, and a new interval by half as much."""

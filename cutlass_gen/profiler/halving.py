@@ -30,16 +30,12 @@ _SCREENING = Round(2, 300)
 class _Stage(NamedTuple):
     length: Round
     entrants: int
-    with_variants: bool = False
+    with_variants: int = 0  # So many of the fastest bring their variants.
 
 
-_ROUNDS = (_Stage(Round(5, 1000), 24), _Stage(Round(5, 1500), 5, with_variants=True), _Stage(FINAL, 5))
+_ROUNDS = (_Stage(Round(5, 1000), 24), _Stage(Round(5, 1500), 5, with_variants=5), _Stage(FINAL, 5))
 _ROUNDS_OF_THOUSANDS = (_Stage(Round(4, 300), 300), *_ROUNDS)  # There the fastest screening times are the luckiest.
-_ROUNDS_OF_AN_INTERVAL = (
-    _Stage(Round(3, 600), 1, with_variants=True),
-    _Stage(Round(5, 2000), 3),
-)  # A range has dozens.
-_KEPT_WITHOUT_VARIANTS = 3
+_ROUNDS_OF_AN_INTERVAL = (_Stage(Round(3, 600), 7, with_variants=1), _Stage(Round(5, 2000), 3))  # A range has dozens.
 _CLEARLY_SLOWER = 1.12
 _MOST_FAVOURED = 2
 
@@ -137,11 +133,8 @@ class SuccessiveHalving:
         for length, count, with_variants in rounds:
             if self._effort == "first" or self._out_of_time() or not ranking:
                 break
-            kept = self._fastest(ranking, count)
-            if with_variants:
-                kept = [config for leader in kept for config in self._groups.get(leader, [leader])]
-                kept += self._fastest(ranking, _KEPT_WITHOUT_VARIANTS)
-            close = _CLEARLY_SLOWER * min(ranking.values())
+            kept, close = self._fastest(ranking, count), _CLEARLY_SLOWER * min(ranking.values())
+            kept += [config for leader in kept[:with_variants] for config in self._groups.get(leader, ())]
             near = {config: ranking[config] for config in favoured if ranking.get(config, close) < close}
             ranking = self._time(kept + self._fastest(near, _MOST_FAVOURED), length)
         return ranking

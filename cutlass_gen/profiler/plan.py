@@ -1,20 +1,24 @@
 """Plans the measurements of one operation: a single search, or one for each interval of its ranges."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from cutlass_gen.codegen.probes import Probe, checker_probe
 from cutlass_gen.core.target import Arch
+from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config import Config
-from cutlass_gen.ops.intervals import COARSE, FINE, estimates_within, intervals
+from cutlass_gen.ops.intervals import COARSE, FINE, estimates_within, intervals, usable_in
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig, Sizes
-from cutlass_gen.profiler.shortlist import Candidate, shortlist
+from cutlass_gen.profiler.shortlist import Candidate, by_binary, shortlist
 
 # The far corner of several ranges is often larger than any real call, or than the GPU.
 _MOST_BYTES = 2 * 2**30
 _MOST_MICROSECONDS = 10_000
-_BINARIES_AN_INTERVAL = 6  # The winners of the intervals before it compete as well.
+_BINARIES_AN_INTERVAL = 7  # The winners of the intervals before it compete as well.
+_NOMINEES = 3
+_NEWCOMER_HANDICAP = 1.03
 _FALLBACKS_AN_INTERVAL = 3
 
 
@@ -38,23 +42,51 @@ def plan_search(
         estimates = ranked(op, arch, backend, fallbacks=effort == "max")
         favourite = old_winner if isinstance(old_winner, Config) else None
         return {(): _search_plan(op, estimates, shortlist(op, arch, estimates, effort, favourite))}
-    plans: dict[Sizes, SearchPlan | None] = {}
-    for upper in intervals(op, COARSE if effort == "first" else FINE):
-        fixed = op.typical_up_to(upper)
-        everything = estimates_within(op, upper, arch, backend, fallbacks=effort == "max")
-        fallbacks = {
-            c: estimate for c, estimate in everything.items() if backend is None and c.is_fallback(fixed, arch)
-        }
-        estimates = {c: estimate for c, estimate in everything.items() if c not in fallbacks}
-        if plans and (fixed.bytes_moved > _MOST_BYTES or min(estimates.values()) > _MOST_MICROSECONDS):
-            plans[upper] = None
-            continue
-        most = None if effort == "max" else _BINARIES_AN_INTERVAL
+    plans: dict[Sizes, SearchPlan | None] = dict.fromkeys(intervals(op, COARSE if effort == "first" else FINE))
+    measurable: dict[Sizes, dict[Config, float]] = {}
+    fallbacks: dict[Sizes, dict[Config, float]] = {}
+    for upper in plans:
+        fixed, estimates = op.typical_up_to(upper), estimates_within(op, upper, arch, backend, effort == "max")
+        held_back = {own for own in FAMILIES[op.family].kernels if not backend and own.is_fallback(fixed, arch)}
+        fallbacks[upper] = {config: estimates.pop(config) for config in list(estimates) if type(config) in held_back}
+        if not measurable or (fixed.bytes_moved <= _MOST_BYTES and min(estimates.values()) <= _MOST_MICROSECONDS):
+            measurable[upper] = estimates
+    if effort != "max":
+        measurable = _among_nominees(op, arch, measurable)
+    for upper, estimates in measurable.items():
+        fixed, most = op.typical_up_to(upper), None if effort == "max" else _BINARIES_AN_INTERVAL
         candidates = shortlist(fixed, arch, estimates, "default", most=most)
-        if fallbacks:
-            candidates += shortlist(fixed, arch, fallbacks, "default", most=_FALLBACKS_AN_INTERVAL)
+        if fallbacks[upper]:
+            candidates += shortlist(fixed, arch, fallbacks[upper], "default", most=_FALLBACKS_AN_INTERVAL)
         plans[upper] = _search_plan(fixed, estimates, candidates)
     return plans
+
+
+def _best_first(estimates: dict[Config, float]) -> dict[Config, float]:
+    return dict(sorted(estimates.items(), key=lambda item: item[1]))
+
+
+def _among_nominees(
+    op: Operation, arch: Arch, estimates: dict[Sizes, dict[Config, float]]
+) -> dict[Sizes, dict[Config, float]]:
+    """Each interval nominates a few kernels, and all then choose among those.
+
+    That leaves fewer to compile, and times each at enough sizes to show which others it can replace.
+    """
+    nominees: dict[object, Config] = {}
+    for own in estimates.values():
+        handicapped = {c: own[c] * (1 if c.compiled_fields in nominees else _NEWCOMER_HANDICAP) for c in own}
+        nominees |= {c.compiled_fields: c for c, *_ in by_binary(_best_first(handicapped))[:_NOMINEES]}
+    narrowed = {}
+    for upper, own in estimates.items():
+        fixed, listed = op.typical_up_to(upper), {c: own[c] for c in own if c.compiled_fields in nominees}
+        known, backends = {c.compiled_fields for c in listed}, {c.backend for c in own}
+        others = usable_in(
+            op, upper, arch, (c for k, c in nominees.items() if k not in known and c.backend in backends)
+        )
+        listed |= {c: c.estimate(fixed, arch) for other in others for c in islice(other.variants(fixed, arch), 1)}
+        narrowed[upper] = _best_first(listed)
+    return narrowed
 
 
 def is_measurable(op: Operation) -> bool:

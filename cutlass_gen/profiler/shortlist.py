@@ -1,5 +1,6 @@
 """Which candidates a search compiles, and in what groups it times them."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from cutlass_gen.ops.operation import Operation
 _MOST_BINARIES = 24
 _FEWEST_BINARIES = 12
 _GROUPS_PER_BINARY = 4
-_HOPELESS = 1.3  # Times the best estimate.
+_CLOSE, _HOPELESS = 1.15, 1.3  # Times the best estimate.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,19 @@ class Candidate:
         return self.groups[0][0]
 
 
+def by_binary(estimates: Mapping[Config, float]) -> list[list[Config]]:
+    """Best first. A cost model errs alike on all of one kernel, so a close rival gets every fourth place."""
+    binaries: dict[object, list[Config]] = {}
+    for config in estimates:
+        binaries.setdefault(config.compiled_fields, []).append(config)
+    best, seen, places = next(iter(estimates)), Counter[type](), {}
+    for rank, (first, *_) in enumerate(binaries.values()):
+        is_close = first.backend == best.backend and estimates[first] <= _CLOSE * estimates[best]
+        places[first] = min(rank, 4 * seen[type(first)] + 1.5) if is_close else rank
+        seen[type(first)] += 1
+    return sorted(binaries.values(), key=lambda configs: places[configs[0]])
+
+
 def shortlist(
     op: Operation,
     arch: Arch,
@@ -37,12 +51,9 @@ def shortlist(
     most: int | None = None,
 ) -> list[Candidate]:
     """`estimates` come best first. A `favourite`, such as a stale winner, goes before them all."""
-    binaries: dict[object, list[Config]] = {}
-    for config in estimates:
-        binaries.setdefault(config.compiled_fields, []).append(config)
     limit = _HOPELESS * min(estimates.values())
     candidates = [Candidate.alone(favourite)] if favourite else []
-    for rank, leaders in enumerate(binaries.values()):
+    for rank, leaders in enumerate(by_binary(estimates)):
         if effort != "max":
             if rank >= (most or _MOST_BINARIES) or (rank >= _FEWEST_BINARIES and estimates[leaders[0]] > limit):
                 break

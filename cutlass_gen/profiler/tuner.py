@@ -26,7 +26,7 @@ from cutlass_gen.toolchain.compiler import Compiler
 
 _NEW_KERNEL_MUST_WIN_BY = 1.015  # Less is noise.
 _WORTH_RECORDING = 1.04  # Times an interval's winner. These may take its place when kernels are pruned.
-_MOST_CARRIED = 4  # Of the winners of earlier intervals.
+_MOST_CARRIED = 3  # Of the winners of earlier intervals.
 
 Team = Sequence[Supervisor]
 

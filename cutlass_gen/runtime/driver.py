@@ -16,6 +16,7 @@ from cutlass_gen.core.target import Gpu
 _NO_GPU = "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a container with --gpus"
 _LAST_DEFAULT_STREAM = 2  # The handles up to it stand for a stream of whichever context is current.
 _ALREADY_THERE = nullcontext()
+_SHARE_OF_PEAK = 0.9  # What a large copy reaches of the memory's bandwidth, at two transfers a clock.
 
 
 @cache
@@ -62,6 +63,7 @@ def _attribute(ordinal: int, name: str) -> int:
     return int(_call("cuDeviceGetAttribute", attribute, _call("cuDeviceGet", ordinal)))
 
 
+@cache
 def gpu_at(ordinal: int) -> Gpu:
     attribute, version = partial(_attribute, ordinal), _call("cuDriverGetVersion")
     return Gpu(
@@ -71,6 +73,7 @@ def gpu_at(ordinal: int) -> Gpu:
         attribute("L2_CACHE_SIZE"),
         attribute("MULTIPROCESSOR_COUNT"),
         (version // 1000, version % 1000 // 10),
+        _SHARE_OF_PEAK * 2 * attribute("MEMORY_CLOCK_RATE") / 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
     )
 
 

@@ -15,6 +15,7 @@ from cutlass_gen.runtime.views import ArrayView, check_view, protocol_view
 
 Allocate = Callable[[], tuple[Any, int]]  # Gives a new array and its address.
 _AS_IT_IS = nullcontext()
+_MORE_THAN_ANY_OFFSET = 2**44
 
 
 class Framework:
@@ -98,7 +99,7 @@ class Jax(Framework):
 
 def _has_memory(tensor: Any, address: int) -> bool:
     """A PyTorch tensor that wraps others, or whose storage was freed, gives its offset alone as its address."""
-    return bool(address > tensor.storage_offset() * tensor.element_size())
+    return bool(address > _MORE_THAN_ANY_OFFSET or address > tensor.storage_offset() * tensor.element_size())
 
 
 class Torch(Framework):

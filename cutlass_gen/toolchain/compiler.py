@@ -1,11 +1,12 @@
 """Runs nvcc in parallel. Device code becomes one cubin for each kernel, which every library that uses it embeds."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.storage import digest
@@ -49,6 +50,7 @@ class Unit:
 
 
 AnyUnit = TypeVar("AnyUnit", DeviceUnit, Unit)
+Output = TypeVar("Output")
 
 
 def _source_file(bundle: Sequence[DeviceUnit | Unit]) -> dict[str, bytes]:
@@ -81,15 +83,15 @@ class Compiler:
     def __init__(self, toolchain: Toolchain, arch: Arch, jobs: int | None = None) -> None:
         self._toolchain, self._cache_limit = toolchain, binaries.size_limit()
         self._has_compiled = False
-        self._flags = [*compile_flags(arch), *_HIDE_SYMBOLS, *ptxas.FLAGS]
+        # The level is the host's. Launchers gain nothing from a higher one, and take half as long again to compile.
+        self._flags = [*(flag.replace("-O3", "-O1") for flag in compile_flags(arch)), *_HIDE_SYMBOLS, *ptxas.FLAGS]
         self._jobs = self._job_count(jobs)
         self._memory = MemoryBudget()
-        self._slots = threading.Semaphore(self._jobs)
-        # A bundle's thread hands steps to the other pool, which takes up any cores that the bundles leave idle.
-        self._pool, self._steps = ThreadPoolExecutor(self._jobs), ThreadPoolExecutor(self._jobs)
+        self._pool = ThreadPoolExecutor(self._jobs)
+        self._unfinished: list[Future[Any]] = []
         self._probes: dict[str, Future[Library]] = {}
         self._cubins: dict[DeviceUnit, Compiled] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._processes = ProcessGroup()
 
     def _job_count(self, requested: int | None) -> int:
@@ -102,7 +104,6 @@ class Compiler:
         with self._lock:
             self._processes.stop()
         self._pool.shutdown(cancel_futures=True)
-        self._steps.shutdown(cancel_futures=True)
         for future in self._probes.values():
             if not future.done():
                 future.set_exception(cancelled())
@@ -124,7 +125,7 @@ class Compiler:
                     else:
                         future.set_result(self._keep(cached))
             for bundle in self._bundles(missing):
-                self._pool.submit(self._compile_probes, bundle)
+                self._start(partial(self._compile_probes, bundle))
         return [self._probes[unit.code] for unit in units]
 
     def library(self, name: str, units: Sequence[Unit]) -> Compiled:
@@ -132,15 +133,29 @@ class Compiler:
         flags = (*_LIBRARY_FLAGS, "-Xlinker", f"-soname={name}")
         key = self._key(*(unit.code for unit in units), *flags)
         if (library := binaries.read(key)) is None:
-            bundles = self._bundles(self._missing_cubins(units))
-            device = [self._pool.submit(self._compile_cubins, bundle) for bundle in bundles]
-            host = [self._steps.submit(self._compile_host, bundle) for bundle in self._bundles(units)]
+            with self._lock:
+                bundles = self._bundles(self._missing_cubins(units))
+                device = [self._start(partial(self._compile_cubins, bundle)) for bundle in bundles]
+                host = [self._start(partial(self._compile_host, bundle)).result for bundle in self._bundles(units)]
             for future in device:
                 future.result()
             folders = (f"-L{folder}" for folder in self._toolchain.nvcc.library_folders)
             library = self._link(units, host, *flags, *folders)
             binaries.store([key], library)
         return library
+
+    def _start(self, step: Callable[[], Output]) -> Future[Output]:
+        with self._lock:
+            if self._processes.stopped:
+                raise cancelled()
+            self._unfinished.append(future := self._pool.submit(step))
+        return future
+
+    def _if_idle(self, step: Callable[[], Output]) -> Callable[[], Output]:
+        """Starts a step if a job is free. Otherwise it runs when its result is asked for."""
+        with self._lock:
+            self._unfinished = [future for future in self._unfinished if not future.done()]
+            return self._start(step).result if len(self._unfinished) < self._jobs else step
 
     def _key(self, *parts: str) -> str:
         return digest(self._toolchain.identity, *self._flags, *parts)
@@ -168,7 +183,7 @@ class Compiler:
     def _compile_probes(self, bundle: Sequence[Unit]) -> None:
         keys = [self._key(unit.code, *_PROBE_FLAGS) for unit in bundle]
         try:
-            host = self._steps.submit(self._compile_host, bundle)
+            host = self._if_idle(partial(self._compile_host, bundle))
             if missing := self._missing_cubins(bundle):
                 self._compile_cubins(missing)
             compiled = self._link(bundle, [host], *_PROBE_FLAGS)
@@ -203,13 +218,16 @@ class Compiler:
             self._cubins[kernel] = self.run(ptx, _SMALL_COMPILE, "-cubin", f"--entries={','.join(kernel.entries)}")
             binaries.store([self._key(kernel.code, "-cubin")], self._cubins[kernel])
 
-        list(self._steps.map(assemble, bundle))
+        others = [self._if_idle(partial(assemble, kernel)) for kernel in bundle[1:]]
+        assemble(bundle[0])
+        for finish in others:
+            finish()
 
     def _compile_host(self, bundle: Sequence[Unit]) -> Compiled:
         return self.run(_source_file(bundle), max(unit.memory for unit in bundle), *_HOST_FLAGS)
 
-    def _link(self, units: Sequence[Unit], host: Sequence[Future[Compiled]], *flags: str) -> Compiled:
-        objects = {f"{index}.o": future.result() for index, future in enumerate(host)}
+    def _link(self, units: Sequence[Unit], host: Sequence[Callable[[], Compiled]], *flags: str) -> Compiled:
+        objects = {f"{index}.o": finish() for index, finish in enumerate(host)}
         cubins = {kernel: self._cubins[kernel] for unit in units for kernel in unit.cubins}
         inputs = {name: own.data for name, own in objects.items()} | _embedding(cubins)
         warnings = tuple(warning for part in (*cubins.values(), *objects.values()) for warning in part.warnings)
@@ -221,6 +239,6 @@ class Compiler:
         folders = (f"-I{folder}" for folder in (self._toolchain.cutlass, _GLIBC_WORKAROUND))
         sources = (name for name in inputs if not name.endswith(".bin"))
         command = [str(self._toolchain.nvcc.path), *self._flags, *folders, *flags, *sources]
-        with self._slots, self._memory.reserve(memory):
+        with self._memory.reserve(memory):
             data, messages = self._processes.run(command, inputs)
         return Compiled(data, ptxas.warnings_in(messages))

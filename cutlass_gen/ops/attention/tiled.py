@@ -60,7 +60,7 @@ class TiledAttention(Config):
     form: ClassVar[str] = "tiled"
     headers: ClassVar[tuple[str, ...]] = ("attention_tiled",)
     entries: ClassVar[tuple[str, ...]] = ("TiledAttention", "ClearCounter", "CombineSplits")
-    compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=6)
+    compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=4)
     run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "counter", "overlap")
 
     warpgroups: int

@@ -22,9 +22,11 @@ _ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
 _MAX_STAGES = 12
 _SHORT_STEPS = 32  # Only a shorter kernel gains by leaving room for the next.
-# Whether a kernel uses PDL, the steps that it then prefetches, and whether the next starts early.
-_LATE_STARTS = ((True, 4, False), (True, 2, False), (True, 0, False), (True, 8, False), (False, 0, False))
-_EARLY_STARTS = ((True, _SHORT_STEPS, True), (True, 8, True))
+_LATE_STARTS = (
+    *({"overlap": True, "prefetch": steps, "early": False} for steps in (4, 2, 0, 8)),
+    {"overlap": False, "prefetch": 0, "early": False},
+)
+_EARLY_STARTS = tuple({"overlap": True, "prefetch": steps, "early": True} for steps in (_SHORT_STEPS, 8))
 
 
 @cache
@@ -120,14 +122,11 @@ class TiledGemm(Config):
         rows, _ = self._cluster_grid(op)
         # One wave of tiles reads the fewest bytes when it covers a square of the output.
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
+        first, starts = _even_group(rows, square), _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
+        yield from (self.replace(band=first, **start) for start in starts)
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
-        groups = (square, 2 * square if self._tiles(op) > arch.multiprocessors else 2, 1)
-        first, *others = dict.fromkeys(max(1, ceil_div(rows, max(1, round(rows / band)))) for band in groups)
-        starts = _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
-        # Every start with the first raster group, then the other groups with the first start.
-        schedules = [(first, start) for start in starts] + [(band, starts[0]) for band in others]
-        for band, (overlap, prefetch, early) in schedules:
-            yield self.replace(band=band, overlap=overlap, prefetch=prefetch, early=early)
+        others = (_even_group(rows, 2 * square if self._tiles(op) > arch.multiprocessors else 2), 1)
+        yield from (self.replace(band=band, **starts[0]) for band in dict.fromkeys(others) if band != first)
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         rows, columns = self._sides
@@ -205,6 +204,10 @@ class TiledGemm(Config):
                 *["early"] * self.early,
             ]
         )
+
+
+def _even_group(rows: int, near: int) -> int:
+    return max(1, ceil_div(rows, max(1, round(rows / near))))
 
 
 def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:

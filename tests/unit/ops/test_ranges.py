@@ -100,7 +100,7 @@ def test_every_size_reaches_a_kernel_that_takes_it_within_the_stated_workspace(o
 
 def test_the_two_ends_of_a_range_get_different_kernels():
     config = cg.candidates(LAYER, 90)[0]
-    assert (config[0][1].form, config[-1][1].form, config[-1][0]) == ("swapped", "tiled", [8192])
+    assert config[0][1].tile_m <= 64 < config[-1][1].tile_m and config[-1][0] == [8192]
 
 
 def test_the_need_for_workspace_can_grow_as_the_shape_shrinks():

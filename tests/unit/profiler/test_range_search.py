@@ -3,19 +3,23 @@
 import contextlib
 import dataclasses
 import json
+import random
 import signal
 import threading
 import types
 import zlib
+from collections import Counter
 from concurrent.futures import Future
 
 import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.cli.tables import print_results
-from cutlass_gen.core.target import Gpu
+from cutlass_gen.core.target import HOPPER, Gpu
+from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.profiler import records, search
 from cutlass_gen.profiler.channel import CandidateError
+from cutlass_gen.profiler.plan import plan_search
 from cutlass_gen.profiler.pruning import pruned
 from cutlass_gen.profiler.results import Trial
 from cutlass_gen.toolchain.compiler import Library
@@ -147,3 +151,25 @@ def test_a_card_that_slows_down_under_load_shows_no_loser_ahead_of_the_winner():
     result = profile(dataclasses.replace(OP, m=700, k=64), Throttling())
     times = [trial.microseconds for trial in result.trials]
     assert len(times) > 24 and result.microseconds == times[0] == pytest.approx(min(times))
+
+
+def test_no_kernel_stays_that_the_others_can_replace():
+    configs, chance = (
+        list({c.compiled_fields: c for c in cg.candidates(OP.typical, 90)}.values())[:40],
+        random.Random(0),
+    )
+    for _ in range(50):
+        options = {(i,): chance.sample(configs, chance.randint(1, 4)) for i in range(40)}
+        trials = {upper: [Trial(c, 100 + rank / 2) for rank, c in enumerate(own)] for upper, own in options.items()}
+        kept = {own[0].config for own in pruned(trials, []).values()}
+        assert all(any(kept.intersection(own) == {config} for own in options.values()) for config in kept)
+
+
+def test_intervals_share_their_candidates():
+    op = cg.Gemm(m="1..3000", n=2560, k=1536)
+    plans = plan_search(op, HOPPER, None, "default", None).values()
+    uses = Counter(candidate.best_guess.compiled_fields for plan in plans for candidate in plan.candidates)
+    assert uses.total() > 3 * len(uses)
+    for plan in plans:
+        assert all(c.rejection(plan.op, HOPPER) is None for own in plan.candidates for g in own.groups for c in g)
+        assert plan.expected_microseconds <= 1.03 * min(ranked(plan.op, HOPPER).values())

@@ -1,0 +1,37 @@
+"""The cost models, against the measurements that their constants come from."""
+
+import statistics
+
+import numpy as np
+import pytest
+
+from cutlass_gen.ops.hopper import COSTS
+from profiler import cost_models
+
+
+@pytest.fixture(scope="module")
+def times():
+    return cost_models.read_measurements()
+
+
+@pytest.mark.parametrize("family", ["gemm", "attention"])
+def test_the_first_choice_is_near_the_fastest_and_the_shortlist_holds_it(times, family):
+    own = {op: measured for op, measured in times.items() if op.family == family}
+    assert statistics.fmean(cost_models.share_of_best_speed(own, 1)) > 0.95
+    assert statistics.fmean(cost_models.share_of_best_speed(own, 24)) > 0.995
+
+
+def test_estimates_are_near_the_real_times(times):
+    card = cost_models.measured_card()
+    ratios = [config.estimate(op, card) / time for op, own in times.items() for config, time in own.items()]
+    low, high = np.quantile(ratios, [0.05, 0.95])
+    assert 0.75 < low < high < 1.3
+
+
+def test_the_fit_finds_a_constant_that_was_changed(times, monkeypatch):
+    pytest.importorskip("scipy")
+    card, true = cost_models.measured_card(), COSTS["tiled_finish_clocks"]
+    exact = {op: {config: config.estimate(op, card) for config in times[op]} for op in list(times)[:40]}
+    monkeypatch.setitem(COSTS, "tiled_finish_clocks", 2 * true)
+    cost_models.fit(exact, ["tiled_finish_clocks"])
+    assert COSTS["tiled_finish_clocks"] == pytest.approx(true, rel=0.1)
