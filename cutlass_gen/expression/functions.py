@@ -24,6 +24,7 @@ class ScalarFunction:
     instructions: int = 1  # Roughly, for the cost models.
     keeps_integers: bool = False
     symbol: str | None = None  # Set for operators, as Python writes them.
+    # A checker bounds a smooth function by its values at the ends of a range. A periodic one has peaks between them.
     kind: Literal["smooth", "periodic", "comparison", "logic", "choice"] = "smooth"
 
     @property
