@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.rounding import round_up
 from cutlass_gen.core.sizes import Dim
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.candidates import backends, ranked, usable_kernels, with_variants
@@ -33,7 +34,8 @@ def _ladder(op: Operation, dim: Dim, density: int) -> list[int]:
         smallest = last if last < 16 else next(step for start, step in _SMALLEST_STEPS.items() if last >= start)
         outputs = op.at([max(dim.low, last)]).output_size if density == FINE else _FEW_OUTPUTS
         steps = 2 * density if outputs < _FEW_OUTPUTS else density if outputs < _MANY_OUTPUTS else density // 2
-        rungs.append(last + max(smallest, octave // steps))
+        # Where the step has just doubled, rounding keeps the ends on tiles' edges and powers of two.
+        rungs.append(round_up(last + 1, max(smallest, octave // steps)))
     return [*(rung for rung in rungs[:-1] if rung >= dim.low), largest]
 
 

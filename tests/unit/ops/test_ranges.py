@@ -13,7 +13,7 @@ from cutlass_gen import ops
 from cutlass_gen.core.sizes import evaluate, expression
 from cutlass_gen.core.target import parse_arch
 from cutlass_gen.ops.config_parsing import legal_config
-from cutlass_gen.ops.intervals import best_guess
+from cutlass_gen.ops.intervals import COARSE, FINE, best_guess, intervals
 from cutlass_gen.ops.ranged import cases
 from tests.support import cubins_of
 
@@ -179,3 +179,9 @@ def test_a_signature_gives_the_tensors_of_the_operation_at_those_sizes(op):
         sizes = [chance.randint(dim.low, min(dim.largest, dim.low + 300)) for dim in op.signature.dims]
         fixed = op.at(sizes)
         assert op.signature.at({t.name: t.shape for t in fixed.inputs}, {}) == (list(fixed.tensors), sizes)
+
+
+@pytest.mark.parametrize("n", [768, 4096, 6144, 11008, 14336, 28672])
+def test_fine_intervals_end_at_every_power_of_two(n):
+    op = cg.Gemm(m="1..16384", n=n, k=4096)
+    assert set(intervals(op, COARSE)) <= set(intervals(op, FINE))
