@@ -207,7 +207,7 @@ class TiledGemm(Config):
 
 
 def _even_group(rows: int, near: int) -> int:
-    return max(1, ceil_div(rows, max(1, round(rows / near))))
+    return max(1, ceil_div(rows, max(1, round(rows / max(1, near)))))
 
 
 def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -156,3 +157,8 @@ def test_the_search_fills_the_multiprocessors_that_the_card_has():
     for count in (16, 78, 114, 132):
         best = next(iter(ranked(op, Gpu(0, "Part of a card", 90, 0, count, (13, 0)).arch)))
         assert best.splits * op.heads % count == 0
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 14, 16])
+def test_a_small_part_of_a_card_has_candidates(multiprocessors):
+    assert ranked(LAYER, dataclasses.replace(HOPPER, multiprocessors=multiprocessors), "direct")
