@@ -190,6 +190,8 @@ class Compiler:
             binaries.store(keys, compiled)
             library = self._keep(compiled)
         except Exception as error:
+            if self._processes.stopped:
+                return  # Leaving fails them all alike, whichever step was cut off.
             if len(bundle) == 1:
                 self._probes[bundle[0].code].set_exception(error)
             else:

@@ -5,6 +5,9 @@ import os
 import re
 import shutil
 import sys
+import threading
+import time
+from concurrent.futures import CancelledError
 
 import pytest
 
@@ -127,6 +130,23 @@ def test_one_bad_source_does_not_fail_those_compiled_with_it(headers):
         assert good.result().path.is_file()
         with pytest.raises(CompileError, match="expected an expression"):
             bad.result()
+
+
+def test_a_step_that_leaving_cancels_fails_its_probe_with_one_of_our_errors(headers):
+    """A search keeps what it has measured only after such an error."""
+    started = threading.Event()
+
+    class CutOff(Compiler):
+        def run(self, *arguments):
+            started.set()
+            while not self._processes.stopped:
+                time.sleep(0.01)
+            raise CancelledError
+
+    with CutOff(discovery.find_toolchain(), HOPPER, jobs=1) as compiler:
+        (probe,) = compiler.probes([Unit(ANSWER)])
+        assert started.wait(10)
+    assert isinstance(probe.exception(0), CompilerKilledError)
 
 
 @pytest.mark.parametrize(("end", "cause"), [("kill -9 $$", "memory"), ("echo No space left; exit 1", "No space")])
