@@ -74,9 +74,15 @@ def _among_nominees(
     That leaves fewer to compile, and times each at enough sizes to show which others it can replace.
     """
     nominees: dict[object, Config] = {}
-    for own in estimates.values():
+
+    def nominate(own: dict[Config, float], count: int) -> None:
         handicapped = {c: own[c] * (1 if c.compiled_fields in nominees else _NEWCOMER_HANDICAP) for c in own}
-        nominees |= {c.compiled_fields: c for c, *_ in by_binary(_best_first(handicapped))[:_NOMINEES]}
+        nominees.update({c.compiled_fields: c for c, *_ in by_binary(_best_first(handicapped))[:count]})
+
+    for own in estimates.values():
+        nominate(own, _NOMINEES)
+    if len(nominees) < _BINARIES_AN_INTERVAL:  # The intervals are few, or they agree.
+        nominate(estimates[max(estimates)], _BINARIES_AN_INTERVAL)
     narrowed = {}
     for upper, own in estimates.items():
         fixed, listed = op.typical_up_to(upper), {c: own[c] for c in own if c.compiled_fields in nominees}

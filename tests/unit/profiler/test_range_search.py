@@ -173,3 +173,9 @@ def test_intervals_share_their_candidates():
     for plan in plans:
         assert all(c.rejection(plan.op, HOPPER) is None for own in plan.candidates for g in own.groups for c in g)
         assert plan.expected_microseconds <= 1.03 * min(ranked(plan.op, HOPPER).values())
+
+
+@pytest.mark.parametrize(("rows", "backend"), [("1000..1024", None), ("1..16", "classic")])
+def test_a_narrow_range_compares_as_many_kernels_as_a_wide_one(rows, backend):
+    plans = plan_search(cg.Gemm(m=rows, n=2560, k=1536), HOPPER, backend, "default", None)
+    assert {len(plan.candidates) for plan in plans.values()} == {7}
