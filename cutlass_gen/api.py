@@ -15,9 +15,8 @@ from cutlass_gen.graph import Graph, plan
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
-from cutlass_gen.profiler.executor import executor_for
 from cutlass_gen.profiler.results import Result
-from cutlass_gen.profiler.search import Search
+from cutlass_gen.profiler.search import Search, executor_for
 from cutlass_gen.profiler.selection import named_operations, select, target_arch
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.module import Kernel, Model, Module

@@ -13,8 +13,7 @@ import click
 
 import cutlass_gen
 from cutlass_gen.cli import cache, doctor, kernels, profile
-from cutlass_gen.core.errors import Error, InputError
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import Error, InputError, log
 
 
 class _ToStandardError(logging.Handler):

@@ -11,16 +11,14 @@ from cutlass_gen import api
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results, print_table
 from cutlass_gen.codegen.source import built_files
-from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import InputError, log
 from cutlass_gen.core.names import default_module_name, module_name
 from cutlass_gen.core.output_folder import check_output
 from cutlass_gen.core.target import arch_of
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler import records
-from cutlass_gen.profiler.executor import executor_for
-from cutlass_gen.profiler.search import Search
+from cutlass_gen.profiler.search import Search, executor_for
 from cutlass_gen.profiler.selection import target_arch, winners_model
 
 

@@ -9,13 +9,11 @@ import click
 
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results
-from cutlass_gen.core.errors import Error, ProfileError
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import Error, ProfileError, log
 from cutlass_gen.core.target import arch_of
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.profiler.executor import executor_for
 from cutlass_gen.profiler.results import EFFORTS, Result
-from cutlass_gen.profiler.search import Search
+from cutlass_gen.profiler.search import Search, executor_for
 from cutlass_gen.report import page
 from cutlass_gen.report.baselines import Baseline, measure_baselines, why_no_baselines
 from cutlass_gen.runtime import driver

@@ -1,7 +1,7 @@
 """Renders a lowered graph: its kernels, and the C function that launches them from one workspace."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutlass_gen.codegen.kernels import definitions
 from cutlass_gen.codegen.operations import EntryPoint, function_sources
@@ -29,8 +29,7 @@ from cutlass_gen.runtime.manifest import GraphExport, Step
 _MOST_TITLES = 12
 
 
-@dataclass(frozen=True)
-class _Launch:
+class _Launch(NamedTuple):
     """One line of the C function."""
 
     step: Step
@@ -54,13 +53,11 @@ class _Body:
     ) -> None:
         self._plan, self._arch, self._named = plan, arch, named
         buffers = plan.lifetimes()
-        arena = lay_out(buffers.values())
+        arena = lay_out(*buffers.values())
         self._step_names = step_names(plan)
         self._buffer_names = buffer_names(plan, self._step_names)
-        self.buffers = {
-            self._buffer_names[memory]: self._at("workspace", arena.offsets[buffer.name])
-            for memory, buffer in buffers.items()
-        }
+        offsets = {self._buffer_names[memory]: arena.offsets[buffer.name] for memory, buffer in buffers.items()}
+        self.buffers = {name: self._at("workspace", offset) for name, offset in offsets.items()}
         self.calls = [step.node for step in plan.steps if isinstance(step.node, ExternalCall)]
         needs = [0, *(entry.workspace_size for entry in entries), *(most_bytes(call.workspace) for call in self.calls)]
         start = round_up(arena.size, WORKSPACE_ALIGNMENT) if max(needs) else arena.size
@@ -96,12 +93,8 @@ class _Body:
             kind, function, summary, sizes = node.op.kind, self._named[node.op].name, node.op.summary, node.sizes
             offsets = [each.dtype.bytes_for(offset) for offset, each in zip(node.offsets, node.inputs, strict=True)]
         else:
-            kind, summary = "fused", _summary(node)
-            function, sizes, scratch = (
-                self._kernel_name(node, summary, self._step_names[step]),
-                self._plan.schedules[node].dims,
-                [],
-            )
+            kind, summary, sizes, scratch = "fused", _summary(node), self._plan.schedules[node].dims, []
+            function = self._kernel_name(node, summary, self._step_names[step])
         tensors = [*map(self._address, step.reads, offsets), *map(self._address, step.writes)]
         arguments = [*tensors, *map(expression, sizes), *scratch, *["stream"] * (self._arch != CPU)]
         return _Launch(Step(kind, function, summary), arguments)
@@ -114,10 +107,6 @@ def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
         if any(len(getattr(call, part)) != len(getattr(other, part)) for part in ("inputs", "types", "sizes")):
             raise InputError(f"call: {call.function} is called with different numbers of inputs, outputs or sizes")
     return by_name
-
-
-def _cpu_definitions(op: Operation) -> str:
-    return definitions(f"{op.name}_kernels", op, CPU, {}, {}, [FAMILIES[op.family].cpu_header])
 
 
 def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryPoint]) -> Source:
@@ -135,13 +124,11 @@ def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryP
         updated=tuple(name for name in graph._inputs if name in graph._results),
     )
     export = GraphExport(described, body.workspace_size, tuple(launch.step for launch in body.launches))
-    used = dict.fromkeys(
-        key for own in plan.schedules.values() for program in own.programs for key in program.functions
-    )
-    file_name, shared = (
-        source_name(graph.name, arch),
-        {"module": module, "graph": described, "export": export, "calls": calls},
-    )
+    programs = (program for schedule in plan.schedules.values() for program in schedule.programs)
+    used = dict.fromkeys(key for program in programs for key in program.functions)
+    on_cpu = {op: FAMILIES[op.family].cpu_header for op in named.values() if arch == CPU}
+    file_name = source_name(graph.name, arch)
+    shared = {"module": module, "graph": described, "export": export, "calls": calls}
     code = render(
         "graph/file.cu.j2",
         arch,
@@ -150,7 +137,7 @@ def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryP
         real_functions=[function for function, is_float in used if is_float],
         whole_functions=[function for function, is_float in used if not is_float],
         ops=list(named.values()),
-        definitions={op: _cpu_definitions(op) for op in named.values() if arch == CPU},
+        definitions={op: definitions(f"{op.name}_kernels", op, CPU, {}, header) for op, header in on_cpu.items()},
         buffers=body.buffers,
         kernels=body.kernels,
         constants=list(body.constants),

@@ -9,10 +9,6 @@ from cutlass_gen.codegen.rendering import TEMPLATES
 _INCLUDE = re.compile(r'^#include "(cutlass_gen_\w+\.cuh)"\n', re.MULTILINE)
 
 
-def file_name(header: str) -> str:
-    return f"cutlass_gen_{header}.cuh"
-
-
 @cache
 def text_of(name: str) -> str:
     return (TEMPLATES / "include" / name).read_text()

@@ -1,7 +1,7 @@
 """A kernel's own text, and the cubin that it becomes. The profiler and a module ask for the same one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -46,18 +46,13 @@ class KernelText:
             self.instructions.append(Wgmma(*fields, **named))  # type: ignore[arg-type]
             return self.instructions[-1].name
 
-        self.text = render(
-            f"{op.family}/{config.form}.cuh.j2", arch, op=op, config=config, wgmma=wgmma, **plan.constants
-        )
+        template = f"{op.family}/{config.form}.cuh.j2"
+        self.text = render(template, arch, op=op, config=config, wgmma=wgmma, **plan.constants)
 
     @cached_property
     def digest(self) -> str:
-        own = (
-            operation_text(self.op, self.arch),
-            self.text,
-            source_digest(self.op.family, self.config.form, self.config.headers),
-        )
-        return digest(*own)[:16]
+        templates = source_digest(self.op.family, self.config.form, self.config.headers)
+        return digest(operation_text(self.op, self.arch), self.text, templates)[:16]
 
     @property
     def scope(self) -> str:
@@ -70,7 +65,7 @@ class KernelText:
 
     @cached_property
     def alone(self) -> str:
-        return definitions(self.scope, self.op, self.arch, {"kernel": self}, labels={})
+        return definitions(self.scope, self.op, self.arch, {"kernel": self}, labelled=False)
 
     @cached_property
     def device_unit(self) -> DeviceUnit:
@@ -80,12 +75,7 @@ class KernelText:
 
 
 def definitions(
-    scope: str,
-    op: Operation,
-    arch: Arch,
-    kernels: Mapping[str, KernelText],
-    labels: Mapping[str, str],
-    more_headers: Iterable[str] = (),
+    scope: str, op: Operation, arch: Arch, kernels: Mapping[str, KernelText], *more_headers: str, labelled: bool = True
 ) -> str:
     return render(
         "common/kernels.cuh.j2",
@@ -93,7 +83,7 @@ def definitions(
         headers=dict.fromkeys([*more_headers, *(name for own in kernels.values() for name in own.config.headers)]),
         operation=operation_text(op, arch),
         kernels=kernels,
-        labels=labels,
+        labels={name: own.config.label for name, own in kernels.items() if labelled},
         instructions=dict.fromkeys(wgmma for own in kernels.values() for wgmma in own.instructions),
     )
 
@@ -119,11 +109,6 @@ def _template_texts(name: str) -> list[str]:
 @cache
 def source_digest(family: str, form: str, header_names: tuple[str, ...]) -> str:
     """Changes with the templates and the headers of this kind of kernel, and with no others."""
-    own = (
-        f"{family}/operation.cuh.j2",
-        f"{family}/{form}.cuh.j2",
-        "common/kernels.cuh.j2",
-        "common/entries.cu.j2",
-    )
-    includes = "".join(f'#include "{headers.file_name(name)}"\n' for name in header_names)
+    own = (f"{family}/operation.cuh.j2", f"{family}/{form}.cuh.j2", "common/kernels.cuh.j2", "common/entries.cu.j2")
+    includes = "".join(f'#include "cutlass_gen_{name}.cuh"\n' for name in header_names)
     return digest(headers.inlined(includes), *(text for name in own for text in _template_texts(name)))

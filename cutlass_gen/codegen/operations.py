@@ -42,13 +42,12 @@ def function_source(module: str, entry: EntryPoint, exported: bool) -> SourceFil
         distinct.setdefault(kernel.text, kernel)
     names = {text: f"kernel{number}" for number, text in enumerate(distinct, start=1)}
     kernels, scope = {names[text]: kernel for text, kernel in distinct.items()}, f"{entry.op.name}_kernels"
-    labels = {name: kernel.config.label for name, kernel in kernels.items()}
     code = render(
         "common/file.cu.j2",
         module=module,
         entry=entry,
         scope=scope,
-        definitions=definitions(scope, texts[0].op, entry.arch, kernels, labels, ["checks"]),
+        definitions=definitions(scope, texts[0].op, entry.arch, kernels, "checks"),
         names=[names[kernel.text] for kernel in texts],
         exported=exported,
     )

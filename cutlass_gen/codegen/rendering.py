@@ -1,7 +1,6 @@
 """The templates, and what all of them can use."""
 
 from collections.abc import Collection, Mapping
-from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -17,29 +16,6 @@ _PACKAGE = Path(__file__).parents[1]
 TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
 
 
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
-        undefined=jinja2.StrictUndefined,
-        autoescape=jinja2.select_autoescape(["html.j2"], default_for_string=False),
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        auto_reload=False,
-    )
-    environment.filters.update(labelled=_labelled, expression=expression, symbol=symbol_of)
-    environment.globals.update(
-        signature=SIGNATURE,
-        tensor_alignment=TENSOR_ALIGNMENT,
-        max_call_size=MAX_CALL_SIZE,
-        statuses=STATUSES,
-        cuda_error_base=CUDA_ERROR_BASE,
-        workspace_alignment=WORKSPACE_ALIGNMENT,
-    )
-    return environment
-
-
 def _labelled(numbers: Mapping[str, Size], parameters: Collection[str] = (), cast: str = "{}") -> str:
     """C++ initialisers. Those named in `parameters` come from the function's arguments."""
 
@@ -51,5 +27,25 @@ def _labelled(numbers: Mapping[str, Size], parameters: Collection[str] = (), cas
     return ", ".join(f"/*{name}*/ {initialiser(name, number)}" for name, number in numbers.items())
 
 
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(TEMPLATES),
+    undefined=jinja2.StrictUndefined,
+    autoescape=jinja2.select_autoescape(["html.j2"], default_for_string=False),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    auto_reload=False,
+)
+_ENVIRONMENT.filters.update(labelled=_labelled, expression=expression, symbol=symbol_of)
+_ENVIRONMENT.globals.update(
+    signature=SIGNATURE,
+    tensor_alignment=TENSOR_ALIGNMENT,
+    max_call_size=MAX_CALL_SIZE,
+    statuses=STATUSES,
+    cuda_error_base=CUDA_ERROR_BASE,
+    workspace_alignment=WORKSPACE_ALIGNMENT,
+)
+
+
 def render(template: str, arch: Arch | None = None, **variables: object) -> str:
-    return _environment().get_template(template).render(variables, arch=arch, on_cpu=arch == CPU)
+    return _ENVIRONMENT.get_template(template).render(variables, arch=arch, on_cpu=arch == CPU)

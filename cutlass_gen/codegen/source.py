@@ -9,8 +9,7 @@ from pathlib import Path
 from cutlass_gen.codegen import headers
 from cutlass_gen.codegen.kernels import KernelText, launcher_unit
 from cutlass_gen.codegen.rendering import render
-from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import InputError, log
 from cutlass_gen.core.names import symbol_of
 from cutlass_gen.core.output_folder import library_file, write_module
 from cutlass_gen.core.storage import SIGNATURE, digest
@@ -18,7 +17,6 @@ from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.manifest import Export, Manifest
-from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.compiler import Compiler, Unit
 from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include, find_toolchain
 from cutlass_gen.toolchain.host import host_library
@@ -102,21 +100,17 @@ class Source:
         return write_module(folder, self.name, {name: text.encode() for name, text in self.files.items()})
 
 
-def _compile(source: Source, jobs: int | None) -> Compiled:
-    if source._arch == CPU:
-        return host_library(library_file(source.name), source.code)
-    with Compiler(find_toolchain(), source._arch, jobs) as compiler:
-        return compiler.library(library_file(source.name), [file.unit for file in source._sources.values()])
-
-
 def build_library(source: Source, jobs: int | None) -> BuiltLibrary:
-    name, arch, library = source.name, source._arch, _compile(source, jobs)
-    kernels = ((f"{f.scope}::{own}", kernel) for f in source._sources.values() for own, kernel in f.kernels.items())
-    owners = (
-        {symbol: owner for owner, kernel in kernels for symbol in kernel.symbols.values()} if library.warnings else {}
-    )
+    name, arch = source.name, source._arch
+    if arch == CPU:
+        library = host_library(library_file(name), source.code)
+    else:
+        with Compiler(find_toolchain(), arch, jobs) as compiler:
+            library = compiler.library(library_file(name), [file.unit for file in source._sources.values()])
+    kernels = [(f"{f.scope}::{own}", kernel) for f in source._sources.values() for own, kernel in f.kernels.items()]
     for symbol, _, text in (warning.partition(": ") for warning in library.warnings):
-        log.warning("ptxas: %s: %s", owners.get(symbol, symbol), text)
+        owners = (owner for owner, kernel in kernels if symbol in kernel.symbols.values())
+        log.warning("ptxas: %s: %s", next(owners, symbol), text)
     cmake = render("common/CMakeLists.txt.j2", arch, module=name, sources=source._sources, flags=source.flags)
     files = {file: text.encode() for file, text in (source.files | {_CMAKE_FILE: cmake}).items()}
     files[library_file(name)] = library.data

@@ -26,7 +26,7 @@ class Arena:
     size: int
 
 
-def lay_out(buffers: Iterable[Buffer]) -> Arena:
+def lay_out(*buffers: Buffer) -> Arena:
     """Puts each buffer in the lowest gap that fits. Strict alignments and large sizes go first, to waste least."""
     ordered = sorted(buffers, key=lambda buffer: (-buffer.alignment, -buffer.size))
     firsts, lasts = np.array([[buffer.first, buffer.last] for buffer in ordered], np.int64).reshape(-1, 2).T
@@ -57,5 +57,5 @@ class StretchedArena:
 
 
 def lay_out_stretched(fixed: Iterable[Buffer], per_item: Sequence[Buffer]) -> StretchedArena:
-    front, alignment = lay_out(fixed), max((buffer.alignment for buffer in per_item), default=1)
-    return StretchedArena(Arena(front.offsets, round_up(front.size, alignment)), lay_out(per_item))
+    front, alignment = lay_out(*fixed), max((buffer.alignment for buffer in per_item), default=1)
+    return StretchedArena(Arena(front.offsets, round_up(front.size, alignment)), lay_out(*per_item))

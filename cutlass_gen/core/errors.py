@@ -1,10 +1,12 @@
-"""Every error and warning that the package raises."""
+"""How the package reports: its errors, its warnings and its logger."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+log = logging.getLogger("cutlass_gen")
 _MOST_LISTED_CHARACTERS = 400
 
 

@@ -1,6 +1,6 @@
 """Lists an operation's legal configurations."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.target import Arch
@@ -9,20 +9,19 @@ from cutlass_gen.ops.config import Config, check_backend
 from cutlass_gen.ops.operation import Operation
 
 
+def _rejections(op: Operation, arch: Arch, backend: str | None = None) -> dict[type[Config], str | None]:
+    kernels = (kernel for kernel in FAMILIES[op.family].kernels if backend in (None, kernel.backend))
+    return {kernel: kernel.kernel_rejection(op.typical, arch) for kernel in kernels}
+
+
 def backends(op: Operation, arch: Arch) -> list[str]:
     """The back ends that can run the operation."""
-    return sorted(
-        {kernel.backend for kernel in FAMILIES[op.family].kernels if kernel.kernel_rejection(op.typical, arch) is None}
-    )
+    return sorted({kernel.backend for kernel, rejection in _rejections(op, arch).items() if rejection is None})
 
 
 def usable_kernels(op: Operation, arch: Arch, backend: str | None) -> list[type[Config]]:
     check_backend(backend)
-    rejections = {
-        kernel: kernel.kernel_rejection(op.typical, arch)
-        for kernel in FAMILIES[op.family].kernels
-        if backend in (None, kernel.backend)
-    }
+    rejections = _rejections(op, arch, backend)
     if usable := [kernel for kernel, rejection in rejections.items() if rejection is None]:
         return usable
     reasons = "; ".join(dict.fromkeys(f"{kernel.backend} {rejection}" for kernel, rejection in rejections.items()))
@@ -57,7 +56,3 @@ def ranked(op: Operation, arch: Arch, backend: str | None = None, fallbacks: boo
             raise InputError(f"backend: {op.name} is too large for one {backend} launch. Use {' or '.join(others)}.")
         raise InputError(f"{', '.join(op.sizes)}: {op.name} is too large for one launch")
     return dict(sorted(estimates.items(), key=lambda item: (type(item[0]) in held_back, item[1])))
-
-
-def with_variants(op: Operation, arch: Arch, estimates: Mapping[Config, float]) -> dict[Config, float]:
-    return {variant: estimate for config, estimate in estimates.items() for variant in config.variants(op, arch)}

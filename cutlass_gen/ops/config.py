@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self, cast
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, cast
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.frozen import FrozenDict
 from cutlass_gen.core.target import Arch
+from cutlass_gen.ops.operation import Operation
 
 BACKENDS = ("classic", "collective", "direct")
 MAX_BLOCKS = 2**31 - 1
@@ -115,3 +116,13 @@ class Config(FrozenDict[Any]):
     @abstractmethod
     def label(self) -> str:
         """A few words for tables."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """The kernels among which some descriptions choose."""
+
+    descriptions: tuple[type[Operation], ...]
+    kernels: tuple[type[Config], ...]
+    examples: Callable[[], list[Operation]]  # Awkward cases, which the shared tests emit, compile and check.
+    cpu_header: str  # The one that defines <family>_on_cpu().

@@ -9,7 +9,7 @@ from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.config import Config
-from cutlass_gen.ops.intervals import over_whole_range
+from cutlass_gen.ops.intervals import Choices
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases
 
@@ -53,7 +53,8 @@ def read_config(op: Operation, fields: object) -> AnyConfig:
 def legal_config(op: Operation, arch: Arch, fields: object) -> AnyConfig:
     """With ranges, one plain configuration stands for all sizes."""
     if op.dims and isinstance(fields, Mapping):
-        config: AnyConfig = over_whole_range(op, read_plain_config(op, fields), arch)
+        plain = read_plain_config(op, fields)
+        config: AnyConfig = Choices(op, arch, plain.backend, [(op.largest_sizes, plain)]).finish()
     else:
         config = read_config(op, fields)
     cases(op, config, arch)

@@ -43,6 +43,6 @@ def instruction_clocks(columns: int) -> float:
     return max(columns / 2, 16 + columns / 4)
 
 
-def deepest_pipeline(layout: Callable[[int], Arena], most: int, resident: int) -> int | None:
-    """The most stages, from 3 on, with which `resident` blocks share a multiprocessor."""
-    return next((stages for stages in range(most, 2, -1) if blocks_that_fit(layout(stages).size) >= resident), None)
+def deepest_pipeline(layout: Callable[[int], Arena], most: int, resident: int) -> int:
+    """The most stages, from 3 on, with which `resident` blocks share a multiprocessor. Otherwise 0."""
+    return next((stages for stages in range(most, 2, -1) if blocks_that_fit(layout(stages).size) >= resident), 0)

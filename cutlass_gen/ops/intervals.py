@@ -9,7 +9,7 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.rounding import round_up
 from cutlass_gen.core.sizes import Dim
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops.candidates import backends, ranked, usable_kernels, with_variants
+from cutlass_gen.ops.candidates import backends, ranked, usable_kernels
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import TYPICAL_LIMIT, Operation
 from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd_sizes, workspace_up_to
@@ -109,11 +109,8 @@ class Choices:
 
     def finish(self) -> RangedConfig:
         """Joins neighbours that agree, and adds a kernel for the sizes that none of the chosen takes."""
-        pairs = [
-            (upper, config)
-            for (upper, config), following in zip(self.pairs, [*self.pairs[1:], None], strict=True)
-            if following is None or (following[0][:-1], following[1]) != (upper[:-1], config)
-        ]
+        runs = itertools.groupby(self.pairs, key=lambda pair: (pair[0][:-1], pair[1]))
+        pairs = [last for _, (*_, last) in runs]
         if not self.takes_everything(*pairs[-1]):
             pairs.append((self.op.largest_sizes, self.catch_all()))
         return RangedConfig.of(pairs)
@@ -141,19 +138,16 @@ def best_guess(op: Operation, arch: Arch, backend: str | None) -> AnyConfig:
     return choices.finish()
 
 
-def over_whole_range(op: Operation, config: Config, arch: Arch) -> RangedConfig:
-    return Choices(op, arch, config.backend, [(op.largest_sizes, config)]).finish()
-
-
 def every_candidate(op: Operation, arch: Arch, backend: str | None) -> dict[AnyConfig, float]:
     """With their estimates. For ranges: the best guess, then each that suits the largest sizes, used throughout."""
     if not op.dims:
-        return dict(with_variants(op, arch, ranked(op, arch, backend, fallbacks=True)).items())
+        leaders = ranked(op, arch, backend, fallbacks=True)
+        return {variant: estimate for config, estimate in leaders.items() for variant in config.variants(op, arch)}
     usable_kernels(op, arch, backend)
-    estimates = estimates_within(op, op.largest_sizes, arch, backend, fallbacks=True)
-    fallback = Choices(op, arch, backend).catch_all()
+    choices, largest = Choices(op, arch, backend), op.largest_sizes
+    estimates, fallback = estimates_within(op, largest, arch, backend, fallbacks=True), choices.catch_all()
     found = {best_guess(op, arch, backend): next(iter(estimates.values()))}
     for config, estimate in estimates.items():
-        needs_help = not Choices(op, arch, backend).takes_everything(op.largest_sizes, config)
-        found.setdefault(RangedConfig.of((op.largest_sizes, c) for c in [config, *[fallback] * needs_help]), estimate)
+        chain = [config] if choices.takes_everything(largest, config) else [config, fallback]
+        found.setdefault(RangedConfig.of((largest, own) for own in chain), estimate)
     return found

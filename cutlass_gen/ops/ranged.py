@@ -63,10 +63,6 @@ def _odd_multiple(multiple: int, near: int) -> int:
     return multiple * ((near // multiple - 1) | 1)
 
 
-def _plan_if_legal(op: Operation, config: Config, arch: Arch) -> KernelPlan | None:
-    return None if config.rejection(op, arch) else config.plan(op, arch)
-
-
 def workspace_up_to(op: Operation, upper: Sizes, config: Config, arch: Arch) -> int | None:
     """None if it has no bound. For one configuration, the need never shrinks as a size grows."""
     typical = op.typical_sizes(upper)
@@ -83,12 +79,12 @@ def _case(op: Operation, upper: Sizes, sizes: Sizes, config: Config, arch: Arch)
 
     Larger and better aligned sizes never ask more of it, except for too many blocks, which its launch refuses.
     """
-    plan = _plan_if_legal(op.at(sizes), config, arch)
-    if plan is None or (workspace_size := workspace_up_to(op, upper, config, arch)) is None:
+    if config.rejection(op.at(sizes), arch) or (workspace_size := workspace_up_to(op, upper, config, arch)) is None:
         return None
+    plan = config.plan(op.at(sizes), arch)
 
     def takes(trial: Sizes) -> bool:
-        other = _plan_if_legal(op.at(trial), config, arch)
+        other = None if config.rejection(op.at(trial), arch) else config.plan(op.at(trial), arch)
         return other is not None and (other.constants, other.alignments) == (plan.constants, plan.alignments)
 
     def least_multiple(index: int) -> int:

@@ -69,9 +69,8 @@ class WorkerProcess:
         status = self._process.wait()
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return ": ".join(
-            [signal.strsignal(-status) or "signal" if status < 0 else f"exit status {status}", *last_words]
-        )
+        end = signal.strsignal(-status) or "signal" if status < 0 else f"exit status {status}"
+        return ": ".join([end, *last_words])
 
     def kill(self) -> None:
         self._process.kill()

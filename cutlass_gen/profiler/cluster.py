@@ -7,18 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from cutlass_gen.core.errors import CompilerKilledError, DeviceError, Error, InputError, ToolchainError, not_one_of
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import CompilerKilledError, DeviceError, Error, InputError, ToolchainError, log, not_one_of
 from cutlass_gen.core.target import Arch, Gpu
 from cutlass_gen.profiler import channel
-from cutlass_gen.profiler.channel import Channel, WorkerLostError, WorkerProcess
+from cutlass_gen.profiler.channel import WorkerLostError, WorkerProcess
+from cutlass_gen.profiler.executor import Executor
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_toolchain
@@ -122,9 +121,8 @@ class _RemoteCompiler(Compiler):
         most = max(node["Resources"]["memory"] for node in self._nodes if "CPU" in node["Resources"])
         task = self._task.options(memory=int(min(most, memory)))
         try:
-            compiled: Compiled = _result(
-                task.remote(self._arch, inputs, memory, flags), None, lambda: self._processes.stopped
-            )
+            reference = task.remote(self._arch, inputs, memory, flags)
+            compiled: Compiled = _result(reference, None, lambda: self._processes.stopped)
         except DeviceError as error:
             raise CompilerKilledError(str(error)) from error
         return compiled
@@ -149,21 +147,7 @@ class _RemoteWorker:
     def kill(self) -> None:
         ray.kill(self._relay)
 
-    def close(self) -> None:
-        self.kill()
-
-
-@dataclass(frozen=True)
-class ClusterExecutor:
-    gpu: Gpu
-    compiling: Sequence[Node]
-    timing: Sequence[Node]
-
-    def compiler(self, arch: Arch, jobs: int | None) -> Compiler:
-        return _RemoteCompiler(self.compiling, arch, jobs)
-
-    def workers(self) -> list[Callable[[], Channel]]:
-        return [partial(_RemoteWorker, self.timing)] * int(sum(node["Resources"]["GPU"] for node in self.timing))
+    close = kill
 
 
 def _answers(question: Callable[[Node, Callable[[], bool]], Any], nodes: Sequence[Node]) -> list[tuple[Node, Any]]:
@@ -192,7 +176,7 @@ def _find_gpu(node: Node, stopped: Callable[[], bool]) -> Gpu:
         return Gpu(**worker.ask({"describe": None}, PATIENCE_SECONDS))
 
 
-def _executor(model: str | None) -> ClusterExecutor:
+def _executor(model: str | None) -> Executor:
     usable = [node for node, _ in _answers(_check_toolchain, [node for node in ray.nodes() if node["Alive"]])]
     if not any("CPU" in node["Resources"] for node in usable):
         raise ToolchainError("ray: no node of the cluster has CPUs, cutlass-gen and this machine's compilers")
@@ -205,11 +189,13 @@ def _executor(model: str | None) -> ClusterExecutor:
     if model is not None and model not in gpus:
         raise not_one_of("gpu", model, gpus)
     chosen = gpus[model or next(iter(gpus))]
-    return ClusterExecutor(chosen, usable, [node for node, gpu in found if gpu.model == chosen.model])
+    timing = [node for node, gpu in found if gpu.model == chosen.model]
+    count = int(sum(node["Resources"]["GPU"] for node in timing))
+    return Executor(chosen, partial(_RemoteCompiler, usable), lambda: [partial(_RemoteWorker, timing)] * count)
 
 
 @contextlib.contextmanager
-def connected(address: str, model: str | None) -> Iterator[ClusterExecutor]:
+def connected(address: str, model: str | None) -> Iterator[Executor]:
     """A program that is already connected to a cluster keeps its connection."""
     find_toolchain()
     with contextlib.ExitStack() as stack:

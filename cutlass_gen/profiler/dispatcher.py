@@ -3,15 +3,15 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from cutlass_gen.core.errors import Error, ProfileError
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import Error, ProfileError, log
 from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.profiler import records
 from cutlass_gen.profiler.results import Result
-from cutlass_gen.profiler.supervisor import Supervisor, UnusableWorkerError
-from cutlass_gen.profiler.tuner import Task, Team
+from cutlass_gen.profiler.supervisor import UnusableWorkerError
+from cutlass_gen.profiler.tuner import Task, Team, Tuner
 
 Outcome = Result | str  # Or why there is none.
 
@@ -19,15 +19,8 @@ Outcome = Result | str  # Or why there is none.
 class Dispatcher:
     """Each worker takes whole operations in turn. Where there are too few of those, workers form teams."""
 
-    def __init__(
-        self,
-        tasks: Mapping[str, Task],
-        workers: Sequence[Supervisor],
-        measure: Callable[[Task, Team, float | None], Result],
-        deadline: float | None,
-        stopped: threading.Event,
-    ) -> None:
-        self._tasks, self._measure, self._deadline, self._stopped = tasks, measure, deadline, stopped
+    def __init__(self, tuner: Tuner, tasks: Mapping[str, Task], workers: Team, deadline: float | None) -> None:
+        self._tuner, self._tasks, self._deadline = tuner, tasks, deadline
         self._workers, self._waiting, self._lock = list(workers), deque(tasks), threading.Lock()
         self._outcomes: dict[str, Outcome] = {}
 
@@ -40,7 +33,7 @@ class Dispatcher:
     def _next(self) -> tuple[str, float | None] | None:
         """An operation, and the end of its share of the budget."""
         with self._lock:
-            if self._stopped.is_set() or not self._waiting:
+            if self._tuner.stopped.is_set() or not self._waiting:
                 return None
             now, turns = time.monotonic(), ceil_div(len(self._waiting), len(self._workers))
             return self._waiting.popleft(), None if self._deadline is None else now + (self._deadline - now) / turns
@@ -61,7 +54,8 @@ class Dispatcher:
             key, share = found
             name = self._tasks[key].op.name
             try:
-                self._outcomes[key] = result = self._measure(self._tasks[key], team, share)
+                result = self._tuner.measure(self._tasks[key], team, share)
+                self._outcomes[key] = records.remember(result, self._tuner.arch, self._tuner.backend)
             except Error as error:
                 if isinstance(error, UnusableWorkerError) and self._gives_back(key, error):
                     return

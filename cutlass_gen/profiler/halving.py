@@ -47,6 +47,10 @@ class Compiling:
     library: Future[Library]
 
 
+def _fastest(times: Mapping[Config, float], count: int | None = None) -> list[Config]:
+    return sorted(times, key=times.__getitem__)[:count]
+
+
 class SuccessiveHalving:
     """All workers screen. Only the first runs the later rounds, since two cards of one model differ a little."""
 
@@ -133,10 +137,10 @@ class SuccessiveHalving:
         for length, count, with_variants in rounds:
             if self._effort == "first" or self._out_of_time() or not ranking:
                 break
-            kept, close = self._fastest(ranking, count), _CLEARLY_SLOWER * min(ranking.values())
+            kept, close = _fastest(ranking, count), _CLEARLY_SLOWER * min(ranking.values())
             kept += [config for leader in kept[:with_variants] for config in self._groups.get(leader, ())]
             near = {config: ranking[config] for config in favoured if ranking.get(config, close) < close}
-            ranking = self._time(kept + self._fastest(near, _MOST_FAVOURED), length)
+            ranking = self._time(kept + _fastest(near, _MOST_FAVOURED), length)
         return ranking
 
     def _failure(self) -> ProfileError:
@@ -146,7 +150,7 @@ class SuccessiveHalving:
     def decide(self, gpu: str) -> Result:
         finalists = self._narrow(_ROUNDS_OF_THOUSANDS if self._effort == "max" else _ROUNDS)
         # The time that won is flattered by luck, so the one reported is taken afresh.
-        for winner in self._fastest(finalists) + self._fastest(self._times):
+        for winner in _fastest(finalists) + _fastest(self._times):
             if fresh := self._time([winner], FINAL):
                 trials = (*self.trials(winner), *self.dropped)
                 return Result(self._op, gpu, winner, fresh[winner], trials, self._effort, self.complete)
@@ -154,7 +158,7 @@ class SuccessiveHalving:
 
     def so_far(self, gpu: str) -> Result:
         """After an interruption, and with a winner."""
-        trials = tuple(self.trials(best := self._fastest(self._times)[0]))
+        trials = tuple(self.trials(best := _fastest(self._times)[0]))
         return Result(self._op, gpu, best, self._times[best], trials, self._effort, complete=False, interrupted=True)
 
     def finalists(self, favoured: Sequence[Config]) -> dict[Config, float]:
@@ -171,16 +175,12 @@ class SuccessiveHalving:
         """Of the winner, then of all others that passed, the fastest first."""
         return [
             Trial(config, self._times[config], warnings=self._warnings.get(config.compiled_fields, ()))
-            for config in dict.fromkeys([winner, *self._fastest(self._times)])
+            for config in dict.fromkeys([winner, *_fastest(self._times)])
         ]
 
     @property
     def dropped(self) -> list[Trial]:
         return [Trial(config, error=error) for config, error in self._errors.items()]
-
-    @staticmethod
-    def _fastest(times: Mapping[Config, float], count: int | None = None) -> list[Config]:
-        return sorted(times, key=times.__getitem__)[:count]
 
     def _drop(self, config: Config, reason: str) -> None:
         self._errors[config] = reason
@@ -190,10 +190,8 @@ class SuccessiveHalving:
 
     def _passes(self, config: Config, worker: Supervisor) -> bool:
         if config not in self._passed and config not in self._errors:
-            workspace_size = config.plan(self._op, self._arch).workspace_size
-            launch = KernelLaunch(
-                self._binaries[config.compiled_fields], tuple(config.schedule.values()), workspace_size
-            )
+            binary, plan = self._binaries[config.compiled_fields], config.plan(self._op, self._arch)
+            launch = KernelLaunch(binary, tuple(config.schedule.values()), plan.workspace_size)
             try:
                 problem = worker.check(launch)
             except CandidateError as error:

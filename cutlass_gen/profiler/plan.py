@@ -1,7 +1,6 @@
 """Plans the measurements of one operation: a single search, or one for each interval of its ranges."""
 
 from dataclasses import dataclass
-from itertools import islice
 
 from cutlass_gen.codegen.probes import Probe, checker_probe
 from cutlass_gen.core.target import Arch
@@ -30,18 +29,18 @@ class SearchPlan:
     checker: Probe
 
 
-def _search_plan(op: Operation, estimates: dict[Config, float], candidates: list[Candidate]) -> SearchPlan:
-    return SearchPlan(op, candidates, min(estimates.values()), checker_probe(op))
-
-
 def plan_search(
     op: Operation, arch: Arch, backend: str | None, effort: str, old_winner: AnyConfig | None
 ) -> dict[Sizes, SearchPlan | None]:
-    """By upper sizes. Without a plan, an interval is left to the cost model."""
+    """By upper sizes. Without a plan, an interval is left to the cost model. An old winner is timed first."""
     if not op.dims:
         estimates = ranked(op, arch, backend, fallbacks=effort == "max")
-        favourite = old_winner if isinstance(old_winner, Config) else None
-        return {(): _search_plan(op, estimates, shortlist(op, arch, estimates, effort, favourite))}
+        candidates = [Candidate(((old_winner,),))] if isinstance(old_winner, Config) else []
+        if effort == "max":
+            candidates += [Candidate.of(op, arch, leaders) for leaders in by_binary(estimates)]
+        else:
+            candidates += shortlist(op, arch, estimates)
+        return {(): SearchPlan(op, candidates, min(estimates.values()), checker_probe(op))}
     plans: dict[Sizes, SearchPlan | None] = dict.fromkeys(intervals(op, COARSE if effort == "first" else FINE))
     measurable: dict[Sizes, dict[Config, float]] = {}
     fallbacks: dict[Sizes, dict[Config, float]] = {}
@@ -55,10 +54,10 @@ def plan_search(
         measurable = _among_nominees(op, arch, measurable)
     for upper, estimates in measurable.items():
         fixed, most = op.typical_up_to(upper), None if effort == "max" else _BINARIES_AN_INTERVAL
-        candidates = shortlist(fixed, arch, estimates, "default", most=most)
+        candidates = shortlist(fixed, arch, estimates, most)
         if fallbacks[upper]:
-            candidates += shortlist(fixed, arch, fallbacks[upper], "default", most=_FALLBACKS_AN_INTERVAL)
-        plans[upper] = _search_plan(fixed, estimates, candidates)
+            candidates += shortlist(fixed, arch, fallbacks[upper], _FALLBACKS_AN_INTERVAL)
+        plans[upper] = SearchPlan(fixed, candidates, min(estimates.values()), checker_probe(fixed))
     return plans
 
 
@@ -87,11 +86,9 @@ def _among_nominees(
     for upper, own in estimates.items():
         fixed, listed = op.typical_up_to(upper), {c: own[c] for c in own if c.compiled_fields in nominees}
         known, backends = {c.compiled_fields for c in listed}, {c.backend for c in own}
-        others = usable_in(
-            op, upper, arch, (c for k, c in nominees.items() if k not in known and c.backend in backends)
-        )
-        listed |= {c: c.estimate(fixed, arch) for other in others for c in islice(other.variants(fixed, arch), 1)}
-        narrowed[upper] = _best_first(listed)
+        unlisted = (c for kernel, c in nominees.items() if kernel not in known and c.backend in backends)
+        rescheduled = (next(c.variants(fixed, arch)) for c in usable_in(op, upper, arch, unlisted))
+        narrowed[upper] = _best_first(listed | {c: c.estimate(fixed, arch) for c in rescheduled})
     return narrowed
 
 

@@ -16,7 +16,7 @@ from cutlass_gen import ops
 from cutlass_gen.codegen.kernels import source_digest
 from cutlass_gen.core.checks import check_format, flag, one_of, read_limited, reading
 from cutlass_gen.core.errors import InputError, ToolchainError
-from cutlass_gen.core.storage import cache_root, digest, publish, writing_to
+from cutlass_gen.core.storage import cache_root, caching, digest, publish, writing_to
 from cutlass_gen.core.target import Arch, parse_arch
 from cutlass_gen.ops.candidates import backends
 from cutlass_gen.ops.config import BACKENDS
@@ -73,14 +73,6 @@ class Record:
     def width(self) -> int:
         """An interrupted search ranks with "first": it promises a correct kernel and no more."""
         return EFFORTS.index(self.result.effort) if self.result.complete else 0
-
-    @property
-    def is_provisional(self) -> bool:
-        """Whether a build measures again where it can."""
-        return self.stale or self.result.interrupted
-
-    def covers(self, backend: str | None) -> bool:
-        return backend in (None, self.backend, self.result.config.backend)
 
     def answers(self, effort: str) -> bool:
         return self.width >= EFFORTS.index(effort) and not self.stale
@@ -179,7 +171,7 @@ def _is_from_a_later_release(path: Path) -> bool:
 def find(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Record | None:
     """The best informed record. A search of all back ends also answers for the one that won it."""
     found = (_read(path) for path in {_path(op, arch, gpu, scope) for scope in (backend, None)})
-    usable = [record for record in found if record and record.legal and record.covers(backend)]
+    usable = [own for own in found if own and own.legal and backend in (None, own.backend, own.result.config.backend)]
     best = max(usable, key=lambda record: (not record.stale, record.width, record.backend is None), default=None)
     return best and dataclasses.replace(best, result=dataclasses.replace(best.result, op=op))
 
@@ -211,7 +203,7 @@ def progress(op: Operation, arch: Arch, gpu: str, backend: str | None, effort: s
     return record.result.trials if record and record.legal and not record.stale else ()
 
 
-def note_progress(record: Record) -> None:
+def _note_progress(record: Record) -> None:
     """Apart from the winner, which may be from a narrower search that ended, and so stay."""
     result = record.result
     search = (result.op, record.arch, result.gpu, record.backend, result.effort)
@@ -221,6 +213,13 @@ def note_progress(record: Record) -> None:
             path.unlink(missing_ok=True)
         elif len(result.trials) > len(progress(*search)):
             publish(path.parent, {path.name: json.dumps(record.to_dict()).encode()})
+
+
+def remember(result: Result, arch: Arch, backend: str | None) -> Result:
+    with caching():
+        store(record := Record.fresh(result, arch, backend))
+        _note_progress(record)
+    return result
 
 
 def clear() -> None:

@@ -1,20 +1,20 @@
 """Profiles operations: answers from the cache, or compiles all candidates in the background while timing in turn."""
 
 import dataclasses
+import importlib.util
 import json
 import math
 import numbers
+import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 from cutlass_gen.core.checks import one_of
-from cutlass_gen.core.errors import InputError, ProfileError
-from cutlass_gen.core.log import log
-from cutlass_gen.core.storage import caching
+from cutlass_gen.core.errors import Error, InputError, ProfileError, log
 from cutlass_gen.core.target import Arch, arch_of
 from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.config import check_backend
@@ -23,12 +23,12 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.dispatcher import Dispatcher, Outcome
-from cutlass_gen.profiler.executor import Executor
+from cutlass_gen.profiler.executor import Executor, local_executor, local_gpus
 from cutlass_gen.profiler.plan import is_measurable, plan_search
 from cutlass_gen.profiler.progress import progress_bar
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.supervisor import Supervisor
-from cutlass_gen.profiler.tuner import Task, Team, Tuner
+from cutlass_gen.profiler.tuner import Task, Tuner
 from cutlass_gen.toolchain.capacity import check_jobs
 from cutlass_gen.toolchain.discovery import find_nvcc
 
@@ -69,7 +69,7 @@ class Search:
                     unknown[key] = op, record.result.config if record else None
                 else:
                     guess = Result(op, executor.gpu.model, best_guess(op, arch, self.backend), 0, (), self.effort, True)
-                    outcomes[key] = guess if op.dims else self._remember(guess, arch)
+                    outcomes[key] = guess if op.dims else records.remember(guess, arch, self.backend)
             if unknown:
                 outcomes |= self._measure(unknown, executor, arch, deadline)
         named = [(op, outcomes[key]) for op, key in zip(ops, keys, strict=True)]
@@ -77,12 +77,6 @@ class Search:
         if failures := {str(op.name): own for op, own in named if isinstance(own, str)}:
             raise ProfileError(failures, results)
         return results
-
-    def _remember(self, result: Result, arch: Arch) -> Result:
-        with caching():
-            records.store(record := records.Record.fresh(result, arch, self.backend))
-            records.note_progress(record)
-        return result
 
     def _measure(
         self, unknown: Mapping[str, _Unknown], executor: Executor, arch: Arch, deadline: float | None
@@ -107,8 +101,22 @@ class Search:
                     tuner.start_compiling(tasks.values(), best_guesses_first=False)
             total = tuner.start_compiling(tasks.values(), best_guesses_first=deadline is not None)
             tuner = dataclasses.replace(tuner, advance=stack.enter_context(progress_bar(total)))
+            return Dispatcher(tuner, tasks, workers, deadline).run(threads)
 
-            def measure(task: Task, team: Team, share: float | None) -> Result:
-                return self._remember(tuner.measure(task, team, share), arch)
 
-            return Dispatcher(tasks, workers, measure, deadline, stopped).run(threads)
+def executor_for(devices: object, ray: object, gpu: str | None) -> AbstractContextManager[Executor]:
+    if ray is None:
+        local = local_executor(local_gpus(devices))
+        if gpu not in (None, local.gpu.model):
+            raise InputError(f"gpu: {gpu!r} is asked for, but the device is {local.gpu.model}")
+        return nullcontext(local)
+    if devices is not None:
+        raise InputError("devices: names GPUs of this machine, so it cannot be used with ray")
+    # Ray takes "local" and "" as orders to start a cluster.
+    if not isinstance(ray, str) or not re.fullmatch(r"auto|\S+:[0-9]+", ray):
+        raise InputError(f"ray: expected a cluster's address as host:port, or auto, got {ray!r}")
+    if importlib.util.find_spec("ray") is None:
+        raise Error('ray: Ray is not installed; install the extra: pip install ".[ray]"')
+    from cutlass_gen.profiler import cluster
+
+    return cluster.connected(ray, gpu)

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from cutlass_gen.codegen.operations import EntryPoint
-from cutlass_gen.core.errors import Error, InputError, StaleWinnerWarning, not_one_of
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import Error, InputError, StaleWinnerWarning, log, not_one_of
 from cutlass_gen.core.target import HOPPER, Arch, Gpu, arch_of, parse_arch
 from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.config_parsing import legal_config
@@ -16,7 +15,7 @@ from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.operation import DefaultName, Operation
 from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.profiler import records
-from cutlass_gen.profiler.executor import LocalExecutor
+from cutlass_gen.profiler.executor import local_executor
 from cutlass_gen.profiler.plan import is_measurable
 from cutlass_gen.profiler.search import Search
 from cutlass_gen.runtime import driver
@@ -76,9 +75,8 @@ def winners_model(arch: Arch, requested: object) -> str | None:
         return present.model
     models = records.cached_models(arch)
     if requested is None and len(models) > 1:
-        raise InputError(
-            f"gpu: winners for {arch.name} are cached for several models; choose one of {', '.join(models)}"
-        )
+        listed = ", ".join(models)
+        raise InputError(f"gpu: winners for {arch.name} are cached for several models; choose one of {listed}")
     if requested is not None and requested not in models:
         log.warning("No %s winners are cached for %r, only for: %s", arch.name, requested, ", ".join(models) or "none")
     return requested or next(iter(models), None)
@@ -109,9 +107,9 @@ def select(
     found = {op.name: records.find(op, arch, model, backend) if model else None for op in open_ops}
 
     if tune and present and present.model == model:
-        unsettled = [op for op in open_ops if (record := found[op.name]) is None or record.is_provisional]
+        unsettled = [op for op in open_ops if (own := found[op.name]) is None or own.stale or own.result.interrupted]
         if unmeasured := [op for op in unsettled if not _only_guessed(op)]:
-            for result in Search(backend=backend, jobs=jobs).run(unmeasured, LocalExecutor([present])).values():
+            for result in Search(backend=backend, jobs=jobs).run(unmeasured, local_executor([present])).values():
                 entries[result.op.name] = EntryPoint(result.op, result.config, arch, tuned=True)
 
     for op in open_ops:

@@ -1,8 +1,9 @@
 """Which candidates a search compiles, and in what groups it times them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.config import Config
@@ -21,8 +22,8 @@ class Candidate:
     groups: tuple[tuple[Config, ...], ...]
 
     @classmethod
-    def alone(cls, config: Config) -> "Candidate":
-        return cls(((config,),))
+    def of(cls, op: Operation, arch: Arch, leaders: Iterable[Config]) -> "Candidate":
+        return cls(tuple(tuple(leader.variants(op, arch)) for leader in leaders))
 
     @property
     def best_guess(self) -> Config:
@@ -42,21 +43,9 @@ def by_binary(estimates: Mapping[Config, float]) -> list[list[Config]]:
     return sorted(binaries.values(), key=lambda configs: places[configs[0]])
 
 
-def shortlist(
-    op: Operation,
-    arch: Arch,
-    estimates: Mapping[Config, float],
-    effort: str,
-    favourite: Config | None = None,
-    most: int | None = None,
-) -> list[Candidate]:
-    """`estimates` come best first. A `favourite`, such as a stale winner, goes before them all."""
-    limit = _HOPELESS * min(estimates.values())
-    candidates = [Candidate.alone(favourite)] if favourite else []
-    for rank, leaders in enumerate(by_binary(estimates)):
-        if effort != "max":
-            if rank >= (most or _MOST_BINARIES) or (rank >= _FEWEST_BINARIES and estimates[leaders[0]] > limit):
-                break
-            leaders = leaders[:_GROUPS_PER_BINARY]
-        candidates.append(Candidate(tuple(tuple(leader.variants(op, arch)) for leader in leaders)))
-    return candidates
+def shortlist(op: Operation, arch: Arch, estimates: Mapping[Config, float], most: int | None = None) -> list[Candidate]:
+    """`estimates` come best first."""
+    limit, binaries = _HOPELESS * min(estimates.values()), by_binary(estimates)[: most or _MOST_BINARIES]
+    kept = binaries[:_FEWEST_BINARIES]
+    kept += takewhile(lambda leaders: estimates[leaders[0]] <= limit, binaries[_FEWEST_BINARIES:])
+    return [Candidate.of(op, arch, leaders[:_GROUPS_PER_BINARY]) for leaders in kept]

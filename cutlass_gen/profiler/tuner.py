@@ -131,8 +131,7 @@ class Tuner:
         if not left:
             guessed = [config for upper, config in choices.pairs if upper not in measured]
             measured = pruned(measured, guessed)
-            choices.pairs = [
-                (upper, measured[upper][0].config if upper in measured else c) for upper, c in choices.pairs
-            ]
+            shipped = {upper: trials[0].config for upper, trials in measured.items()}
+            choices.pairs = list((dict(choices.pairs) | shipped).items())
         trials, last = tuple(chain(*measured.values())), [*measured.values()][-1][0].microseconds or 0
         return Result(op, self.gpu, choices.finish(), last, trials, self.effort, complete and not left, bool(left))

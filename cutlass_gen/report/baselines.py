@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cutlass_gen import api
-from cutlass_gen.core.log import log
+from cutlass_gen.core.errors import log
 from cutlass_gen.profiler.results import Result
 
 

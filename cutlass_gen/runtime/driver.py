@@ -108,9 +108,8 @@ def on_device(device: int, stream: int = 0) -> AbstractContextManager[None]:
     if stream <= _LAST_DEFAULT_STREAM:
         return _ALREADY_THERE if is_current else _entering(_primary_context(device), device)
     context = _call("cuStreamGetCtx", stream)
-    return (
-        _ALREADY_THERE if is_current and int(context) == int(api.cuCtxGetCurrent()[1]) else _entering(context, device)
-    )
+    is_entered = is_current and int(context) == int(api.cuCtxGetCurrent()[1])
+    return _ALREADY_THERE if is_entered else _entering(context, device)
 
 
 @contextmanager

@@ -23,9 +23,11 @@ class Framework:
 
     synchronous = True
     accepts_writes = True
+    array_type = ("", "")  # Its module and name.
 
     def owns(self, array: object) -> bool:
-        return False
+        module, name = self.array_type
+        return module in sys.modules and isinstance(array, getattr(sys.modules[module], name))
 
     def view(self, name: str, array: Any, stream: int) -> ArrayView:
         return protocol_view(name, array, stream)
@@ -81,9 +83,7 @@ class NumPy(Framework):
 
 class Jax(Framework):
     accepts_writes = False
-
-    def owns(self, array: object) -> bool:
-        return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
+    array_type = ("jax", "Array")
 
     def view(self, name: str, array: Any, stream: int) -> ArrayView:
         if isinstance(array, sys.modules["jax"].core.Tracer):
@@ -106,9 +106,7 @@ class Torch(Framework):
     """It uses the functions under `torch.cuda`'s, since each of the public ones costs as much as a whole call."""
 
     synchronous = False
-
-    def owns(self, array: object) -> bool:
-        return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+    array_type = ("torch", "Tensor")
 
     def view(self, name: str, array: Any, stream: int) -> ArrayView:
         if not array.is_cuda:
@@ -187,9 +185,7 @@ class _Handle:
 
 class CuPy(Framework):
     synchronous = False
-
-    def owns(self, array: object) -> bool:
-        return "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray)
+    array_type = ("cupy", "ndarray")
 
     def view(self, name: str, array: Any, stream: int) -> ArrayView:
         return ArrayView(array.data.ptr, array.shape, array.strides, array.dtype.name, array.itemsize, array.device.id)

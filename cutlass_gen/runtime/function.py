@@ -134,9 +134,8 @@ class Function:
             if layouts is not None:
                 _remember(self._plans, key, plan)
         if plan.allocations:
-            with framework.allocating(
-                plan.device, stream, is_current_stream, arrays[-1] is None and self.workspace_size > 0
-            ):
+            for_scratch = arrays[-1] is None and self.workspace_size > 0
+            with framework.allocating(plan.device, stream, is_current_stream, for_scratch):
                 for place, allocate in plan.allocations:
                     arrays[place], pointers[place] = allocate()
         scratch = pointers.pop()
@@ -234,7 +233,8 @@ class Function:
             pointers = (buffer.pointer for buffer in buffers.values())
             self._check_status(self._function(*pointers, *numbers, scratch.pointer, self.workspace_size, stream))
             driver.synchronise(stream)
-            return {t: staging.download(t, buffers[t], stream) for t in buffers if t.name in self._signature.written}
+            written = (tensor for tensor in buffers if tensor.name in self._signature.written)
+            return {tensor: staging.laid_out(tensor, buffers[tensor].download(stream)) for tensor in written}
 
 
 def _remember(known: dict[object, Any], key: object, value: object) -> None:

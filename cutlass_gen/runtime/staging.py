@@ -25,7 +25,3 @@ def upload(tensor: Tensor, array: NDArray[Any], stream: int) -> DeviceBuffer:
     buffer = DeviceBuffer(memory.size)
     buffer.upload(memory, stream)
     return buffer
-
-
-def download(tensor: Tensor, buffer: DeviceBuffer, stream: int) -> NDArray[Any]:
-    return laid_out(tensor, buffer.download(stream))

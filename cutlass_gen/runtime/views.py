@@ -92,9 +92,8 @@ def read_capsule(capsule: object) -> ArrayView:
     dtype = _DLPACK_TYPES.get(tensor.code) or f"{_DLPACK_KINDS.get(tensor.code, 'unknown')}{tensor.bits}"
     dtype += f"x{tensor.lanes}" if tensor.lanes > 1 else ""
     pointer = tensor.data + tensor.byte_offset
-    return ArrayView(
-        pointer, shape, strides or packed_strides(shape, item_bytes), dtype, item_bytes, tensor.device_id, owner=capsule
-    )
+    strides = strides or packed_strides(shape, item_bytes)
+    return ArrayView(pointer, shape, strides, dtype, item_bytes, tensor.device_id, owner=capsule)
 
 
 def protocol_view(name: str, array: Any, stream: int) -> ArrayView:

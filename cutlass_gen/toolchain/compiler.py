@@ -1,7 +1,7 @@
 """Runs nvcc in parallel. Device code becomes one cubin for each kernel, which every library that uses it embeds."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -64,9 +64,8 @@ def _embedding(cubins: Mapping[DeviceUnit, Compiled]) -> dict[str, bytes]:
     symbols = [unit.symbol for unit in cubins]
     lines = (f'.global {name}; .hidden {name}; .balign 64; {name}: .incbin \\"{name}.bin\\"' for name in symbols)
     code = "".join(f'__asm__(".pushsection .rodata; {line}; .popsection");\n' for line in lines)
-    return {f"{unit.symbol}.bin": own.data for unit, own in cubins.items()} | (
-        {"cubins.c": code.encode()} if code else {}
-    )
+    files = {f"{unit.symbol}.bin": own.data for unit, own in cubins.items()}
+    return files | {"cubins.c": code.encode()} if files else {}
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ class Compiler:
     def _key(self, *parts: str) -> str:
         return digest(self._toolchain.identity, *self._flags, *parts)
 
-    def _bundles(self, units: Sequence[AnyUnit]) -> Iterator[list[AnyUnit]]:
+    def _bundles(self, units: Sequence[AnyUnit]) -> list[list[AnyUnit]]:
         """Parsing headers is most of a compile, so units share runs."""
         alike = [unit for unit in units if unit.together > 1]
         spare_jobs = max(1, self._jobs - (len(units) - len(alike)) // 2)
@@ -178,7 +177,7 @@ class Compiler:
                 bundle = open_bundles[kind] = []
                 bundles.append(bundle)
             bundle.append(unit)
-        return iter(bundles)
+        return bundles
 
     def _compile_probes(self, bundle: Sequence[Unit]) -> None:
         keys = [self._key(unit.code, *_PROBE_FLAGS) for unit in bundle]

@@ -5,11 +5,11 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
 from cutlass_gen.core.errors import CompileError, CompilerKilledError
 
@@ -24,24 +24,17 @@ class ProcessGroup:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._started: tuple[Path, subprocess.Popen[bytes]] | None = None
+        self._started: tuple[Path, Popen[bytes]] | None = None
         self.stopped = False
 
-    def _start(self) -> tuple[Path, subprocess.Popen[bytes]]:
+    def _start(self) -> tuple[Path, Popen[bytes]]:
         if self.stopped:
             raise cancelled()
         if self._started is None:
             root = Path(tempfile.mkdtemp(prefix="cutlass-gen-"))
-            self._started = (
-                root,
-                subprocess.Popen(
-                    ["/bin/sh", "-c", _WATCHDOG, "watchdog", root],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    process_group=0,
-                ),
-            )
+            command = ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(root)]
+            watchdog = Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0)
+            self._started = root, watchdog
         return self._started
 
     def keep(self, name: str, contents: bytes) -> Path:
@@ -59,13 +52,13 @@ class ProcessGroup:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True))
                 for name, data in inputs.items():
                     Path(folder, name).write_bytes(data)
-                process = subprocess.Popen(
+                process = Popen(
                     [*command, "-o", "output"],
                     cwd=folder,
                     env={**_QUICKER_HEAP, **os.environ, "TMPDIR": folder},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
+                    stdin=DEVNULL,
+                    stdout=PIPE,
+                    stderr=STDOUT,
                     errors="replace",
                     process_group=watchdog.pid,
                 )

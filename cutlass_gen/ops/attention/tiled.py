@@ -41,7 +41,7 @@ def _copies_bias(op: Attention) -> bool:
 def _shared_memory(sizes: tuple[tuple[str, int], ...], barriers: int) -> Arena:
     tiles = [Buffer(name, size, hopper.SWIZZLE_ALIGNMENT) for name, size in sizes]
     small = [Buffer("notices", _NOTICES * _NOTICE_BYTES, 16), Buffer("barriers", barriers * hopper.BARRIER_BYTES, 8)]
-    return lay_out(tiles + small)
+    return lay_out(*tiles, *small)
 
 
 @lru_cache(maxsize=1024)
@@ -136,7 +136,7 @@ class TiledAttention(Config):
             if shape.config_rejection(op, arch) is None and shape._suits(op):
                 for config in shape._pipelines(op, arch):
                     for turns in (True, False) if warpgroups > 1 else (False,):
-                        yield from dataclasses.replace(config, turns=turns)._schedules(op, arch)
+                        yield from config.replace(turns=turns)._schedules(op, arch)
 
     def _suits(self, op: Attention) -> bool:
         keys = max(1, op.sizes["seq_kv"])
@@ -209,16 +209,13 @@ class TiledAttention(Config):
         scores = depth / 16 * hopper.instruction_clocks(self.tile_keys)
         products = scores + self.tile_keys * width / 32
         bias = COSTS["attention_copied_bias_clocks"] if _copies_bias(op) else COSTS["attention_read_bias_clocks"]
-        softmax = (
-            self.tile_keys * (COSTS["attention_key_clocks"] + bias * bool(op.bias)) + COSTS["attention_softmax_clocks"]
-        )
+        each_key = COSTS["attention_key_clocks"] + bias * bool(op.bias)
+        softmax = self.tile_keys * each_key + COSTS["attention_softmax_clocks"]
         # One warpgroup's own chain from scores to weights, which the others have to cover.
         chain = scores + COSTS["attention_softmax_latency"] * softmax
         busiest = self.warpgroups * (max(products, softmax) + COSTS["attention_exposed"] * min(products, softmax))
-        bubbles = COSTS["attention_bubbles"] * chain / self.warpgroups + COSTS["attention_stage_clocks"] / (
-            self.stages - 1
-        )
-        clocks = max(busiest, chain) + bubbles
+        bubbles = COSTS["attention_bubbles"] * chain / self.warpgroups
+        clocks = max(busiest, chain) + (bubbles + COSTS["attention_stage_clocks"] / (self.stages - 1))
         return clocks * (COSTS["attention_without_turns"] if self.warpgroups > 1 and not self.turns else 1)
 
     def estimate(self, op: Attention, arch: Arch) -> float:

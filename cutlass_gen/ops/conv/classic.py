@@ -1,6 +1,5 @@
 """The `classic` kernel: the main loops of CUTLASS's implicit GEMM."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -40,7 +39,7 @@ class ClassicConv(ClassicGemm):
         for config in super().space(op, arch):
             yield config
             # It costs divisions at each step, so it has to save steps or be the only way.
-            flat = dataclasses.replace(config, flat=True)
+            flat = config.replace(flat=True)
             if flat._steps(op) < config._steps(op) or config._offset_rejection(op):
                 yield flat
 

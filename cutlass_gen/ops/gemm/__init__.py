@@ -1,6 +1,6 @@
 """Matrix products with a fused epilogue."""
 
-from cutlass_gen.ops.family import Family
+from cutlass_gen.ops.config import Family
 from cutlass_gen.ops.gemm.classic import ClassicGemm
 from cutlass_gen.ops.gemm.collective import CollectiveGemm
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched

@@ -1,6 +1,6 @@
 """The `classic` back end: the main loops of CUTLASS's device::Gemm and device::GemmBatched."""
 
-import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -9,8 +9,7 @@ from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan
-from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
-from cutlass_gen.ops.gemm.product import Product
+from cutlass_gen.ops.gemm.product import Product, vector_width
 
 # Rows and columns of a block's tile, then of a warp's.
 Shape = tuple[int, int, int, int]
@@ -113,15 +112,14 @@ class ClassicGemm(Config):
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
         unit = _unit(op, arch)
         widths = _input_widths(op, unit)
-        for tile_m, tile_n, warp_m, warp_n in unit.shapes:
-            for tile_k in unit.depths:
-                for stages in _stage_counts(op, arch, unit, widths):
-                    shape = cls(tile_m, tile_n, tile_k, warp_m, warp_n, stages, *widths, cls._output_width(op, unit))
-                    yield shape
-                    # Splitting pays only while it fills idle multiprocessors with a fair share of k each.
-                    for splits in _SPLITS[1:]:
-                        if 0 < shape._blocks(op) * splits <= 4 * arch.multiprocessors and op.k >= 4 * tile_k * splits:
-                            yield dataclasses.replace(shape, splits=splits)
+        options = itertools.product(unit.shapes, unit.depths, _stage_counts(op, arch, unit, widths))
+        for (tile_m, tile_n, warp_m, warp_n), tile_k, stages in options:
+            shape = cls(tile_m, tile_n, tile_k, warp_m, warp_n, stages, *widths, cls._output_width(op, unit))
+            yield shape
+            # Splitting pays only while it fills idle multiprocessors with a fair share of k each.
+            for splits in _SPLITS[1:]:
+                if 0 < shape._blocks(op) * splits <= 4 * arch.multiprocessors and op.k >= 4 * tile_k * splits:
+                    yield shape.replace(splits=splits)
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         unit = _unit(op, arch)
@@ -174,7 +172,7 @@ class ClassicGemm(Config):
                 "staged_type": staged,
                 "shared_memory_limit": arch.shared_memory,
             },
-            alignments=operand_alignments(op, self.align_out)
+            alignments=op.operand_alignments(self.align_out)
             | {matrix.name: matrix.dtype.bytes_for(width) for matrix, width in zip(op.matrices, widths, strict=True)},
             workspace_size=self._workspace_size(op),
         )

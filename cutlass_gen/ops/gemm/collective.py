@@ -1,6 +1,5 @@
 """The `collective` back end: kernels from CUTLASS 3's CollectiveBuilder."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -12,7 +11,6 @@ from cutlass_gen.expression.epilogue import Operand
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct, tma
-from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
 
 # Each takes a minute to compile, so they are few: tile_m, tile_n, cluster_m, cluster_n, pingpong, stream_k.
@@ -112,15 +110,13 @@ class CollectiveGemm(Config):
             yield kernel
             for splits in _SPLITS[1:] if kernel.stream_k else ():
                 if kernel._tiles(op) * splits <= 2 * arch.multiprocessors:
-                    yield dataclasses.replace(kernel, splits=splits)
+                    yield kernel.replace(splits=splits)
 
     def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
         yield self
         if self.splits == 1 and self._tiles(op) > arch.multiprocessors:
-            yield dataclasses.replace(self, along_n=not self.along_n)
-            for swizzle in _SWIZZLES[1:]:
-                if swizzle <= min(self._grid(op)):
-                    yield dataclasses.replace(self, swizzle=swizzle)
+            yield self.replace(along_n=not self.along_n)
+            yield from (self.replace(swizzle=size) for size in _SWIZZLES[1:] if size <= min(self._grid(op)))
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         kernel = (self.tile_m, self.tile_n, self.cluster_m, self.cluster_n, self.pingpong, self.stream_k)
@@ -155,7 +151,7 @@ class CollectiveGemm(Config):
         copied = [*op.main_inputs, "out", *(source.name for source in [_source(op)] if source)]
         return KernelPlan(
             constants={"source": _source(op), "is_hopper": arch == HOPPER, "most_blocks": _MOST_STREAM_K_BLOCKS},
-            alignments=operand_alignments(op, 2) | dict.fromkeys(copied, hopper.TMA_ALIGNMENT),
+            alignments=op.operand_alignments(2) | dict.fromkeys(copied, hopper.TMA_ALIGNMENT),
             workspace_size=self._workspace_size(op),
         )
 

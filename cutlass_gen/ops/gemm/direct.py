@@ -28,9 +28,8 @@ def step_clocks(rows: int, columns: int, busy: float, stages_in_flight: int) -> 
     """For one stage. The card's clock falls as the share of its multiprocessors that are `busy` grows."""
     products = rows // hopper.MMA_ROWS * _INSTRUCTIONS_A_STEP * hopper.instruction_clocks(columns)
     products *= COSTS["gemm_clock"] + COSTS["gemm_clock_when_busy"] * busy
-    return slowest(
-        products, COSTS["gemm_line_clocks"] * (rows + columns), COSTS["gemm_latency_clocks"] / stages_in_flight
-    )
+    loads = COSTS["gemm_line_clocks"] * (rows + columns)
+    return slowest(products, loads, COSTS["gemm_latency_clocks"] / stages_in_flight)
 
 
 def memory_microseconds(op: Product, arch: Arch, busy: float, rereads_b: bool) -> float:

@@ -14,6 +14,7 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.frozen import FrozenDict
 from cutlass_gen.core.rounding import ceil_div
 from cutlass_gen.core.sizes import Size
+from cutlass_gen.core.status import TENSOR_ALIGNMENT
 from cutlass_gen.core.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
 from cutlass_gen.expression.epilogue import Epilogue, Operand, bind
 from cutlass_gen.expression.syntax import evaluate
@@ -23,6 +24,11 @@ MAX_SIZE = 2**31 - 1
 MAX_TMA_SIZE = MAX_SIZE - 1024  # A tile's far edge must still be a 32-bit coordinate.
 
 _MATH_TYPES = {"tf32": FLOAT32, "3xtf32": FLOAT32, "fast": FLOAT8}
+
+
+def vector_width(matrix: Tensor, most: int = TENSOR_ALIGNMENT) -> int:
+    """The most elements in an access that never straddles the end of a row and is always aligned."""
+    return math.gcd(most, matrix.dtype.elements_in(TENSOR_ALIGNMENT), matrix.shape[-1], *matrix.strides[:-1])
 
 
 class Product(Operation):
@@ -114,6 +120,11 @@ class Product(Operation):
             return Tensor(operand.name, operand.dtype, shape, self.out.strides[-len(shape) :])
         return Tensor.packed(operand.name, operand.dtype, shape)
 
+    def operand_alignments(self, width: int) -> dict[str, int]:
+        """For an epilogue that reads `width` neighbouring columns at once."""
+        widest = {own.name: own.dtype.bytes_for(width if "n" in own.axes else 1) for own in self.fused.operands}
+        return {name: min(TENSOR_ALIGNMENT, size) for name, size in widest.items()}
+
     def broadcast_shape(self, operand: Operand) -> list[Size]:
         """With as many axes as the output."""
         return [size if axis in operand.axes else 1 for axis in self.axes for size in self._axis_shapes[axis]]
@@ -171,8 +182,7 @@ class Product(Operation):
         exact = np.int64 if self.fused.is_integer else np.float64
         values = {"acc": sums.astype(exact)} | {name: np.asarray(arguments[name], exact) for name in self.scalars}
         for operand in self.fused.operands:
-            values[operand.name] = (
-                np.asarray(arguments[operand.name]).astype(exact).reshape(self.broadcast_shape(operand))
-            )
+            given = np.asarray(arguments[operand.name])
+            values[operand.name] = given.astype(exact).reshape(self.broadcast_shape(operand))
         with np.errstate(all="ignore"):
             return np.broadcast_to(evaluate(self.fused.expression, values), self.out.shape)

@@ -12,8 +12,7 @@ from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct, tma
-from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
-from cutlass_gen.ops.gemm.product import Product
+from cutlass_gen.ops.gemm.product import Product, vector_width
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -27,11 +26,9 @@ _PADDING = 4  # Floats after each row of partial sums, which spread a warp's wri
 @cache
 def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
     return lay_out(
-        [
-            Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT, last=0),
-            Buffer("partials", tile_m * (tile_n + _PADDING) * 4, 16, first=1),
-            Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
-        ]
+        Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT, last=0),
+        Buffer("partials", tile_m * (tile_n + _PADDING) * 4, 16, first=1),
+        Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
     )
 
 
@@ -72,7 +69,7 @@ class SwappedGemm(Config):
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
         for tile_m, (tile_n, resident) in itertools.product(heights, _WIDTHS_AND_RESIDENTS):
             stages = hopper.deepest_pipeline(partial(_shared_memory, tile_m, tile_n), _MAX_STAGES, resident)
-            if stages is None:
+            if not stages:
                 continue
             shape = cls(tile_m, tile_n, stages)
             for splits in _SPLITS:
@@ -107,9 +104,8 @@ class SwappedGemm(Config):
         waves = ceil_div(blocks * fit, places)
         busy = blocks / (waves * arch.multiprocessors)
         step = direct.step_clocks(self.tile_n, self.tile_m, busy, (self.stages - 1) * min(waves, fit))
-        each = (
-            COSTS["swapped_reduce_clocks"] + COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits
-        )
+        epilogue = COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits
+        each = COSTS["swapped_reduce_clocks"] + epilogue
         finish = COSTS["swapped_finish_clocks"] + self.tile_m * self.tile_n * each / 128
         clocks = waves * ceil_div(tma.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m)
@@ -126,7 +122,7 @@ class SwappedGemm(Config):
                 "partials_stride": self.tile_n + _PADDING,
                 "shared_memory": self.shared_memory,
             },
-            alignments=operand_alignments(op, width)
+            alignments=op.operand_alignments(width)
             | dict.fromkeys(op.main_inputs, hopper.TMA_ALIGNMENT)
             | {"out": op.output_type.bytes_for(width)},
         )

@@ -14,7 +14,6 @@ from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct, tma
-from cutlass_gen.ops.gemm.access import operand_alignments
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
 
@@ -30,14 +29,12 @@ _EARLY_STARTS = tuple({"overlap": True, "prefetch": steps, "early": True} for st
 
 
 @cache
-def _shared_memory(tile_m: int, tile_n: int, stages: int, warpgroups: int, store_bytes: int) -> Arena:
+def _shared_memory(tile_m: int, tile_n: int, warpgroups: int, store_bytes: int, stages: int) -> Arena:
     return lay_out(
-        [
-            Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT),
-            # Each multiplying warp alternates between two buffers of 16 rows.
-            Buffer("staging", warpgroups * 4 * 2 * 16 * store_bytes, hopper.SWIZZLE_ALIGNMENT),
-            Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
-        ]
+        Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT),
+        # Each multiplying warp alternates between two buffers of 16 rows.
+        Buffer("staging", warpgroups * 4 * 2 * 16 * store_bytes, hopper.SWIZZLE_ALIGNMENT),
+        Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
     )
 
 
@@ -76,13 +73,12 @@ class TiledGemm(Config):
     def _accumulators_per_thread(self, op: Product) -> int:
         """Promoted accumulators pass through registers of their own, 64 rows at a time."""
         rows, columns = self._sides
-        return (
-            (rows // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_accumulators) * columns // 128
-        )
+        own_rows = rows if self.pingpong else rows // self.warpgroups
+        return (own_rows + MMA_ROWS * op.promotes_accumulators) * columns // 128
 
     @cached_property
     def shared_memory(self) -> Arena:
-        return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
+        return _shared_memory(self.tile_m, self.tile_n, self.warpgroups, self.store_bytes, self.stages)
 
     def _could_share(self, op: Product, arch: Arch) -> bool:
         """Two blocks on a multiprocessor gain something only if the second is the next kernel's."""
@@ -187,7 +183,7 @@ class TiledGemm(Config):
                 "registers": registers or (0, 0),
                 "shared_memory": self.shared_memory,
             },
-            alignments=operand_alignments(op, 2) | dict.fromkeys((*op.main_inputs, "out"), hopper.TMA_ALIGNMENT),
+            alignments=op.operand_alignments(2) | dict.fromkeys((*op.main_inputs, "out"), hopper.TMA_ALIGNMENT),
         )
 
     @property
@@ -196,14 +192,8 @@ class TiledGemm(Config):
         parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
         parts += ["ping-pong"] * self.pingpong + ["transposed"] * self.transposed
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
-        return ", ".join(
-            [
-                *parts,
-                f"raster group {self.band}",
-                direct.start_label(self.overlap, self.prefetch),
-                *["early"] * self.early,
-            ]
-        )
+        parts += [f"raster group {self.band}", direct.start_label(self.overlap, self.prefetch)]
+        return ", ".join(parts + ["early"] * self.early)
 
 
 def _even_group(rows: int, near: int) -> int:
@@ -231,10 +221,8 @@ def _pipelines(shape: TiledGemm, resident: int) -> list[Any]:
     """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
 
     def deepest(store_bytes: int) -> int:
-        layout = partial(
-            _shared_memory, shape.tile_m, shape.tile_n, warpgroups=shape.warpgroups, store_bytes=store_bytes
-        )
-        return hopper.deepest_pipeline(layout, _MAX_STAGES, resident) or 0
+        layout = partial(_shared_memory, shape.tile_m, shape.tile_n, shape.warpgroups, store_bytes)
+        return hopper.deepest_pipeline(layout, _MAX_STAGES, resident)
 
     wide = deepest(shape.store_bytes)
     found = [shape.replace(stages=wide)] if wide else []

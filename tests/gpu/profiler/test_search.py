@@ -13,7 +13,7 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen.codegen import probes
 from cutlass_gen.profiler import channel, records, shortlist, supervisor
-from cutlass_gen.profiler.executor import LocalExecutor
+from cutlass_gen.profiler.executor import local_executor
 from cutlass_gen.profiler.search import Search
 from cutlass_gen.runtime import driver
 from tests.gpu.harness import assert_close, random_arguments
@@ -100,7 +100,7 @@ def test_efforts_widen_and_the_winner_ships():
 
 def test_two_workers_share_a_search(gpu):
     """On one card, where they spoil each other's times but nothing else."""
-    result = Search().run([OP], LocalExecutor([gpu, gpu]))[OP.name]
+    result = Search().run([OP], local_executor([gpu, gpu]))[OP.name]
     assert result.complete and len(result.trials) > 8 and not result.dropped
 
 

@@ -12,7 +12,7 @@ needs = st.lists(st.tuples(st.integers(0, 3000), st.sampled_from([1, 8, 16, 1024
 @given(needs)
 def test_live_buffers_are_aligned_and_never_overlap(drawn):
     buffers = [Buffer(str(i), size, alignment, *sorted(life)) for i, (size, alignment, *life) in enumerate(drawn)]
-    arena = lay_out(buffers)
+    arena = lay_out(*buffers)
     used = {buffer: range(arena.offsets[buffer.name], arena.offsets[buffer.name] + buffer.size) for buffer in buffers}
     assert all(span.start % buffer.alignment == 0 and span.stop <= arena.size for buffer, span in used.items())
     assert arena.size <= sum(buffer.size + buffer.alignment for buffer in buffers)
@@ -22,7 +22,7 @@ def test_live_buffers_are_aligned_and_never_overlap(drawn):
 
 
 def test_buffers_that_never_meet_share_space():
-    assert lay_out([Buffer("early", 100, 4, last=0), Buffer("late", 80, 4, first=1)]).size == 100
+    assert lay_out(Buffer("early", 100, 4, last=0), Buffer("late", 80, 4, first=1)).size == 100
 
 
 @given(needs, needs, st.integers(1, 50))

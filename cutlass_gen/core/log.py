@@ -1,5 +1,0 @@
-"""The package's logger."""
-
-import logging
-
-log = logging.getLogger("cutlass_gen")
