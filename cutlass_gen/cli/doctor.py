@@ -2,8 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import click
 import numpy as np
@@ -42,24 +41,16 @@ def _driver() -> str:
     return "for CUDA {}.{}".format(*gpu.driver_version)
 
 
-@contextmanager
-def _empty_cache() -> Iterator[None]:
-    """A cached binary would show only that the compilers once worked."""
-    usual = cache_root()
-    with tempfile.TemporaryDirectory() as os.environ["CUTLASS_GEN_CACHE"]:
-        try:
-            yield
-        finally:
-            os.environ["CUTLASS_GEN_CACHE"] = str(usual)
-
-
 class _SmallKernel:
     _OP = Gemm(m=64, n=64, k=64, epilogue="bias_relu", name="check")
     _kernel: Kernel
 
     def build(self) -> str:
+        from unittest.mock import patch  # Slow to import, and no other command needs it.
+
         arch = ((gpu := driver.gpu_if_present()) and gpu.arch) or HOPPER
-        with _empty_cache():
+        # A cached binary would show only that the compilers once worked.
+        with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, CUTLASS_GEN_CACHE=empty):
             self._kernel = api.build(self._OP, arch.name, config=api.candidates(self._OP, arch.name)[0])
         return f"built a small GEMM for {arch.name}"
 
@@ -92,6 +83,5 @@ def doctor() -> None:
     print_table(("part", "state", "detail"), ((part, *row) for part, row in rows.items()))
     if not can_build or (has_gpu and not can_run):
         raise Error(f"kernels cannot be {'run' if can_build else 'built'} until every part above is ok")
-    click.echo(
-        "Ready to generate, profile and build." if can_run else "Ready to generate and build; profiling needs a GPU."
-    )
+    ready_to = "generate, profile and build" if can_run else "generate and build; profiling needs a GPU"
+    click.echo(f"Ready to {ready_to}.")

@@ -9,10 +9,8 @@ from cutlass_gen.codegen.rendering import render
 from cutlass_gen.codegen.source import Source, SourceFile, check_symbols, source_name
 from cutlass_gen.core.arena import lay_out
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.rounding import round_up
-from cutlass_gen.core.signature import Signature
-from cutlass_gen.core.sizes import Size, expression
-from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT, Signature
+from cutlass_gen.core.sizes import Size, expression, round_up
 from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.graph.graph import Graph

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from cutlass_gen.codegen import headers
-from cutlass_gen.codegen.rendering import TEMPLATES, render
+from cutlass_gen.codegen.rendering import TEMPLATES, inlined, render
 from cutlass_gen.core.storage import digest
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import DType
@@ -71,7 +70,7 @@ class KernelText:
     def device_unit(self) -> DeviceUnit:
         code = self.alone + render("common/entries.cu.j2", scope=self.scope, symbols=self.symbols)
         cost, entries = self.config.compile_cost, tuple(self.symbols.values())
-        return DeviceUnit(headers.inlined(code), cost.together, cost.memory, f"cubin_{self.digest}", entries)
+        return DeviceUnit(inlined(code), cost.together, cost.memory, f"cubin_{self.digest}", entries)
 
 
 def definitions(
@@ -90,7 +89,7 @@ def definitions(
 
 def launcher_unit(code: str, scope: str, kernels: Mapping[str, KernelText]) -> Unit:
     """The host's side of `code`, which launches these kernels from their cubins."""
-    code = headers.inlined(code + render("common/cubins.cpp.j2", scope=scope, kernels=kernels))
+    code = inlined(code + render("common/cubins.cpp.j2", scope=scope, kernels=kernels))
     costs = [kernel.config.compile_cost for kernel in kernels.values()]
     cubins = tuple(kernel.device_unit for kernel in kernels.values())
     if heavy := [cost for cost in costs if cost.launcher_needs_nvcc]:
@@ -111,4 +110,4 @@ def source_digest(family: str, form: str, header_names: tuple[str, ...]) -> str:
     """Changes with the templates and the headers of this kind of kernel, and with no others."""
     own = (f"{family}/operation.cuh.j2", f"{family}/{form}.cuh.j2", "common/kernels.cuh.j2", "common/entries.cu.j2")
     includes = "".join(f'#include "cutlass_gen_{name}.cuh"\n' for name in header_names)
-    return digest(headers.inlined(includes), *(text for name in own for text in _template_texts(name)))
+    return digest(inlined(includes), *(text for name in own for text in _template_texts(name)))

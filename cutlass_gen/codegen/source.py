@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cutlass_gen.codegen import headers
 from cutlass_gen.codegen.kernels import KernelText, launcher_unit
-from cutlass_gen.codegen.rendering import render
+from cutlass_gen.codegen.rendering import header_text, included_by, inlined, render
 from cutlass_gen.core.errors import InputError, log
 from cutlass_gen.core.names import symbol_of
 from cutlass_gen.core.output_folder import library_file, write_module
@@ -17,9 +16,8 @@ from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.manifest import Export, Manifest
-from cutlass_gen.toolchain.compiler import Compiler, Unit
+from cutlass_gen.toolchain.compiler import Compiler, Unit, host_library
 from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include, find_toolchain
-from cutlass_gen.toolchain.host import host_library
 
 _CMAKE_FILE = "CMakeLists.txt"
 
@@ -35,7 +33,7 @@ class SourceFile:
     def unit(self) -> Unit:
         if self.kernels:
             return launcher_unit(self.code, self.scope, self.kernels)
-        return Unit(headers.inlined(self.code), memory=2**30, is_cuda=self.has_device_code)
+        return Unit(inlined(self.code), memory=2**30, is_cuda=self.has_device_code)
 
 
 def source_name(stem: str, arch: Arch) -> str:
@@ -76,12 +74,12 @@ class Source:
     @property
     def code(self) -> str:
         """All sources as one translation unit."""
-        return headers.inlined(*(file.code for file in self._sources.values()))
+        return inlined(*(file.code for file in self._sources.values()))
 
     @property
     def files(self) -> dict[str, str]:
         sources = {name: file.code for name, file in self._sources.items()}
-        shared = {name: f"// {SIGNATURE}.\n{headers.text_of(name)}" for name in headers.included_by(sources.values())}
+        shared = {name: f"// {SIGNATURE}.\n{header_text(name)}" for name in included_by(sources.values())}
         return sources | {f"{self.name}.h": self.header} | shared
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cutlass_gen.core.rounding import round_up
+from cutlass_gen.core.sizes import round_up
 
 
 @dataclass(frozen=True)

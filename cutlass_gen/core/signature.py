@@ -1,4 +1,4 @@
-"""What a generated C function takes, be it an operation's or a graph's, and how a call's shapes give its sizes."""
+"""What a generated C function takes and returns, for operations and graphs, and how shapes give its sizes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,31 @@ from cutlass_gen.core.sizes import Dim, Size, dims_in, evaluate, exact_quotient
 from cutlass_gen.core.tensor import Tensor
 
 Shapes = Mapping[str, Sequence[Any]]  # By the names of tensors.
+
+WORKSPACE_ALIGNMENT = 256
+TENSOR_ALIGNMENT = 16  # The most that any kernel asks of a tensor.
+CUDA_ERROR_BASE = 1000
+MAX_CALL_SIZE = 2**30
+
+
+@dataclass(frozen=True)
+class Status:
+    code: int
+    name: str
+    message: str
+    blames_arguments: bool = False
+
+
+STATUSES = (  # The numbers are part of the C contract.
+    Status(0, "success", "success"),
+    Status(1, "null_pointer", "a tensor pointer is null", True),
+    Status(2, "misaligned", "a tensor or the workspace is not aligned as the header states", True),
+    Status(3, "overlap", "out or the workspace overlaps another argument", True),
+    Status(4, "workspace_too_small", "the workspace is null or smaller than the stated size", True),
+    Status(5, "wrong_architecture", "the library was built for another GPU architecture"),
+    Status(6, "tensor_map_refused", "the driver could not describe a tensor to TMA"),
+    Status(7, "size_out_of_range", "a size is outside the range that the header states", True),
+)
 
 
 class _Equation(NamedTuple):
@@ -76,9 +101,8 @@ class Signature:
         for dim in self.dims:
             if dim.name not in known:
                 if dim.name not in self.default_sizes:
-                    raise InputError(
-                        f"{dim.name}: no input's shape shows it, so give it by name or, in an operation, a range"
-                    )
+                    remedy = "give it by name or, in an operation, a range"
+                    raise InputError(f"{dim.name}: no input's shape shows it, so {remedy}")
                 yield dim.name, dim.name, evaluate(self.default_sizes[dim.name], known)
 
     def unchecked_sizes(self, shapes: Shapes) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Sizes that are known only at run time, and the sums and products of them that make up shapes and strides."""
+"""The arithmetic of sizes: fixed ones, those known only at run time, and the sums and products of both."""
 
 import math
 import numbers
@@ -19,6 +19,14 @@ Size: TypeAlias = Any
 _Terms = Mapping[tuple["Dim", ...], int]
 
 _MOST_CORNER_DIMS = 8
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
 
 
 class Symbolic:
@@ -136,9 +144,8 @@ def bounds(size: Size) -> tuple[Any, Any]:
         linear = (dim for dim in dims if dim.high is not None and all(term.count(dim) < 2 for term in terms))
         if dim := next(linear, None):  # Then the extremes are at the ends of its range.
             others = {other.name: other for other in dims}
-            lows, highs = zip(
-                *(bounds(evaluate(size, others | {dim.name: end})) for end in (dim.low, dim.high)), strict=True
-            )
+            ends = (evaluate(size, others | {dim.name: end}) for end in (dim.low, dim.high))
+            lows, highs = zip(*map(bounds, ends), strict=True)
             return min(lows), max(highs)
     from_lows = _terms_of(evaluate(size, {dim.name: dim + dim.low for dim in dims_in(size)}))
     spans = {dim: math.inf if dim.high is None else dim.high - dim.low for dim in dims_in(size)}

@@ -9,10 +9,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from cutlass_gen.core.errors import InputError, not_one_of
-from cutlass_gen.core.rounding import ceil_div
-from cutlass_gen.core.sizes import Symbolic, evaluate
+from cutlass_gen.core.sizes import Symbolic, ceil_div, evaluate
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,10 @@ class Tensor:
     @property
     def byte_strides(self) -> tuple[int, ...]:
         return tuple(map(self.dtype.bytes_for, self.strides))
+
+    def laid_out(self, memory: NDArray[np.uint8]) -> NDArray[Any]:
+        """Its elements within its span of bytes."""
+        return np.ndarray(self.shape, self.dtype.numpy, memory, strides=self.byte_strides if self.size else None)
 
     def has_layout_of(self, other: "Tensor") -> bool:
         """Whether each element lies at the same bytes as the same element of `other`."""

@@ -5,8 +5,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from cutlass_gen.core.rounding import ceil_div
-from cutlass_gen.core.sizes import Size, exact_quotient, never_negative
+from cutlass_gen.core.sizes import Size, ceil_div, exact_quotient, never_negative
 from cutlass_gen.graph.nodes import ByIdentity
 
 

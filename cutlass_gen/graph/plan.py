@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from cutlass_gen.core.arena import Buffer
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import module_name_from
+from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, bounds, dims_in
-from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.target import Arch
 from cutlass_gen.graph import passes
 from cutlass_gen.graph.graph import Graph, nodes_of

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.rounding import round_up
-from cutlass_gen.core.sizes import Dim
+from cutlass_gen.core.sizes import Dim, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.candidates import backends, ranked, usable_kernels
 from cutlass_gen.ops.config import Config

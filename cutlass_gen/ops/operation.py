@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.core.names import function_name
-from cutlass_gen.core.signature import Signature
+from cutlass_gen.core.signature import MAX_CALL_SIZE, Signature
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, evaluate, read_size
-from cutlass_gen.core.status import MAX_CALL_SIZE
 from cutlass_gen.core.tensor import Tensor
 
 TYPICAL_LIMIT = 2**14  # Stands in for a size that has no bound.

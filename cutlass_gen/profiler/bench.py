@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from cutlass_gen.core.errors import DeviceError
-from cutlass_gen.core.rounding import round_up
-from cutlass_gen.core.status import CUDA_ERROR_BASE, STATUSES
+from cutlass_gen.core.signature import CUDA_ERROR_BASE, STATUSES
+from cutlass_gen.core.sizes import round_up
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.timing import Round, TimedGraph, launch_count, operand_set_count, time_interleaved
 from cutlass_gen.runtime import driver

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from cutlass_gen.core.errors import Error, ProfileError, log
-from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.results import Result
-from cutlass_gen.profiler.supervisor import UnusableWorkerError
-from cutlass_gen.profiler.tuner import Task, Team, Tuner
+from cutlass_gen.profiler.supervisor import Team, UnusableWorkerError
+from cutlass_gen.profiler.tuner import Task, Tuner
 
 Outcome = Result | str  # Or why there is none.
 

@@ -18,7 +18,7 @@ from cutlass_gen.profiler.channel import CandidateError
 from cutlass_gen.profiler.progress import Advance
 from cutlass_gen.profiler.results import Result, Trial
 from cutlass_gen.profiler.shortlist import Candidate
-from cutlass_gen.profiler.supervisor import Supervisor
+from cutlass_gen.profiler.supervisor import Supervisor, Team
 from cutlass_gen.profiler.timing import FINAL, Round
 from cutlass_gen.toolchain.compiler import Library
 
@@ -55,15 +55,9 @@ class SuccessiveHalving:
     """All workers screen. Only the first runs the later rounds, since two cards of one model differ a little."""
 
     def __init__(
-        self,
-        op: Operation,
-        arch: Arch,
-        effort: str,
-        workers: Sequence[Supervisor],
-        deadline: float | None,
-        screened: Iterable[Trial] = (),
+        self, op: Operation, arch: Arch, effort: str, team: Team, deadline: float | None, screened: Iterable[Trial] = ()
     ) -> None:
-        self._op, self._arch, self._effort, self._workers, self._deadline = op, arch, effort, workers, deadline
+        self._op, self._arch, self._effort, self._team, self._deadline = op, arch, effort, team, deadline
         self._screened = {trial.config: trial.microseconds for trial in screened}  # By an earlier search.
         self._binaries: dict[object, Binary] = {}
         self._warnings: dict[object, tuple[str, ...]] = {}
@@ -106,8 +100,8 @@ class SuccessiveHalving:
                 self._screen(ready, worker)
                 advance(f"{self._op.name}: timing", 1)
 
-        with ThreadPoolExecutor(len(self._workers)) as pool:
-            list(pool.map(serve, self._workers))
+        with ThreadPoolExecutor(len(self._team)) as pool:
+            list(pool.map(serve, self._team))
 
     def _screen(self, compiling: Compiling, worker: Supervisor) -> None:
         first = compiling.candidate.best_guess
@@ -173,10 +167,8 @@ class SuccessiveHalving:
 
     def trials(self, winner: Config) -> list[Trial]:
         """Of the winner, then of all others that passed, the fastest first."""
-        return [
-            Trial(config, self._times[config], warnings=self._warnings.get(config.compiled_fields, ()))
-            for config in dict.fromkeys([winner, *_fastest(self._times)])
-        ]
+        ordered = dict.fromkeys([winner, *_fastest(self._times)])
+        return [Trial(own, self._times[own], warnings=self._warnings.get(own.compiled_fields, ())) for own in ordered]
 
     @property
     def dropped(self) -> list[Trial]:
@@ -217,7 +209,7 @@ class SuccessiveHalving:
 
     def _time(self, configs: Sequence[Config], length: Round) -> dict[Config, float]:
         """Longer samples run at a lower clock, so the times of those left out move as the times of these did."""
-        medians = self._medians(configs, length, self._workers[0])
+        medians = self._medians(configs, length, self._team[0])
         if changes := [median / self._times[config] for config, median in medians.items() if config in self._times]:
             change = statistics.median_high(changes)
             self._times = {config: earlier * change for config, earlier in self._times.items()}

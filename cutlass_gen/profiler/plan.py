@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from cutlass_gen.codegen.probes import Probe, checker_probe
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.intervals import COARSE, FINE, estimates_within, intervals, usable_in
@@ -43,20 +42,18 @@ def plan_search(
         return {(): SearchPlan(op, candidates, min(estimates.values()), checker_probe(op))}
     plans: dict[Sizes, SearchPlan | None] = dict.fromkeys(intervals(op, COARSE if effort == "first" else FINE))
     measurable: dict[Sizes, dict[Config, float]] = {}
-    fallbacks: dict[Sizes, dict[Config, float]] = {}
     for upper in plans:
         fixed, estimates = op.typical_up_to(upper), estimates_within(op, upper, arch, backend, effort == "max")
-        held_back = {own for own in FAMILIES[op.family].kernels if not backend and own.is_fallback(fixed, arch)}
-        fallbacks[upper] = {config: estimates.pop(config) for config in list(estimates) if type(config) in held_back}
         if not measurable or (fixed.bytes_moved <= _MOST_BYTES and min(estimates.values()) <= _MOST_MICROSECONDS):
             measurable[upper] = estimates
     if effort != "max":
         measurable = _among_nominees(op, arch, measurable)
     for upper, estimates in measurable.items():
         fixed, most = op.typical_up_to(upper), None if effort == "max" else _BINARIES_AN_INTERVAL
+        fallbacks = {c: estimates.pop(c) for c in list(estimates) if not backend and c.is_fallback(fixed, arch)}
         candidates = shortlist(fixed, arch, estimates, most)
-        if fallbacks[upper]:
-            candidates += shortlist(fixed, arch, fallbacks[upper], _FALLBACKS_AN_INTERVAL)
+        if fallbacks:
+            candidates += shortlist(fixed, arch, fallbacks, _FALLBACKS_AN_INTERVAL)
         plans[upper] = SearchPlan(fixed, candidates, min(estimates.values()), checker_probe(fixed))
     return plans
 

@@ -10,19 +10,12 @@ MOST_KERNELS = 12  # One of them is left for the sizes that no winner takes.
 MOST_LOSS = 1.02
 
 
-def is_close(trial: Trial, best: Trial, factor: float) -> bool:
-    return bool(trial.microseconds and best.microseconds and trial.microseconds <= factor * best.microseconds)
-
-
 def pruned(measured: Mapping[Sizes, Sequence[Trial]], needed: Iterable[Config]) -> dict[Sizes, list[Trial]]:
     """Each interval's trials, led by the one that ships. With too many kernels, covers the intervals greedily."""
     fixed = {config.compiled_fields for config in needed}
     if len(fixed | {trials[0].config.compiled_fields for trials in measured.values()}) < MOST_KERNELS:
         return {upper: list(trials) for upper, trials in measured.items()}
-    options = {
-        upper: [trial for trial in trials if is_close(trial, trials[0], MOST_LOSS)]
-        for upper, trials in measured.items()
-    }
+    options = {upper: [t for t in own if t.is_close(own[0], MOST_LOSS)] for upper, own in measured.items()}
     covers = [dict.fromkeys(trial.config.compiled_fields for trial in trials) for trials in options.values()]
     kept = set(fixed)
     while uncovered := [kernels for kernels in covers if kept.isdisjoint(kernels)]:

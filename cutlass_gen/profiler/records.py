@@ -51,10 +51,6 @@ class Record:
     templates: str
     compiler: str
 
-    @classmethod
-    def fresh(cls, result: Result, arch: Arch, backend: str | None) -> "Record":
-        return cls(result, arch, backend, templates_digest(result), find_nvcc().version)
-
     @property
     def stale(self) -> bool:
         return self.is_stale_for(compiler_version())
@@ -217,7 +213,7 @@ def _note_progress(record: Record) -> None:
 
 def remember(result: Result, arch: Arch, backend: str | None) -> Result:
     with caching():
-        store(record := Record.fresh(result, arch, backend))
+        store(record := Record(result, arch, backend, templates_digest(result), find_nvcc().version))
         _note_progress(record)
     return result
 

@@ -19,6 +19,9 @@ class Trial:
     sizes: Sizes = ()  # Where the operation has ranges. The first trial at each size is the one that ships.
     warnings: tuple[str, ...] = ()  # What ptxas said of its speed.
 
+    def is_close(self, best: "Trial", factor: float) -> bool:
+        return bool(self.microseconds and best.microseconds and self.microseconds <= factor * best.microseconds)
+
     def to_dict(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if value != ()}
 

@@ -112,9 +112,7 @@ def select(
             for result in Search(backend=backend, jobs=jobs).run(unmeasured, local_executor([present])).values():
                 entries[result.op.name] = EntryPoint(result.op, result.config, arch, tuned=True)
 
-    for op in open_ops:
-        if op.name in entries:
-            continue
+    for op in (op for op in open_ops if op.name not in entries):
         if record := found[op.name]:
             if record.stale:
                 message = f"{op.name}: its winner was measured with other templates or another nvcc; profile it again"

@@ -103,3 +103,6 @@ class Supervisor:
             if not was_prepared:
                 raise UnusableWorkerError(self, f"the inputs and the reference could not be set up: {error}") from None
             raise
+
+
+Team = Sequence[Supervisor]  # The workers that share one operation.

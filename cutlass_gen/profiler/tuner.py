@@ -18,17 +18,15 @@ from cutlass_gen.profiler.bench import Binary
 from cutlass_gen.profiler.halving import Compiling, SuccessiveHalving
 from cutlass_gen.profiler.plan import SearchPlan
 from cutlass_gen.profiler.progress import Advance
-from cutlass_gen.profiler.pruning import is_close, pruned
+from cutlass_gen.profiler.pruning import pruned
 from cutlass_gen.profiler.results import Result, Trial
 from cutlass_gen.profiler.shortlist import Candidate
-from cutlass_gen.profiler.supervisor import Supervisor
+from cutlass_gen.profiler.supervisor import Team
 from cutlass_gen.toolchain.compiler import Compiler
 
 _NEW_KERNEL_MUST_WIN_BY = 1.015  # Less is noise.
 _WORTH_RECORDING = 1.04  # Times an interval's winner. These may take its place when kernels are pruned.
 _MOST_CARRIED = 3  # Of the winners of earlier intervals.
-
-Team = Sequence[Supervisor]
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,7 @@ class Tuner:
         winner = choices.best(times, _NEW_KERNEL_MUST_WIN_BY)
         halving.time_afresh(winner)
         trials = halving.trials(winner)
-        near = (trial for trial in trials if trial.config in times or is_close(trial, trials[0], _WORTH_RECORDING))
+        near = (trial for trial in trials if trial.config in times or trial.is_close(trials[0], _WORTH_RECORDING))
         own = (*near, *halving.dropped)
         return [dataclasses.replace(trial, sizes=choices.op.typical_sizes(upper)) for trial in own], halving.complete
 

@@ -147,13 +147,12 @@ def is_capturing(stream: int) -> bool:
     return bool(_call("cuStreamIsCapturing", stream))
 
 
-def _release(device: int, function: str, handle: object) -> None:
-    with suppress(DeviceError), on_device(device):  # After a fault, every call fails.
-        _call(function, handle)
-
-
 def _release_with(owner: object, function: str, handle: object) -> None:
-    weakref.finalize(owner, _release, current_device(), function, handle).atexit = False
+    def release(device: int) -> None:
+        with suppress(DeviceError), on_device(device):  # After a fault, every call fails.
+            _call(function, handle)
+
+    weakref.finalize(owner, release, current_device()).atexit = False
 
 
 class DeviceBuffer:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutlass_gen.core.errors import DeviceError, InputError, listing, not_one_of
-from cutlass_gen.core.status import STATUSES, WORKSPACE_ALIGNMENT
+from cutlass_gen.core.signature import STATUSES, WORKSPACE_ALIGNMENT
 from cutlass_gen.core.target import CPU
 from cutlass_gen.core.tensor import INT8, Tensor
-from cutlass_gen.runtime import driver, staging
+from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.frameworks import NUMPY, Allocate, Framework, framework_of, stream_handle
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.manifest import Export
@@ -227,14 +227,27 @@ class Function:
             buffers = {
                 tensor: driver.DeviceBuffer(tensor.span_bytes)
                 if tensor.name in self._output_names and not tensor.counted_by
-                else staging.upload(tensor, np.asarray(array), stream)
+                else upload(tensor, np.asarray(array), stream)
                 for tensor, array in arrays.items()
             }
             pointers = (buffer.pointer for buffer in buffers.values())
             self._check_status(self._function(*pointers, *numbers, scratch.pointer, self.workspace_size, stream))
             driver.synchronise(stream)
             written = (tensor for tensor in buffers if tensor.name in self._signature.written)
-            return {tensor: staging.laid_out(tensor, buffers[tensor].download(stream)) for tensor in written}
+            return {tensor: tensor.laid_out(buffers[tensor].download(stream)) for tensor in written}
+
+
+def upload(tensor: Tensor, array: Any, stream: int) -> driver.DeviceBuffer:
+    """Copies a NumPy array, whatever its strides, into the layout that a kernel was built for."""
+    memory = np.zeros(tensor.span_bytes, np.uint8)
+    elements = tensor.laid_out(memory)
+    elements[...] = array.reshape(tensor.shape)
+    # Only a batch can overlap itself.
+    if len(tensor.shape) > 2 and not tensor.is_packed and elements.tobytes() != array.tobytes():
+        raise InputError(f"{tensor.name}: with strides {tensor.strides} its matrices overlap, but their values differ")
+    buffer = driver.DeviceBuffer(memory.size)
+    buffer.upload(memory, stream)
+    return buffer
 
 
 def _remember(known: dict[object, Any], key: object, value: object) -> None:

@@ -10,9 +10,8 @@ from cutlass_gen import ops
 from cutlass_gen.core.checks import check_format, flag, one_of, reading, whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import function_name, module_name, parameter_name
-from cutlass_gen.core.signature import Signature
+from cutlass_gen.core.signature import TENSOR_ALIGNMENT, Signature
 from cutlass_gen.core.sizes import Dim, size_from_json, size_to_json
-from cutlass_gen.core.status import TENSOR_ALIGNMENT
 from cutlass_gen.core.storage import SIGNATURE
 from cutlass_gen.core.target import CPU, Arch, parse_arch
 from cutlass_gen.core.tensor import GRAPH_DTYPES, Tensor, dtype_named

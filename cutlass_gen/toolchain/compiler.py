@@ -1,5 +1,7 @@
-"""Runs nvcc in parallel. Device code becomes one cubin for each kernel, which every library that uses it embeds."""
+"""Runs compilers in parallel. Device code becomes one cubin for each kernel, which each library that uses it embeds."""
 
+import contextlib
+import platform
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.storage import digest
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.toolchain import binaries, ptxas
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.capacity import MemoryBudget, parallel_jobs
-from cutlass_gen.toolchain.discovery import Toolchain, compile_flags
+from cutlass_gen.toolchain.discovery import Toolchain, compile_flags, find_host_compiler, output_of
 from cutlass_gen.toolchain.processes import ProcessGroup, cancelled
 
 _GLIBC_WORKAROUND = Path(__file__).parent / "glibc"
@@ -243,3 +245,16 @@ class Compiler:
         with self._memory.reserve(memory):
             data, messages = self._processes.run(command, inputs)
         return Compiled(data, ptxas.warnings_in(messages))
+
+
+def host_library(name: str, code: str) -> Compiled:
+    """Plain C++, for graphs that run on the CPU. It needs nothing of CUDA."""
+    compiler = find_host_compiler()
+    flags = [*compile_flags(CPU), "-shared", "-fPIC", "-fvisibility=hidden", f"-Wl,-soname={name}"]
+    key = digest(output_of(compiler, "--version"), platform.machine(), *flags, code)
+    if (library := binaries.read(key)) is None:
+        with contextlib.closing(ProcessGroup()) as processes:
+            library = Compiled(processes.run([compiler, *flags, "source.cpp"], {"source.cpp": code.encode()})[0])
+        binaries.store([key], library)
+        binaries.evict(binaries.size_limit())
+    return library

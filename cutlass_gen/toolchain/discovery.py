@@ -64,7 +64,8 @@ class Nvcc:
         return next((str(folder / name) for folder in self.library_folders if (folder / name).exists()), name)
 
 
-def _output_of(*command: str | Path) -> str:
+@cache
+def output_of(*command: str | Path) -> str:
     try:
         return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -73,14 +74,14 @@ def _output_of(*command: str | Path) -> str:
 
 @cache
 def _inspect_nvcc(path: Path) -> Nvcc:
-    match = re.search(r"\bV((\d+)\.(\d+)\.\d+)", _output_of(path, "--version"))
+    match = re.search(r"\bV((\d+)\.(\d+)\.\d+)", output_of(path, "--version"))
     if not match:
         raise ToolchainError(f"{path} does not report a CUDA version: {_GET_NVCC}")
     if (int(match[2]), int(match[3])) < OLDEST_NVCC:
         oldest = ".".join(map(str, OLDEST_NVCC))
         raise ToolchainError(f"nvcc {match[1]} at {path} is too old; {oldest} or later is needed: {_GET_NVCC}")
     # The program that was found may be a wrapper, so ask it where its toolkit is.
-    top = re.search(r"^#\$ TOP=(.+)$", _output_of(path, "--dryrun", "-E", "-x", "cu", os.devnull), re.MULTILINE)
+    top = re.search(r"^#\$ TOP=(.+)$", output_of(path, "--dryrun", "-E", "-x", "cu", os.devnull), re.MULTILINE)
     return Nvcc(path, match[1], (Path(top[1]) if top else path.parent.parent).resolve())
 
 
@@ -106,11 +107,6 @@ def find_host_compiler() -> Path:
     raise ToolchainError(f"a host compiler is needed, and {name} was not found: install g++ or set NVCC_CCBIN")
 
 
-@cache
-def host_compiler_version(path: Path) -> str:
-    return _output_of(path, "--version")
-
-
 @dataclass(frozen=True)
 class Toolchain:
     nvcc: Nvcc
@@ -120,7 +116,7 @@ class Toolchain:
 
 @cache
 def _identify(nvcc: Nvcc, host_compiler: Path, cutlass: Path, injected_flags: tuple[str, ...]) -> Toolchain:
-    host_version = host_compiler_version(host_compiler)
+    host_version = output_of(host_compiler, "--version")
     headers = map(folder_digest, (cutlass, *(cutlass.parent / folder for folder in _INCLUDED_EXAMPLES)))
     return Toolchain(nvcc, cutlass, digest(nvcc.version, host_version, *headers, *injected_flags))
 

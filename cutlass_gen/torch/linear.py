@@ -18,7 +18,7 @@ from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.torch.operators import REGISTERED, operator_named, registered_name
 
 _LAYER_FORMAT = 1
-_BUILT_FOR_LAYERS: dict[tuple[str, Any, int], Any] = {}
+_BUILT_FOR_LAYERS: dict[tuple[str, Any, int], tuple[str, tuple[tuple[str, Any], ...]]] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -36,8 +36,7 @@ def _layer_operator(recipe: str, dtype: Any, device: int) -> tuple[str, tuple[tu
                 name = registered_name(build(op, tune=fields["tune"]))
         types = tuple((tensor.name, getattr(torch, tensor.dtype.array_name)) for tensor in op.tensors)
         _BUILT_FOR_LAYERS[recipe, dtype, device] = name, types
-    name, types = _BUILT_FOR_LAYERS[recipe, dtype, device]
-    return name, types
+    return _BUILT_FOR_LAYERS[recipe, dtype, device]
 
 
 def _shared(tensor: Any) -> Any:

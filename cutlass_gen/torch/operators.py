@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.signature import TENSOR_ALIGNMENT
 from cutlass_gen.core.sizes import evaluate
-from cutlass_gen.core.status import TENSOR_ALIGNMENT
 from cutlass_gen.core.storage import digest
 from cutlass_gen.runtime.module import Kernel
 

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from cutlass_gen.runtime import driver, staging
+from cutlass_gen.runtime import driver
 
 GUARD = 512
 POISON = 0xFF
@@ -16,7 +16,7 @@ def random_arguments(op, seed=0):
     for tensor in op.inputs:
         values = random.normal(size=tensor.span) * op.typical_magnitude(tensor)
         values = values.round().clip(-127, 127) if tensor.dtype.is_integer else values
-        arguments[tensor.name] = staging.laid_out(tensor, values.astype(tensor.dtype.numpy).view(np.uint8))
+        arguments[tensor.name] = tensor.laid_out(values.astype(tensor.dtype.numpy).view(np.uint8))
     arguments |= op.sample_indices(random)
     if op.family == "attention" and op.kv_lengths and not op.varlen and op.layout == "bshd":
         for index, length in enumerate(arguments["lengths_kv"]):
@@ -62,12 +62,12 @@ class Guarded:
 
     def write(self, array):
         memory = np.full(self.buffer.size, POISON, np.uint8)
-        staging.laid_out(self.tensor, memory[GUARD:])[...] = array
+        self.tensor.laid_out(memory[GUARD:])[...] = array
         self.buffer.upload(memory, 0)
 
     def read(self, stream=0):
         memory = self.buffer.download(stream)
-        elements = staging.laid_out(self.tensor, memory[GUARD:])
+        elements = self.tensor.laid_out(memory[GUARD:])
         result = elements.copy()
         elements.view(f"i{elements.itemsize}")[...] = -1
         assert (memory == POISON).all(), "a guard or a gap between rows was written"

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from cutlass_gen.core.arena import Buffer, StretchedArena, lay_out_stretched
+from cutlass_gen.core.signature import TENSOR_ALIGNMENT
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, bounds, dims_in, exact_quotient
-from cutlass_gen.core.status import TENSOR_ALIGNMENT
 from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.graph.access import CHUNK, ROW, rows_and_columns
 from cutlass_gen.graph.graph import sizes_in

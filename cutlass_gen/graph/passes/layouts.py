@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from cutlass_gen.core.signature import TENSOR_ALIGNMENT
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, bounds, evaluate, exact_quotient
-from cutlass_gen.core.status import TENSOR_ALIGNMENT
 from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.nodes import Node, Offloaded, Shape

@@ -1,16 +1,15 @@
 """The `direct` kernel: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
 
-import dataclasses
 import itertools
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import ClassVar
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.rounding import ceil_div, round_up
-from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention.description import Attention
@@ -60,7 +59,7 @@ class TiledAttention(Config):
     form: ClassVar[str] = "tiled"
     headers: ClassVar[tuple[str, ...]] = ("attention_tiled",)
     entries: ClassVar[tuple[str, ...]] = ("TiledAttention", "ClearCounter", "CombineSplits")
-    compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=4)
+    compile_cost: ClassVar[CompileCost] = replace(hopper.COMPILE_COST, together=4)
     run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "counter", "overlap")
 
     warpgroups: int

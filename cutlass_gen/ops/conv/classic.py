@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.classic import ClassicGemm

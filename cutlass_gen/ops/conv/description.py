@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.rounding import ceil_div
-from cutlass_gen.core.sizes import Size, describe, read_size
+from cutlass_gen.core.sizes import Size, ceil_div, describe, read_size
 from cutlass_gen.core.tensor import FLOATS, DType, Tensor
 from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import BLACKWELL, HOPPER, Arch
 from cutlass_gen.core.tensor import FLOAT32
-from cutlass_gen.expression.epilogue import Operand
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
-from cutlass_gen.ops.gemm import direct, tma
+from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.product import Product
 
 # Each takes a minute to compile, so they are few: tile_m, tile_n, cluster_m, cluster_n, pingpong, stream_k.
@@ -45,11 +44,6 @@ _SHORTEST_SHARE = 8  # CUTLASS gives no block fewer steps of a tile that it shar
 _MOST_SPLIT_TILES = 1024
 _MOST_STREAM_K_BLOCKS = HOPPER.multiprocessors  # Fixed, so that a workspace's size does not depend on the card.
 _FLAG_BYTES, _WORKSPACE_PADDING = 8, 256  # For each shared tile, and for rounding the accumulators and the flags up.
-
-
-def _source(op: Product) -> Operand | None:
-    """The one operand that CUTLASS's epilogue fetches ahead with TMA. Others are read as needed."""
-    return next((each for each in op.fused.operands if each.is_matrix and each.dtype == op.output_type), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +90,7 @@ class CollectiveGemm(Config):
             return f"needs {' or '.join(known.name for known in _KERNELS)}"
         if op.input_type == FLOAT32 and op.math != "tf32":
             return "takes dtype float32 only with math tf32"
-        return tma.load_rejection(op) or tma.store_rejection(op)
+        return direct.load_rejection(op) or direct.store_rejection(op)
 
     @classmethod
     def is_fallback(cls, op: Product, arch: Arch) -> bool:
@@ -127,14 +121,14 @@ class CollectiveGemm(Config):
             return "has more accumulators than fit in registers"
         if self.swizzle not in _SWIZZLES:
             return f"needs a swizzle out of {_SWIZZLES}"
-        if not 1 <= self.splits <= (min(_SPLITS[-1], tma.steps(op)) if self.stream_k else 1):
+        if not 1 <= self.splits <= (min(_SPLITS[-1], direct.steps(op)) if self.stream_k else 1):
             return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k, and stream_k for more than one"
         if self._tiles(op) > (_MOST_SPLIT_TILES if self.splits > 1 else MAX_BLOCKS // 2):
             return "has too many tiles"
         return None
 
     def estimate(self, op: Product, arch: Arch) -> float:
-        tiles, steps = self._tiles(op) * self.splits, ceil_div(tma.steps(op), self.splits)
+        tiles, steps = self._tiles(op) * self.splits, ceil_div(direct.steps(op), self.splits)
         waves: float = ceil_div(tiles, arch.multiprocessors)
         if self.stream_k and self.splits == 1 and steps > _SHORTEST_SHARE:
             waves = max(tiles / arch.multiprocessors, _SHORTEST_SHARE / steps)
@@ -148,9 +142,11 @@ class CollectiveGemm(Config):
         return 3.5 + slowest(clocks / arch.clocks_per_us, op.bytes_moved / arch.memory_bytes_per_us)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
-        copied = [*op.main_inputs, "out", *(source.name for source in [_source(op)] if source)]
+        # The one operand that CUTLASS's epilogue fetches ahead with TMA. Others are read as needed.
+        source = next((each for each in op.fused.operands if each.is_matrix and each.dtype == op.output_type), None)
+        copied = [*op.main_inputs, "out", *([source.name] if source else [])]
         return KernelPlan(
-            constants={"source": _source(op), "is_hopper": arch == HOPPER, "most_blocks": _MOST_STREAM_K_BLOCKS},
+            constants={"source": source, "is_hopper": arch == HOPPER, "most_blocks": _MOST_STREAM_K_BLOCKS},
             alignments=op.operand_alignments(2) | dict.fromkeys(copied, hopper.TMA_ALIGNMENT),
             workspace_size=self._workspace_size(op),
         )

@@ -71,10 +71,8 @@ class AnyGemm(Product):
         """a, b and out."""
         types = (self.input_type, self.input_type, self.output_type)
         described = zip(("a", "b", "out"), types, self._matrix_shapes, (self.lda, self.ldb, self.ldd), strict=True)
-        return tuple(
-            self._with_batch_axis(Tensor(name, dtype, shape, (shape[1] if stride is None else stride, 1)))
-            for name, dtype, shape, stride in described
-        )
+        each = (Tensor(name, dtype, shape, (shape[1] if ld is None else ld, 1)) for name, dtype, shape, ld in described)
+        return tuple(map(self._with_batch_axis, each))
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -85,10 +83,8 @@ class AnyGemm(Product):
         """A batch stride of 0 means one matrix for the whole batch."""
         matrices = dict(zip("abd", self.matrices, strict=True))
         rows = {f"ld{letter}": matrix.strides[-2] for letter, matrix in matrices.items()}
-        return rows | {
-            f"batch_stride_{letter}": matrix.strides[0] if len(matrix.shape) == 3 and self.batches != 1 else 0
-            for letter, matrix in matrices.items()
-        }
+        steps = (own.strides[0] if len(own.shape) == 3 and self.batches != 1 else 0 for own in self.matrices)
+        return rows | {f"batch_stride_{letter}": step for letter, step in zip(matrices, steps, strict=True)}
 
     @property
     def identity(self) -> dict[str, Any]:

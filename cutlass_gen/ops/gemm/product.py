@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.frozen import FrozenDict
-from cutlass_gen.core.rounding import ceil_div
-from cutlass_gen.core.sizes import Size
-from cutlass_gen.core.status import TENSOR_ALIGNMENT
+from cutlass_gen.core.signature import TENSOR_ALIGNMENT
+from cutlass_gen.core.sizes import Size, ceil_div
 from cutlass_gen.core.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
 from cutlass_gen.expression.epilogue import Epilogue, Operand, bind
 from cutlass_gen.expression.syntax import evaluate

@@ -7,11 +7,11 @@ from functools import cache, partial
 from typing import ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
-from cutlass_gen.ops.gemm import direct, tma
+from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.product import Product, vector_width
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
 
@@ -89,7 +89,7 @@ class SwappedGemm(Config):
         # A stage is released only once the next one's products have been issued.
         if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
-        if not 1 <= self.splits <= min(_SPLITS[-1], tma.steps(op)):
+        if not 1 <= self.splits <= min(_SPLITS[-1], direct.steps(op)):
             return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k"
         if self._blocks(op) > MAX_BLOCKS:
             return "has too many blocks for one launch"
@@ -107,7 +107,7 @@ class SwappedGemm(Config):
         epilogue = COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits
         each = COSTS["swapped_reduce_clocks"] + epilogue
         finish = COSTS["swapped_finish_clocks"] + self.tile_m * self.tile_n * each / 128
-        clocks = waves * ceil_div(tma.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
+        clocks = waves * ceil_div(direct.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m)
         # Two wide blocks may land on one multiprocessor while others idle, and it cannot load for both.
         memory *= COSTS["swapped_memory_when_crowded"] if self.tile_n == 128 and fit > 1 else COSTS["swapped_memory"]

@@ -8,12 +8,12 @@ from functools import cache, cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
-from cutlass_gen.ops.gemm import direct, tma
+from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
 
@@ -82,7 +82,7 @@ class TiledGemm(Config):
 
     def _could_share(self, op: Product, arch: Arch) -> bool:
         """Two blocks on a multiprocessor gain something only if the second is the next kernel's."""
-        return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and tma.steps(op) < _SHORT_STEPS
+        return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and direct.steps(op) < _SHORT_STEPS
 
     def _shares(self, op: Product, arch: Arch) -> bool:
         return self._could_share(op, arch) and hopper.blocks_that_fit(self.shared_memory.size) > 1
@@ -95,7 +95,7 @@ class TiledGemm(Config):
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
-        return direct.rejection(op, arch) or tma.store_rejection(op)
+        return direct.rejection(op, arch) or direct.store_rejection(op)
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
@@ -154,7 +154,7 @@ class TiledGemm(Config):
         tiles = self._tiles(op)
         waves = ceil_div(tiles, arch.multiprocessors)
         busy = tiles / (waves * arch.multiprocessors)
-        products = tma.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
+        products = direct.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
         if op.promotes_accumulators:
             # A warpgroup's additions hide only behind the products of another that shares its tile.
             is_alone = self.pingpong or self.warpgroups == 1
@@ -210,10 +210,8 @@ def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
 @cache
 def _shapes(kernel: Any, tile_m: int, tile_n: int, transposed: bool, output: DType) -> list[Any]:
     store_bytes = math.gcd(LINE_BYTES, output.bytes_for(tile_n))
-    return [
-        kernel(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=store_bytes, transposed=transposed)
-        for cluster, pingpong in itertools.product(_CLUSTERS, (False, True))
-    ]
+    make = partial(kernel, tile_m, tile_n, stages=2, store_bytes=store_bytes, transposed=transposed)
+    return [make(*cluster, pingpong) for cluster in _CLUSTERS for pingpong in (False, True)]
 
 
 @lru_cache(maxsize=None, typed=True)

@@ -5,9 +5,9 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.codegen import headers
 from cutlass_gen.codegen.probes import candidate_probe
-from cutlass_gen.core import status
+from cutlass_gen.codegen.rendering import header_text
+from cutlass_gen.core.signature import CUDA_ERROR_BASE, STATUSES, WORKSPACE_ALIGNMENT
 from cutlass_gen.core.target import HOPPER
 from tests.support import cubins_of, own_files, run_python
 
@@ -88,10 +88,10 @@ def test_a_module_ships_the_cubin_that_the_profiler_times():
 
 
 def test_the_shared_header_numbers_the_statuses_as_python_does():
-    text = headers.text_of("cutlass_gen_status.cuh")
-    assert re.findall(r"  k(\w+),", text) == [own.name.title().replace("_", "") for own in status.STATUSES]
-    assert [own.code for own in status.STATUSES] == list(range(len(status.STATUSES)))
-    assert re.findall(r"= (\d+)", text) == [str(status.CUDA_ERROR_BASE), str(status.WORKSPACE_ALIGNMENT)]
+    text = header_text("cutlass_gen_status.cuh")
+    assert re.findall(r"  k(\w+),", text) == [own.name.title().replace("_", "") for own in STATUSES]
+    assert [own.code for own in STATUSES] == list(range(len(STATUSES)))
+    assert re.findall(r"= (\d+)", text) == [str(CUDA_ERROR_BASE), str(WORKSPACE_ALIGNMENT)]
 
 
 def test_a_ranged_mlp_is_short_holds_each_header_once_and_uses_the_graphs_names(empty_cache):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.runtime import staging
+from cutlass_gen.runtime.function import upload
 from cutlass_gen.runtime.views import check_type_and_shape, check_view, protocol_view, read_capsule
 
 A = cg.Gemm(m=4, n=1, k=6, lda=8).tensors[0]
@@ -34,7 +34,7 @@ def test_a_mismatch_is_refused_by_name(array, message):
 def test_a_numpy_batch_that_cannot_overlap_as_described_is_refused():
     a = cg.GemmBatched(batch=2, m=2, n=2, k=2, batch_stride_a=0).tensors[0]
     with pytest.raises(ValueError, match=r"^a: .* overlap"):
-        staging.upload(a, np.arange(8, dtype=np.float16).reshape(a.shape), 0)
+        upload(a, np.arange(8, dtype=np.float16).reshape(a.shape), 0)
 
 
 def test_host_memory_is_never_taken_for_device_memory():

@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from cutlass_gen.profiler.drift import steadied
+from cutlass_gen.profiler.timing import steadied
 
 
 def race(times, rounds, swing, seed):
