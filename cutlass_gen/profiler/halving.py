@@ -18,7 +18,7 @@ from cutlass_gen.profiler.channel import CandidateError
 from cutlass_gen.profiler.progress import Advance
 from cutlass_gen.profiler.results import Result, Trial
 from cutlass_gen.profiler.shortlist import Candidate
-from cutlass_gen.profiler.supervisor import Supervisor
+from cutlass_gen.profiler.supervisor import Supervisor, Team
 from cutlass_gen.profiler.timing import FINAL, Round
 from cutlass_gen.toolchain.compiler import Library
 
@@ -47,19 +47,17 @@ class Compiling:
     library: Future[Library]
 
 
+def _fastest(times: Mapping[Config, float], count: int | None = None) -> list[Config]:
+    return sorted(times, key=times.__getitem__)[:count]
+
+
 class SuccessiveHalving:
     """All workers screen. Only the first runs the later rounds, since two cards of one model differ a little."""
 
     def __init__(
-        self,
-        op: Operation,
-        arch: Arch,
-        effort: str,
-        workers: Sequence[Supervisor],
-        deadline: float | None,
-        screened: Iterable[Trial] = (),
+        self, op: Operation, arch: Arch, effort: str, team: Team, deadline: float | None, screened: Iterable[Trial] = ()
     ) -> None:
-        self._op, self._arch, self._effort, self._workers, self._deadline = op, arch, effort, workers, deadline
+        self._op, self._arch, self._effort, self._team, self._deadline = op, arch, effort, team, deadline
         self._screened = {trial.config: trial.microseconds for trial in screened}  # By an earlier search.
         self._binaries: dict[object, Binary] = {}
         self._warnings: dict[object, tuple[str, ...]] = {}
@@ -102,8 +100,8 @@ class SuccessiveHalving:
                 self._screen(ready, worker)
                 advance(f"{self._op.name}: timing", 1)
 
-        with ThreadPoolExecutor(len(self._workers)) as pool:
-            list(pool.map(serve, self._workers))
+        with ThreadPoolExecutor(len(self._team)) as pool:
+            list(pool.map(serve, self._team))
 
     def _screen(self, compiling: Compiling, worker: Supervisor) -> None:
         first = compiling.candidate.best_guess
@@ -133,10 +131,10 @@ class SuccessiveHalving:
         for length, count, with_variants in rounds:
             if self._effort == "first" or self._out_of_time() or not ranking:
                 break
-            kept, close = self._fastest(ranking, count), _CLEARLY_SLOWER * min(ranking.values())
+            kept, close = _fastest(ranking, count), _CLEARLY_SLOWER * min(ranking.values())
             kept += [config for leader in kept[:with_variants] for config in self._groups.get(leader, ())]
             near = {config: ranking[config] for config in favoured if ranking.get(config, close) < close}
-            ranking = self._time(kept + self._fastest(near, _MOST_FAVOURED), length)
+            ranking = self._time(kept + _fastest(near, _MOST_FAVOURED), length)
         return ranking
 
     def _failure(self) -> ProfileError:
@@ -146,7 +144,7 @@ class SuccessiveHalving:
     def decide(self, gpu: str) -> Result:
         finalists = self._narrow(_ROUNDS_OF_THOUSANDS if self._effort == "max" else _ROUNDS)
         # The time that won is flattered by luck, so the one reported is taken afresh.
-        for winner in self._fastest(finalists) + self._fastest(self._times):
+        for winner in _fastest(finalists) + _fastest(self._times):
             if fresh := self._time([winner], FINAL):
                 trials = (*self.trials(winner), *self.dropped)
                 return Result(self._op, gpu, winner, fresh[winner], trials, self._effort, self.complete)
@@ -154,7 +152,7 @@ class SuccessiveHalving:
 
     def so_far(self, gpu: str) -> Result:
         """After an interruption, and with a winner."""
-        trials = tuple(self.trials(best := self._fastest(self._times)[0]))
+        trials = tuple(self.trials(best := _fastest(self._times)[0]))
         return Result(self._op, gpu, best, self._times[best], trials, self._effort, complete=False, interrupted=True)
 
     def finalists(self, favoured: Sequence[Config]) -> dict[Config, float]:
@@ -169,18 +167,12 @@ class SuccessiveHalving:
 
     def trials(self, winner: Config) -> list[Trial]:
         """Of the winner, then of all others that passed, the fastest first."""
-        return [
-            Trial(config, self._times[config], warnings=self._warnings.get(config.compiled_fields, ()))
-            for config in dict.fromkeys([winner, *self._fastest(self._times)])
-        ]
+        ordered = dict.fromkeys([winner, *_fastest(self._times)])
+        return [Trial(own, self._times[own], warnings=self._warnings.get(own.compiled_fields, ())) for own in ordered]
 
     @property
     def dropped(self) -> list[Trial]:
         return [Trial(config, error=error) for config, error in self._errors.items()]
-
-    @staticmethod
-    def _fastest(times: Mapping[Config, float], count: int | None = None) -> list[Config]:
-        return sorted(times, key=times.__getitem__)[:count]
 
     def _drop(self, config: Config, reason: str) -> None:
         self._errors[config] = reason
@@ -190,10 +182,8 @@ class SuccessiveHalving:
 
     def _passes(self, config: Config, worker: Supervisor) -> bool:
         if config not in self._passed and config not in self._errors:
-            workspace_size = config.plan(self._op, self._arch).workspace_size
-            launch = KernelLaunch(
-                self._binaries[config.compiled_fields], tuple(config.schedule.values()), workspace_size
-            )
+            binary, plan = self._binaries[config.compiled_fields], config.plan(self._op, self._arch)
+            launch = KernelLaunch(binary, tuple(config.schedule.values()), plan.workspace_size)
             try:
                 problem = worker.check(launch)
             except CandidateError as error:
@@ -219,7 +209,7 @@ class SuccessiveHalving:
 
     def _time(self, configs: Sequence[Config], length: Round) -> dict[Config, float]:
         """Longer samples run at a lower clock, so the times of those left out move as the times of these did."""
-        medians = self._medians(configs, length, self._workers[0])
+        medians = self._medians(configs, length, self._team[0])
         if changes := [median / self._times[config] for config, median in medians.items() if config in self._times]:
             change = statistics.median_high(changes)
             self._times = {config: earlier * change for config, earlier in self._times.items()}

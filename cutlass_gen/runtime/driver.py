@@ -108,9 +108,8 @@ def on_device(device: int, stream: int = 0) -> AbstractContextManager[None]:
     if stream <= _LAST_DEFAULT_STREAM:
         return _ALREADY_THERE if is_current else _entering(_primary_context(device), device)
     context = _call("cuStreamGetCtx", stream)
-    return (
-        _ALREADY_THERE if is_current and int(context) == int(api.cuCtxGetCurrent()[1]) else _entering(context, device)
-    )
+    is_entered = is_current and int(context) == int(api.cuCtxGetCurrent()[1])
+    return _ALREADY_THERE if is_entered else _entering(context, device)
 
 
 @contextmanager
@@ -148,13 +147,12 @@ def is_capturing(stream: int) -> bool:
     return bool(_call("cuStreamIsCapturing", stream))
 
 
-def _release(device: int, function: str, handle: object) -> None:
-    with suppress(DeviceError), on_device(device):  # After a fault, every call fails.
-        _call(function, handle)
-
-
 def _release_with(owner: object, function: str, handle: object) -> None:
-    weakref.finalize(owner, _release, current_device(), function, handle).atexit = False
+    def release(device: int) -> None:
+        with suppress(DeviceError), on_device(device):  # After a fault, every call fails.
+            _call(function, handle)
+
+    weakref.finalize(owner, release, current_device()).atexit = False
 
 
 class DeviceBuffer:

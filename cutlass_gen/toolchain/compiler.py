@@ -1,20 +1,22 @@
-"""Runs nvcc in parallel. Device code becomes one cubin for each kernel, which every library that uses it embeds."""
+"""Runs compilers in parallel. Device code becomes one cubin for each kernel, which each library that uses it embeds."""
 
+import contextlib
+import platform
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.storage import digest
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.toolchain import binaries, ptxas
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.capacity import MemoryBudget, parallel_jobs
-from cutlass_gen.toolchain.discovery import Toolchain, compile_flags
+from cutlass_gen.toolchain.discovery import Toolchain, compile_flags, find_host_compiler, output_of
 from cutlass_gen.toolchain.processes import ProcessGroup, cancelled
 
 _GLIBC_WORKAROUND = Path(__file__).parent / "glibc"
@@ -64,9 +66,8 @@ def _embedding(cubins: Mapping[DeviceUnit, Compiled]) -> dict[str, bytes]:
     symbols = [unit.symbol for unit in cubins]
     lines = (f'.global {name}; .hidden {name}; .balign 64; {name}: .incbin \\"{name}.bin\\"' for name in symbols)
     code = "".join(f'__asm__(".pushsection .rodata; {line}; .popsection");\n' for line in lines)
-    return {f"{unit.symbol}.bin": own.data for unit, own in cubins.items()} | (
-        {"cubins.c": code.encode()} if code else {}
-    )
+    files = {f"{unit.symbol}.bin": own.data for unit, own in cubins.items()}
+    return files | {"cubins.c": code.encode()} if files else {}
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class Compiler:
     def _key(self, *parts: str) -> str:
         return digest(self._toolchain.identity, *self._flags, *parts)
 
-    def _bundles(self, units: Sequence[AnyUnit]) -> Iterator[list[AnyUnit]]:
+    def _bundles(self, units: Sequence[AnyUnit]) -> list[list[AnyUnit]]:
         """Parsing headers is most of a compile, so units share runs."""
         alike = [unit for unit in units if unit.together > 1]
         spare_jobs = max(1, self._jobs - (len(units) - len(alike)) // 2)
@@ -178,7 +179,7 @@ class Compiler:
                 bundle = open_bundles[kind] = []
                 bundles.append(bundle)
             bundle.append(unit)
-        return iter(bundles)
+        return bundles
 
     def _compile_probes(self, bundle: Sequence[Unit]) -> None:
         keys = [self._key(unit.code, *_PROBE_FLAGS) for unit in bundle]
@@ -190,6 +191,8 @@ class Compiler:
             binaries.store(keys, compiled)
             library = self._keep(compiled)
         except Exception as error:
+            if self._processes.stopped:
+                return  # Leaving fails them all alike, whichever step was cut off.
             if len(bundle) == 1:
                 self._probes[bundle[0].code].set_exception(error)
             else:
@@ -242,3 +245,16 @@ class Compiler:
         with self._memory.reserve(memory):
             data, messages = self._processes.run(command, inputs)
         return Compiled(data, ptxas.warnings_in(messages))
+
+
+def host_library(name: str, code: str) -> Compiled:
+    """Plain C++, for graphs that run on the CPU. It needs nothing of CUDA."""
+    compiler = find_host_compiler()
+    flags = [*compile_flags(CPU), "-shared", "-fPIC", "-fvisibility=hidden", f"-Wl,-soname={name}"]
+    key = digest(output_of(compiler, "--version"), platform.machine(), *flags, code)
+    if (library := binaries.read(key)) is None:
+        with contextlib.closing(ProcessGroup()) as processes:
+            library = Compiled(processes.run([compiler, *flags, "source.cpp"], {"source.cpp": code.encode()})[0])
+        binaries.store([key], library)
+        binaries.evict(binaries.size_limit())
+    return library

@@ -1,16 +1,15 @@
 """The `direct` kernel: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
 
-import dataclasses
 import itertools
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import ClassVar
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.rounding import ceil_div, round_up
-from cutlass_gen.core.status import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention.description import Attention
@@ -41,7 +40,7 @@ def _copies_bias(op: Attention) -> bool:
 def _shared_memory(sizes: tuple[tuple[str, int], ...], barriers: int) -> Arena:
     tiles = [Buffer(name, size, hopper.SWIZZLE_ALIGNMENT) for name, size in sizes]
     small = [Buffer("notices", _NOTICES * _NOTICE_BYTES, 16), Buffer("barriers", barriers * hopper.BARRIER_BYTES, 8)]
-    return lay_out(tiles + small)
+    return lay_out(*tiles, *small)
 
 
 @lru_cache(maxsize=1024)
@@ -60,7 +59,7 @@ class TiledAttention(Config):
     form: ClassVar[str] = "tiled"
     headers: ClassVar[tuple[str, ...]] = ("attention_tiled",)
     entries: ClassVar[tuple[str, ...]] = ("TiledAttention", "ClearCounter", "CombineSplits")
-    compile_cost: ClassVar[CompileCost] = dataclasses.replace(hopper.COMPILE_COST, together=4)
+    compile_cost: ClassVar[CompileCost] = replace(hopper.COMPILE_COST, together=4)
     run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "counter", "overlap")
 
     warpgroups: int
@@ -136,7 +135,7 @@ class TiledAttention(Config):
             if shape.config_rejection(op, arch) is None and shape._suits(op):
                 for config in shape._pipelines(op, arch):
                     for turns in (True, False) if warpgroups > 1 else (False,):
-                        yield from dataclasses.replace(config, turns=turns)._schedules(op, arch)
+                        yield from config.replace(turns=turns)._schedules(op, arch)
 
     def _suits(self, op: Attention) -> bool:
         keys = max(1, op.sizes["seq_kv"])
@@ -209,16 +208,13 @@ class TiledAttention(Config):
         scores = depth / 16 * hopper.instruction_clocks(self.tile_keys)
         products = scores + self.tile_keys * width / 32
         bias = COSTS["attention_copied_bias_clocks"] if _copies_bias(op) else COSTS["attention_read_bias_clocks"]
-        softmax = (
-            self.tile_keys * (COSTS["attention_key_clocks"] + bias * bool(op.bias)) + COSTS["attention_softmax_clocks"]
-        )
+        each_key = COSTS["attention_key_clocks"] + bias * bool(op.bias)
+        softmax = self.tile_keys * each_key + COSTS["attention_softmax_clocks"]
         # One warpgroup's own chain from scores to weights, which the others have to cover.
         chain = scores + COSTS["attention_softmax_latency"] * softmax
         busiest = self.warpgroups * (max(products, softmax) + COSTS["attention_exposed"] * min(products, softmax))
-        bubbles = COSTS["attention_bubbles"] * chain / self.warpgroups + COSTS["attention_stage_clocks"] / (
-            self.stages - 1
-        )
-        clocks = max(busiest, chain) + bubbles
+        bubbles = COSTS["attention_bubbles"] * chain / self.warpgroups
+        clocks = max(busiest, chain) + (bubbles + COSTS["attention_stage_clocks"] / (self.stages - 1))
         return clocks * (COSTS["attention_without_turns"] if self.warpgroups > 1 and not self.turns else 1)
 
     def estimate(self, op: Attention, arch: Arch) -> float:

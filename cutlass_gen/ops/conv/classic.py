@@ -1,11 +1,10 @@
 """The `classic` kernel: the main loops of CUTLASS's implicit GEMM."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from cutlass_gen.core.rounding import ceil_div
+from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.classic import ClassicGemm
@@ -40,7 +39,7 @@ class ClassicConv(ClassicGemm):
         for config in super().space(op, arch):
             yield config
             # It costs divisions at each step, so it has to save steps or be the only way.
-            flat = dataclasses.replace(config, flat=True)
+            flat = config.replace(flat=True)
             if flat._steps(op) < config._steps(op) or config._offset_rejection(op):
                 yield flat
 

@@ -7,13 +7,12 @@ from functools import cache, partial
 from typing import ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
-from cutlass_gen.ops.gemm import direct, tma
-from cutlass_gen.ops.gemm.access import operand_alignments, vector_width
-from cutlass_gen.ops.gemm.product import Product
+from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm.product import Product, vector_width
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -27,11 +26,9 @@ _PADDING = 4  # Floats after each row of partial sums, which spread a warp's wri
 @cache
 def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
     return lay_out(
-        [
-            Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT, last=0),
-            Buffer("partials", tile_m * (tile_n + _PADDING) * 4, 16, first=1),
-            Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
-        ]
+        Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT, last=0),
+        Buffer("partials", tile_m * (tile_n + _PADDING) * 4, 16, first=1),
+        Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
     )
 
 
@@ -72,7 +69,7 @@ class SwappedGemm(Config):
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
         for tile_m, (tile_n, resident) in itertools.product(heights, _WIDTHS_AND_RESIDENTS):
             stages = hopper.deepest_pipeline(partial(_shared_memory, tile_m, tile_n), _MAX_STAGES, resident)
-            if stages is None:
+            if not stages:
                 continue
             shape = cls(tile_m, tile_n, stages)
             for splits in _SPLITS:
@@ -92,7 +89,7 @@ class SwappedGemm(Config):
         # A stage is released only once the next one's products have been issued.
         if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
-        if not 1 <= self.splits <= min(_SPLITS[-1], tma.steps(op)):
+        if not 1 <= self.splits <= min(_SPLITS[-1], direct.steps(op)):
             return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k"
         if self._blocks(op) > MAX_BLOCKS:
             return "has too many blocks for one launch"
@@ -107,11 +104,10 @@ class SwappedGemm(Config):
         waves = ceil_div(blocks * fit, places)
         busy = blocks / (waves * arch.multiprocessors)
         step = direct.step_clocks(self.tile_n, self.tile_m, busy, (self.stages - 1) * min(waves, fit))
-        each = (
-            COSTS["swapped_reduce_clocks"] + COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits
-        )
+        epilogue = COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits
+        each = COSTS["swapped_reduce_clocks"] + epilogue
         finish = COSTS["swapped_finish_clocks"] + self.tile_m * self.tile_n * each / 128
-        clocks = waves * ceil_div(tma.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
+        clocks = waves * ceil_div(direct.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m)
         # Two wide blocks may land on one multiprocessor while others idle, and it cannot load for both.
         memory *= COSTS["swapped_memory_when_crowded"] if self.tile_n == 128 and fit > 1 else COSTS["swapped_memory"]
@@ -126,7 +122,7 @@ class SwappedGemm(Config):
                 "partials_stride": self.tile_n + _PADDING,
                 "shared_memory": self.shared_memory,
             },
-            alignments=operand_alignments(op, width)
+            alignments=op.operand_alignments(width)
             | dict.fromkeys(op.main_inputs, hopper.TMA_ALIGNMENT)
             | {"out": op.output_type.bytes_for(width)},
         )

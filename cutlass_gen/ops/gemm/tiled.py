@@ -8,13 +8,12 @@ from functools import cache, cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.rounding import ceil_div, round_up
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
-from cutlass_gen.ops.gemm import direct, tma
-from cutlass_gen.ops.gemm.access import operand_alignments
+from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
 
@@ -30,14 +29,12 @@ _EARLY_STARTS = tuple({"overlap": True, "prefetch": steps, "early": True} for st
 
 
 @cache
-def _shared_memory(tile_m: int, tile_n: int, stages: int, warpgroups: int, store_bytes: int) -> Arena:
+def _shared_memory(tile_m: int, tile_n: int, warpgroups: int, store_bytes: int, stages: int) -> Arena:
     return lay_out(
-        [
-            Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT),
-            # Each multiplying warp alternates between two buffers of 16 rows.
-            Buffer("staging", warpgroups * 4 * 2 * 16 * store_bytes, hopper.SWIZZLE_ALIGNMENT),
-            Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
-        ]
+        Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT),
+        # Each multiplying warp alternates between two buffers of 16 rows.
+        Buffer("staging", warpgroups * 4 * 2 * 16 * store_bytes, hopper.SWIZZLE_ALIGNMENT),
+        Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
     )
 
 
@@ -76,17 +73,16 @@ class TiledGemm(Config):
     def _accumulators_per_thread(self, op: Product) -> int:
         """Promoted accumulators pass through registers of their own, 64 rows at a time."""
         rows, columns = self._sides
-        return (
-            (rows // (1 if self.pingpong else self.warpgroups) + MMA_ROWS * op.promotes_accumulators) * columns // 128
-        )
+        own_rows = rows if self.pingpong else rows // self.warpgroups
+        return (own_rows + MMA_ROWS * op.promotes_accumulators) * columns // 128
 
     @cached_property
     def shared_memory(self) -> Arena:
-        return _shared_memory(self.tile_m, self.tile_n, self.stages, self.warpgroups, self.store_bytes)
+        return _shared_memory(self.tile_m, self.tile_n, self.warpgroups, self.store_bytes, self.stages)
 
     def _could_share(self, op: Product, arch: Arch) -> bool:
         """Two blocks on a multiprocessor gain something only if the second is the next kernel's."""
-        return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and tma.steps(op) < _SHORT_STEPS
+        return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and direct.steps(op) < _SHORT_STEPS
 
     def _shares(self, op: Product, arch: Arch) -> bool:
         return self._could_share(op, arch) and hopper.blocks_that_fit(self.shared_memory.size) > 1
@@ -99,7 +95,7 @@ class TiledGemm(Config):
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
-        return direct.rejection(op, arch) or tma.store_rejection(op)
+        return direct.rejection(op, arch) or direct.store_rejection(op)
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
@@ -158,7 +154,7 @@ class TiledGemm(Config):
         tiles = self._tiles(op)
         waves = ceil_div(tiles, arch.multiprocessors)
         busy = tiles / (waves * arch.multiprocessors)
-        products = tma.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
+        products = direct.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
         if op.promotes_accumulators:
             # A warpgroup's additions hide only behind the products of another that shares its tile.
             is_alone = self.pingpong or self.warpgroups == 1
@@ -187,7 +183,7 @@ class TiledGemm(Config):
                 "registers": registers or (0, 0),
                 "shared_memory": self.shared_memory,
             },
-            alignments=operand_alignments(op, 2) | dict.fromkeys((*op.main_inputs, "out"), hopper.TMA_ALIGNMENT),
+            alignments=op.operand_alignments(2) | dict.fromkeys((*op.main_inputs, "out"), hopper.TMA_ALIGNMENT),
         )
 
     @property
@@ -196,18 +192,12 @@ class TiledGemm(Config):
         parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
         parts += ["ping-pong"] * self.pingpong + ["transposed"] * self.transposed
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
-        return ", ".join(
-            [
-                *parts,
-                f"raster group {self.band}",
-                direct.start_label(self.overlap, self.prefetch),
-                *["early"] * self.early,
-            ]
-        )
+        parts += [f"raster group {self.band}", direct.start_label(self.overlap, self.prefetch)]
+        return ", ".join(parts + ["early"] * self.early)
 
 
 def _even_group(rows: int, near: int) -> int:
-    return max(1, ceil_div(rows, max(1, round(rows / near))))
+    return max(1, ceil_div(rows, max(1, round(rows / max(1, near)))))
 
 
 def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
@@ -220,10 +210,8 @@ def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
 @cache
 def _shapes(kernel: Any, tile_m: int, tile_n: int, transposed: bool, output: DType) -> list[Any]:
     store_bytes = math.gcd(LINE_BYTES, output.bytes_for(tile_n))
-    return [
-        kernel(tile_m, tile_n, *cluster, pingpong, stages=2, store_bytes=store_bytes, transposed=transposed)
-        for cluster, pingpong in itertools.product(_CLUSTERS, (False, True))
-    ]
+    make = partial(kernel, tile_m, tile_n, stages=2, store_bytes=store_bytes, transposed=transposed)
+    return [make(*cluster, pingpong) for cluster in _CLUSTERS for pingpong in (False, True)]
 
 
 @lru_cache(maxsize=None, typed=True)
@@ -231,10 +219,8 @@ def _pipelines(shape: TiledGemm, resident: int) -> list[Any]:
     """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
 
     def deepest(store_bytes: int) -> int:
-        layout = partial(
-            _shared_memory, shape.tile_m, shape.tile_n, warpgroups=shape.warpgroups, store_bytes=store_bytes
-        )
-        return hopper.deepest_pipeline(layout, _MAX_STAGES, resident) or 0
+        layout = partial(_shared_memory, shape.tile_m, shape.tile_n, shape.warpgroups, store_bytes)
+        return hopper.deepest_pipeline(layout, _MAX_STAGES, resident)
 
     wide = deepest(shape.store_bytes)
     found = [shape.replace(stages=wide)] if wide else []
