@@ -4,9 +4,7 @@
 
 #include "cutlass_gen_types.cuh"
 
-namespace cutlass_gen {
-
-namespace attention {
+namespace cutlass_gen::attention {
 
 inline constexpr float kLog2e = 1.44269504f;
 
@@ -61,6 +59,4 @@ struct Sequence {
   }
 };
 
-}  // namespace attention
-
-}  // namespace cutlass_gen
+}  // namespace cutlass_gen::attention

@@ -13,11 +13,9 @@
 
 namespace cutlass_gen {
 
-namespace attention {
-
 // One block's queries, all of one head. With Config::kWide, accumulators are kept in memory between tiles of keys.
 template <class Config>
-struct ClassicBlock {
+struct ClassicAttentionBlock {
   static constexpr int kTileQueries = Config::kTileQueries, kTileKeys = Config::kTileKeys;
   using Stored = CutlassType<typename Config::Element>;
   using Parts = cutlass::gemm::kernel::DefaultFMHAGrouped<
@@ -38,7 +36,7 @@ struct ClassicBlock {
   const typename Config::Shape& shape;
   SharedMemory& shared;
   float* accumulator;
-  Sequence<Config> sequence;
+  attention::Sequence<Config> sequence;
   int head, key_head, query, queries;
   int thread, warp, lane;
 
@@ -73,7 +71,7 @@ struct ClassicBlock {
         else score = scores[index] * shape.scale;
       }
       if (Config::kBias && score < -2e38f && score != -INFINITY) score = -2e38f;  // The type's minimum must stay finite in base 2.
-      scores[index] = __fmaf_rn(score, kLog2e, 0.f);  // Never -0, which the example's atomic maximum misorders.
+      scores[index] = __fmaf_rn(score, attention::kLog2e, 0.f);  // Never -0, which the example's atomic maximum misorders.
     };
     Scoring::AccumLambdaIterator::iterateRows(corner, start_row, visit, [](int) {});
   }
@@ -81,7 +79,7 @@ struct ClassicBlock {
   __device__ void weigh(Scores& scores, Accumulators& accumulators, bool is_first) const {
     // Its multiplication must be exact: fused with the subtraction of a huge maximum, it would leave a huge rest.
     constexpr float kLn2 = 0.693147182f;
-    static_assert(kLn2 * kLog2e == 1.f);
+    static_assert(kLn2 * attention::kLog2e == 1.f);
     Example::template iterative_softmax<typename Scoring::Mma::Operator::IteratorC>(
         accumulators, scores, shared.mi, shared.m_prime, shared.s_prime, shared.out_rescale, shared.addition_storage, lane, thread, warp,
         kTileKeys, is_first, warp_place(), kLn2);
@@ -183,11 +181,9 @@ struct ClassicBlock {
   }
 };
 
-}  // namespace attention
-
 template <class Config>
 struct ClassicAttention {
-  using Block = attention::ClassicBlock<Config>;
+  using Block = ClassicAttentionBlock<Config>;
   using SharedMemory = typename Block::SharedMemory;
   static constexpr int kThreads = Block::kThreads, kBlocksAtOnce = (Block::Example::kPreloadV ? 512 : 384) / kThreads, kTileQueries = Config::kTileQueries;
 

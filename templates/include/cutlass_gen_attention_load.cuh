@@ -5,9 +5,7 @@
 
 #ifdef __CUDACC__
 
-namespace cutlass_gen {
-
-namespace attention {
+namespace cutlass_gen::attention {
 
 template <class Config>
 struct Loader {
@@ -29,8 +27,6 @@ struct Loader {
     }
   }
 
-  __device__ static int batch_of(const Tile<Config>& tile) { return Config::kVarlen ? 0 : tile.sequence.batch; }
-
   __device__ int key_head_of(const Tile<Config>& tile) const { return unsigned(tile.head) / problem.tiling.group; }
   __device__ bool reads_keys_once() const { return problem.tiling.rows == 1 && problem.tiling.pack == problem.tiling.group; }
 
@@ -49,7 +45,7 @@ struct Loader {
   template <int Panels>
   __device__ void copy_keys_or_values(const CUtensorMap& map, uint64_t* barrier, char* to, const Tile<Config>& tile, int key) const {
     const int token = tile.sequence.keys ? tile.sequence.key_start + key : -Config::kTileKeys;
-    copy<Panels, Config::kKeyPanelBytes>(map, reads_keys_once(), barrier, to, 0, key_head_of(tile), token, batch_of(tile));
+    copy<Panels, Config::kKeyPanelBytes>(map, reads_keys_once(), barrier, to, 0, key_head_of(tile), token, tile.tma_batch());
   }
 
   __device__ void load_keys(const Tile<Config>& tile, int key) {
@@ -84,7 +80,7 @@ struct Loader {
       shared.queries.wait_until_empty();
       uint64_t* barrier = shared.queries.expect(tile.steps ? bytes : 0);
       if (tile.steps) {
-        copy<Config::kDepthPanels, kQueryPanelBytes>(problem.q, problem.tiling.splits == 1, barrier, shared.query_tile(), 0, tile.head, first_token(tile, warpgroup), batch_of(tile));
+        copy<Config::kDepthPanels, kQueryPanelBytes>(problem.q, problem.tiling.splits == 1, barrier, shared.query_tile(), 0, tile.head, first_token(tile, warpgroup), tile.tma_batch());
       }
     }
   }
@@ -92,7 +88,7 @@ struct Loader {
   __device__ void prefetch_queries(const Tile<Config>& tile) const {
 #pragma unroll 1
     for (int box = 0; box < Config::kWarpgroups * Config::kDepthPanels; ++box) {
-      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&problem.q, box % Config::kDepthPanels * kPanel, tile.head, first_token(tile, box / Config::kDepthPanels), batch_of(tile));
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&problem.q, box % Config::kDepthPanels * kPanel, tile.head, first_token(tile, box / Config::kDepthPanels), tile.tma_batch());
     }
   }
 
@@ -106,7 +102,7 @@ struct Loader {
 #pragma unroll 1
     for (int step = 0; reads_keys_once() && step < min(tile.steps, kStepsAhead); ++step) {
       const auto prefetch = [&](const CUtensorMap& map, int panel) {
-        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel * kPanel, key_head_of(tile), tile.key - step * Config::kTileKeys, batch_of(tile));
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel * kPanel, key_head_of(tile), tile.key - step * Config::kTileKeys, tile.tma_batch());
       };
       for (int panel = 0; panel < Config::kDepthPanels; ++panel) prefetch(problem.k, panel);
       for (int panel = 0; panel < Config::kWidthPanels; ++panel) prefetch(problem.v, panel);
@@ -143,7 +139,5 @@ struct Loader {
   }
 };
 
-}  // namespace attention
-
-}  // namespace cutlass_gen
+}  // namespace cutlass_gen::attention
 #endif

@@ -5,9 +5,7 @@
 
 #ifdef __CUDACC__
 
-namespace cutlass_gen {
-
-namespace attention {
+namespace cutlass_gen::attention {
 
 // Each step issues its own scores together with the previous step's weighted values, and runs its softmax while those
 // are added. That holds from one tile to the next as well, so the tensor cores do not drain between tiles.
@@ -171,7 +169,5 @@ struct Warp {
   }
 };
 
-}  // namespace attention
-
-}  // namespace cutlass_gen
+}  // namespace cutlass_gen::attention
 #endif

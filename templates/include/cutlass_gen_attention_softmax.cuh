@@ -7,9 +7,7 @@
 
 #ifdef __CUDACC__
 
-namespace cutlass_gen {
-
-namespace attention {
+namespace cutlass_gen::attention {
 
 template <class Config>
 using Scores = float[Config::kTileKeys / 2];
@@ -181,7 +179,5 @@ __device__ inline void scale_and_bias(Scores<Config>& scores, const Problem<Conf
   }
 }
 
-}  // namespace attention
-
-}  // namespace cutlass_gen
+}  // namespace cutlass_gen::attention
 #endif

@@ -1,14 +1,11 @@
 // How the direct attention kernel's results leave: through TMA, from registers, or by way of the workspace.
 #pragma once
 
-#include "cutlass_gen_attention_load.cuh"
 #include "cutlass_gen_attention_softmax.cuh"
 
 #ifdef __CUDACC__
 
-namespace cutlass_gen {
-
-namespace attention {
+namespace cutlass_gen::attention {
 
 // A query that sees no key gives zeros.
 __device__ inline float reciprocal(float total) { return total == 0 ? 0 : __fdividef(1, total); }
@@ -51,7 +48,7 @@ struct Writer {
       cute::tma_store_fence();
       __syncwarp();
       if (lane == 0) {
-        cute::SM90_TMA_STORE_4D::copy(&problem.out, staging, panel * kPanel, tile.head, tile.sequence.query_start + query, Loader<Config>::batch_of(tile));
+        cute::SM90_TMA_STORE_4D::copy(&problem.out, staging, panel * kPanel, tile.head, tile.sequence.query_start + query, tile.tma_batch());
         cute::tma_store_arrive();
       }
     }
@@ -110,7 +107,5 @@ struct Partial {
   }
 };
 
-}  // namespace attention
-
-}  // namespace cutlass_gen
+}  // namespace cutlass_gen::attention
 #endif

@@ -1,6 +1,7 @@
 // The direct attention kernel: one thread loads, and each warpgroup takes 64 rows through the keys, a tile at a time.
 #pragma once
 
+#include "cutlass_gen_attention_load.cuh"
 #include "cutlass_gen_attention_main_loop.cuh"
 
 namespace cutlass_gen {
@@ -60,9 +61,8 @@ struct CombineSplits {
 #endif
 };
 
-template <class Given>
+template <class Config>
 struct TiledAttention {
-  using Config = attention::WithPanels<Given>;
   using Arguments = typename Config::Arguments;
   using Shape = typename Config::Shape;
   using Schedule = attention::Schedule;
@@ -109,13 +109,13 @@ struct TiledAttention {
     int blocks = problem.tiling.count;
     if (schedule.counter) {
       blocks = min(blocks, multiprocessors);
-      if (const int status = enqueue<ClearCounter<Given>>(problem.counter, {1, 0, 1, start}, stream)) return status;
+      if (const int status = enqueue<ClearCounter<Config>>(problem.counter, {1, 0, 1, start}, stream)) return status;
     } else {
       blocks = ceil_div(blocks, ceil_div(blocks, multiprocessors));  // The fewest that finish in the fewest waves.
     }
     const int status = enqueue<TiledAttention>(problem, {blocks, Config::kSharedBytes, 1, start}, stream);
     if (status || schedule.splits == 1) return status;
-    using Combine = CombineSplits<Given>;
+    using Combine = CombineSplits<Config>;
     blocks = ceil_div(partials.rows * (shape.head_dim_v / 4), Combine::kThreads / Combine::kLanes);
     return enqueue<Combine>({arguments, shape, partials}, {blocks, 0, 1, start}, stream);
   }

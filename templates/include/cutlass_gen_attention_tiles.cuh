@@ -5,20 +5,11 @@
 #include "cutlass_gen_hopper.cuh"
 #include "cutlass_gen_tma.cuh"
 
-namespace cutlass_gen {
-
-namespace attention {
+namespace cutlass_gen::attention {
 
 // In shared memory, a tile is cut into panels that are one swizzled line wide.
+// A Config's kDepth and kWidth are the widths of K and V, padded with zeros by TMA.
 inline constexpr int kPanel = 64, kLineBytes = 128, kQueryPanelBytes = 64 * kLineBytes;
-
-// kDepth and kWidth are the widths of K and V, padded with zeros by TMA.
-template <class Given>
-struct WithPanels : Given {
-  static constexpr int kDepthPanels = ceil_div(Given::kDepth, kPanel), kWidthPanels = ceil_div(Given::kWidth, kPanel);
-  static constexpr int kKeyPanelBytes = Given::kTileKeys * kLineBytes;
-  static constexpr int kBiasPanels = ceil_div(Given::kTileKeys, kPanel), kBiasPanelBytes = Given::kBiasRows * kLineBytes;
-};
 
 struct Schedule {
   int pack, splits, section, counter, pdl;
@@ -30,6 +21,8 @@ struct Tile {
   Sequence<Config> sequence;
   int head, heads, query, split;  // The last pack of a group may have fewer heads.
   int key, steps;  // Steps go down from the one that starts at `key`, so the masked ones come first. With none, work ends.
+
+  __device__ int tma_batch() const { return Config::kVarlen ? 0 : sequence.batch; }
 };
 
 template <class Config>
@@ -126,6 +119,4 @@ struct Shared {
 };
 #endif
 
-}  // namespace attention
-
-}  // namespace cutlass_gen
+}  // namespace cutlass_gen::attention
