@@ -69,6 +69,7 @@ int check_arguments(const Region (&tensors)[Count], int outputs, const void* wor
 struct Untyped {
   const void* address;
 
+  Untyped(const void* address) : address(address) {}
   template <class T>
   operator T*() const {
     return static_cast<T*>(const_cast<void*>(address));

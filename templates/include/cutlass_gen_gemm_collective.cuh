@@ -153,8 +153,9 @@ struct CollectiveGemm<Config, List<Operands...>, List<Scalars...>> {
       if (Stock::initialize_workspace(gemm, workspace, stream) != cutlass::Status::kSuccess) return kCudaError + cudaErrorUnknown;
     }
     const Problem problem = Stock::to_underlying_arguments(gemm, workspace);
+    const dim3 blocks = Stock::get_grid_shape(problem);
     const Start start = kStreamK ? Start::kCooperative : Start::kPdl;
-    return enqueue<CollectiveGemm>(problem, Stock::get_grid_shape(problem), Stock::SharedStorageSize, dim3(kClusterM, kClusterN), start, stream);
+    return enqueue<CollectiveGemm>(problem, {blocks.x, Stock::SharedStorageSize, dim3(kClusterM, kClusterN), start, blocks.y, blocks.z}, stream);
   }
 };
 

@@ -112,17 +112,27 @@ int prepare(int shared_bytes) {
   return kSuccess;
 }
 
-inline int enqueue_function(const void* function, cudaLaunchConfig_t config, dim3 cluster, Start start, void** parameters) {
+struct Grid {
+  int64_t blocks;
+  int shared_bytes = 0;
+  dim3 cluster = 1;
+  Start start = Start::kInOrder;
+  unsigned blocks_y = 1, blocks_z = 1;
+};
+
+inline int enqueue_function(const void* function, int threads, const Grid& grid, void** parameters, cudaStream_t stream) {
+  if (grid.blocks > INT32_MAX) return kSizeOutOfRange;
+  cudaLaunchConfig_t config{dim3(unsigned(grid.blocks), grid.blocks_y, grid.blocks_z), dim3(threads), size_t(grid.shared_bytes), stream};
   cudaLaunchAttribute attributes[2] = {};
   config.attrs = attributes;
-  if (cluster.x * cluster.y > 1) {
+  if (grid.cluster.x * grid.cluster.y > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {cluster.x, cluster.y, 1};
+    attributes[config.numAttrs++].val.clusterDim = {grid.cluster.x, grid.cluster.y, 1};
   }
-  if (start == Start::kCooperative) {
+  if (grid.start == Start::kCooperative) {
     attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
     attributes[config.numAttrs++].val.cooperative = 1;
-  } else if (start == Start::kPdl && pdl_is_allowed()) {
+  } else if (grid.start == Start::kPdl && pdl_is_allowed()) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -130,23 +140,11 @@ inline int enqueue_function(const void* function, cudaLaunchConfig_t config, dim
 }
 
 template <class Kernel>
-int enqueue(typename Kernel::Problem problem, dim3 grid, int shared_bytes, dim3 cluster, Start start, cudaStream_t stream) {
+int enqueue(typename Kernel::Problem problem, const Grid& grid, cudaStream_t stream) {
   const void* function;
   if (const int status = status_of(find_kernel<Kernel>(&function))) return status;
   void* parameters[] = {&problem};
-  return enqueue_function(function, {grid, dim3(Kernel::kThreads), size_t(shared_bytes), stream}, cluster, start, parameters);
-}
-
-struct Grid {
-  int64_t blocks;
-  int shared_bytes = 0, cluster = 1;
-  Start start = Start::kInOrder;
-};
-
-template <class Kernel>
-int enqueue(const typename Kernel::Problem& problem, const Grid& grid, cudaStream_t stream) {
-  if (grid.blocks > INT32_MAX) return kSizeOutOfRange;
-  return enqueue<Kernel>(problem, dim3(unsigned(grid.blocks)), grid.shared_bytes, dim3(grid.cluster), grid.start, stream);
+  return enqueue_function(function, Kernel::kThreads, grid, parameters, stream);
 }
 
 }  // namespace cutlass_gen
