@@ -130,11 +130,7 @@ struct TiledAttention {
     if (warp == 0) memory.queries.initialise(4, lane);
     if (warp == 1) memory.keys.initialise(4 * Config::kWarpgroups, lane);
     if (warp == 2) memory.values.initialise(4 * Config::kWarpgroups, lane);
-    if (warp == kLoaderWarp && lane == 0) {
-      cute::prefetch_tma_descriptor(&problem.q);
-      cute::prefetch_tma_descriptor(&problem.k);
-      cute::prefetch_tma_descriptor(&problem.v);
-    }
+    if (warp == kLoaderWarp && lane == 0) prefetch_maps(problem.q, problem.k, problem.v);
     __syncthreads();
 
     if (warp >= kLoaderWarp) {

@@ -3,7 +3,6 @@
 
 #include "cutlass_gen_attention.cuh"
 #include "cutlass_gen_hopper.cuh"
-#include "cutlass_gen_tma.cuh"
 
 namespace cutlass_gen::attention {
 

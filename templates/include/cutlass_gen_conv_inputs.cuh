@@ -81,11 +81,9 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
 };
 
 template <class Op>
-struct WindowInputs {
+struct WindowInputs : MatrixInputs<Op> {
   template <int Rows, int Sharers>
   using A = WindowTile<Op, Rows, Sharers>;
-  template <int Rows, int Sharers>
-  using B = InputTile<Op, Rows, true, Sharers>;
   using Step = WindowStep<Op>;
 };
 

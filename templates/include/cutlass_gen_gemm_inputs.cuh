@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cutlass_gen_hopper.cuh"
-#include "cutlass_gen_tma.cuh"
 
 namespace cutlass_gen {
 

@@ -99,10 +99,7 @@ struct SwappedGemm {
     typename Loop::Stages stages(shared + Config::kBarriersOffset);
 
     if (warp == 0) stages.initialise(kLoaderWarp, lane);
-    if (warp == kLoaderWarp && lane == 0) {
-      cute::prefetch_tma_descriptor(&problem.b.whole);
-      cute::prefetch_tma_descriptor(&problem.a.whole);
-    }
+    if (warp == kLoaderWarp && lane == 0) prefetch_maps(problem.b.whole, problem.a.whole);
     __syncthreads();
 
     if (warp == kLoaderWarp) {

@@ -8,22 +8,9 @@
 namespace cutlass_gen {
 
 // Clusters snake through raster groups of rows, column by column, so that neighbours in time share operands in L2.
-template <class Config>
 struct TileOrder {
   int rows, columns, count, group;
   int wave_rows, wave_columns;  // About what the clusters cover at one time.
-
-#ifdef __CUDACC__
-  __device__ Place at(unsigned index, int rank) const {
-    constexpr int kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
-    const unsigned batch = index / (rows * columns), in_batch = index % (rows * columns);
-    const unsigned group_index = in_batch / (group * columns), in_group = in_batch % (group * columns);
-    const unsigned first_row = group_index * group, height = min(group, rows - first_row);
-    const int row = first_row + in_group % height, across = in_group / height, back = columns - 1 - across;
-    const int column = group_index % 2 ? back : across;
-    return {int(batch), (row * kClusterM + rank % kClusterM) * Config::kTileM, (column * kClusterN + rank / kClusterM) * Config::kTileN};
-  }
-#endif
 };
 
 template <class Config>
@@ -48,7 +35,7 @@ struct TiledGemm {
     Arguments arguments;
     Shape shape;
     Schedule schedule;
-    TileOrder<Config> order;
+    TileOrder order;
   };
 
   static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void*, cudaStream_t stream) {
@@ -61,7 +48,7 @@ struct TiledGemm {
     const int count = shape.batch * rows * columns, group = min(schedule.raster_group, rows);
     // The fewest clusters that finish in the fewest waves: idle multiprocessors leave power and bandwidth to the rest.
     const int clusters = ceil_div(count, ceil_div(count, multiprocessors / kCluster));
-    const TileOrder<Config> order{rows, columns, count, group, min(rows, max(group, clusters / columns)), min(columns, max(1, clusters / group))};
+    const TileOrder order{rows, columns, count, group, min(rows, max(group, clusters / columns)), min(columns, max(1, clusters / group))};
 
     const int box_columns = kTransposed ? 64 : Config::kStoreBytes / sizeof(*arguments.out), box_rows = kTileM % 16 ? 8 : 16;
     Problem problem{{}, {}, {}, arguments, shape, schedule, order};
@@ -78,12 +65,21 @@ struct TiledGemm {
   using Writer = std::conditional_t<kTransposed, TransposedTileWriter<Config>, TileWriter<Config>>;
   using Stages = typename Loop::Stages;
 
+  __device__ static Place tile_at(const TileOrder& order, unsigned index, int rank) {
+    const unsigned batch = index / (order.rows * order.columns), in_batch = index % (order.rows * order.columns);
+    const unsigned group_index = in_batch / (order.group * order.columns), in_group = in_batch % (order.group * order.columns);
+    const unsigned first_row = group_index * order.group, height = min(order.group, order.rows - first_row);
+    const int row = first_row + in_group % height, across = in_group / height, back = order.columns - 1 - across;
+    const int column = group_index % 2 ? back : across;
+    return {int(batch), (row * kClusterM + rank % kClusterM) * kTileM, (column * kClusterN + rank / kClusterM) * kTileN};
+  }
+
   __device__ static void load_tiles(const Problem& problem, Stages stages, char* shared, int rank) {
     const Shape& shape = problem.shape;
     const auto& order = problem.order;
     const int steps = Loop::Step::count(shape), first = blockIdx.x / kCluster;
     for (int index = first; index < order.count; index += gridDim.x / kCluster) {
-      const Place tile = order.at(index, rank);
+      const Place tile = tile_at(order, index, rank);
       const bool own_a = shape.batch_stride_a || shape.batch == 1, own_b = shape.batch_stride_b || shape.batch == 1;
       const Source a{&problem.a, tile.row, shape.m - tile.row, own_a ? tile.batch : 0, own_a && order.columns == 1};
       const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && order.rows == 1};
@@ -118,7 +114,7 @@ struct TiledGemm {
     }
     wait_for_previous_kernel();
     for (int index = blockIdx.x / kCluster + turn * clusters; index < problem.order.count; index += (kPingPong ? 2 : 1) * clusters) {
-      writer.begin_tile(problem.order.at(index, rank), first_block);
+      writer.begin_tile(tile_at(problem.order, index, rank), first_block);
 
       if constexpr (kPingPong) NamedBarrier::sync(256, turn);
       const int last_stage = Loop::multiply(stages, shared + Config::kStagesOffset, first_block, steps, lane, accumulators);
@@ -145,11 +141,7 @@ struct TiledGemm {
     const Stages stages(shared + Config::kBarriersOffset);
 
     if (warp == 0) stages.initialise((kPingPong ? 4 : kLoaderWarp) * kCluster, lane);
-    if (warp == kLoaderWarp && lane == 0) {
-      cute::prefetch_tma_descriptor(&problem.a.whole);
-      cute::prefetch_tma_descriptor(&problem.b.whole);
-      cute::prefetch_tma_descriptor(&problem.out);
-    }
+    if (warp == kLoaderWarp && lane == 0) prefetch_maps(problem.a.whole, problem.b.whole, problem.out);
     __syncthreads();
     if constexpr (kCluster > 1) meet_cluster();
 

@@ -1,10 +1,9 @@
-// Hopper's asynchronous machinery: WGMMA, PDL, clusters, and pipelines in shared memory.
+// Hopper's asynchronous machinery: TMA, WGMMA, PDL, clusters, and pipelines in shared memory.
 #pragma once
 
-#include "cutlass_gen_types.cuh"
+#include "cutlass_gen_launch.cuh"
 
 #ifdef __CUDACC__
-
 #include <cutlass/cutlass.h>
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
@@ -14,9 +13,37 @@
 #if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #error "Compile this file with -gencode=arch=compute_90a,code=sm_90a"
 #endif
+#endif
 
 namespace cutlass_gen {
 
+struct Axis {
+  int extent;
+  int64_t stride;
+  int box;
+};
+
+// Describes a tensor to TMA, which moves one box at a time. The first axis is the contiguous one, and
+// its box sets the swizzle. An axis with a stride of 0 has the one coordinate 0.
+template <class T, int Rank>
+bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank]) {
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  cuuint64_t extents[Rank], strides[Rank];
+  cuuint32_t box[Rank], dense[Rank];
+  for (int i = 0; i < Rank; ++i) {
+    extents[i] = axes[i].stride ? axes[i].extent : 1;
+    strides[i] = axes[i].stride ? axes[i].stride * sizeof(T) : i > 1 ? strides[i - 1] : 16;
+    box[i] = axes[i].box;
+    dense[i] = 1;
+  }
+  const int line_bytes = box[0] * sizeof(T);
+  const auto swizzle = line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+  const auto type = sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  return encode && encode(map, type, Rank, const_cast<T*>(data), extents, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                          CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+#ifdef __CUDACC__
 // Four registers of a WGMMA's accumulators, as operands of inline PTX.
 #define CUTLASS_GEN_FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 
@@ -40,6 +67,9 @@ __device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol
 // Only after that wait: another library's kernel may read, before its own, whatever earlier kernels wrote.
 __device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 __device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+template <class... Maps>
+__device__ inline void prefetch_maps(const Maps&... maps) { (cute::prefetch_tma_descriptor(&maps), ...); }
 
 __device__ inline void meet_cluster() {
   cute::cluster_arrive_relaxed();
@@ -126,6 +156,6 @@ __device__ inline float2 unpack(uint32_t pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
   }
 }
+#endif
 
 }  // namespace cutlass_gen
-#endif
