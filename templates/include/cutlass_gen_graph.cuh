@@ -4,6 +4,7 @@
 #include "cutlass_gen_scalar.cuh"
 
 #include <algorithm>
+#include <limits>
 
 namespace cutlass_gen {
 
@@ -42,15 +43,9 @@ __device__ inline Index at_least_one(Index size) {
 // Each gives the same result whichever of two parts is merged into the other. NaN counts as the extreme, as in NumPy.
 
 template <class T>
-__device__ constexpr T highest() {
-  if constexpr (std::is_same_v<T, float>) return INFINITY;
-  else return INT64_MAX;
-}
-
+inline constexpr T kHighest = std::is_same_v<T, float> ? std::numeric_limits<T>::infinity() : std::numeric_limits<T>::max();
 template <class T>
-__device__ constexpr T lowest() {
-  return -highest<T>() - 1;
-}
+inline constexpr T kLowest = -kHighest<T> - 1;
 
 template <class T>
 struct Sum {
@@ -65,21 +60,21 @@ struct Sum {
 
 template <class T>
 struct Max {
-  T result = lowest<T>();
+  T result = kLowest<T>;
   __device__ void add(T value) { result = value > result || value != value ? value : result; }
   __device__ void merge(Max other) { add(other.result); }
 };
 
 template <class T>
 struct Min {
-  T result = highest<T>();
+  T result = kHighest<T>;
   __device__ void add(T value) { result = value < result || value != value ? value : result; }
   __device__ void merge(Min other) { add(other.result); }
 };
 
 template <class T>
 struct Argmax {
-  T best = lowest<T>();
+  T best = kLowest<T>;
   int64_t result = INT64_MAX;
 
   __device__ void add(T value, int64_t place) {
