@@ -44,7 +44,7 @@ def function_source(module: str, entry: EntryPoint, exported: bool) -> SourceFil
     kernels, scope = {names[text]: kernel for text, kernel in distinct.items()}, f"{entry.op.name}_kernels"
     labels = {name: kernel.config.label for name, kernel in kernels.items()}
     code = render(
-        "common/file.cu.j2",
+        "common/function.cu.j2",
         module=module,
         entry=entry,
         scope=scope,
