@@ -43,7 +43,7 @@ def function_source(module: str, entry: EntryPoint, exported: bool) -> SourceFil
     names = {text: f"kernel{number}" for number, text in enumerate(distinct, start=1)}
     kernels, scope = {names[text]: kernel for text, kernel in distinct.items()}, f"{entry.op.name}_kernels"
     code = render(
-        "common/file.cu.j2",
+        "common/function.cu.j2",
         module=module,
         entry=entry,
         scope=scope,
