@@ -52,6 +52,8 @@ def main(write: Callable[[str], None], other: Path | None, other_cases: Sequence
             with tempfile.TemporaryDirectory() as cache:
                 before = seconds_to_build(case, cache, other)
             cells += [f"{before:.1f}", f"{first / before:.2f}"]
+        elif other:
+            cells += ["", ""]
         write(f"| {' | '.join(cells)} |")
 
 
