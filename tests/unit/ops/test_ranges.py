@@ -103,6 +103,12 @@ def test_the_two_ends_of_a_range_get_different_kernels():
     assert config[0][1].tile_m <= 64 < config[-1][1].tile_m and config[-1][0] == [8192]
 
 
+@pytest.mark.xfail(strict=True, reason="the cost model ranks tiled first for few rows, where swapped measures fastest")
+def test_the_guess_for_few_rows_is_the_swapped_kernel():
+    config = cg.candidates(LAYER, 90)[0]
+    assert (config[0][1].form, config[-1][1].form, config[-1][0]) == ("swapped", "tiled", [8192])
+
+
 def test_the_need_for_workspace_can_grow_as_the_shape_shrinks():
     op = cg.Gemm(m="?", n=1024, k=16384)
     assert cg.emit(op.at([16384]), "sm_80").workspace_size == 0 < cg.emit(op, "sm_80").workspace_size < 2**30
