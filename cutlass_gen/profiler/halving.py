@@ -36,6 +36,9 @@ class _Stage(NamedTuple):
 _ROUNDS = (_Stage(Round(5, 1000), 24), _Stage(Round(5, 1500), 5, with_variants=5), _Stage(FINAL, 5))
 _ROUNDS_OF_THOUSANDS = (_Stage(Round(4, 300), 300), *_ROUNDS)  # There the fastest screening times are the luckiest.
 _ROUNDS_OF_AN_INTERVAL = (_Stage(Round(3, 600), 7, with_variants=1), _Stage(Round(5, 2000), 3))  # A range has dozens.
+# Long kernels run at the power limit, and only long samples show which of them draws less.
+_ROUNDS_OF_A_LONG_INTERVAL = (_Stage(Round(4, 1500), 7, with_variants=2), _Stage(Round(5, 6000), 4))
+_LONG_MICROSECONDS = 60
 _CLEARLY_SLOWER = 1.12
 _MOST_FAVOURED = 2
 
@@ -157,7 +160,9 @@ class SuccessiveHalving:
 
     def finalists(self, favoured: Sequence[Config]) -> dict[Config, float]:
         """Times from short rounds, for a caller that makes the choice itself."""
-        if times := self._narrow(_ROUNDS_OF_AN_INTERVAL, favoured) or dict(self._times):
+        is_long = min(self._times.values(), default=0) > _LONG_MICROSECONDS
+        rounds = _ROUNDS_OF_A_LONG_INTERVAL if is_long else _ROUNDS_OF_AN_INTERVAL
+        if times := self._narrow(rounds, favoured) or dict(self._times):
             return times
         raise self._failure()
 

@@ -58,10 +58,13 @@ class Search:
         arch = arch_of(executor.gpu)
         check_runnable(ops, arch, self.backend)
         keys = [json.dumps(op.key, sort_keys=True) for op in ops]
+        distinct: dict[str, Operation] = {}
+        for key, op in zip(keys, ops, strict=True):
+            distinct.setdefault(key, op)
         outcomes: dict[str, Outcome] = {}
         unknown: dict[str, _Unknown] = {}
         with _ONE_AT_A_TIME:
-            for key, op in {key: ops[keys.index(key)] for key in keys}.items():
+            for key, op in distinct.items():
                 record = records.find(op, arch, executor.gpu.model, self.backend)
                 if record and record.answers(self.effort):
                     outcomes[key] = record.result

@@ -179,3 +179,17 @@ def test_intervals_share_their_candidates():
 def test_a_narrow_range_compares_as_many_kernels_as_a_wide_one(rows, backend):
     plans = plan_search(cg.Gemm(m=rows, n=2560, k=1536), HOPPER, backend, "default", None)
     assert {len(plan.candidates) for plan in plans.values()} == {7}
+
+
+@pytest.mark.parametrize(("slowdown", "longest_sample"), [(1, 2000), (10, 6000)])
+def test_long_kernels_get_samples_long_enough_to_show_their_power_draw(slowdown, longest_sample):
+    lengths = []
+
+    class Slow(Machine):
+        def ask(self, request, seconds):
+            lengths.append(request.get("round", {}).get("sample_microseconds", 0))
+            times = super().ask(request, seconds)
+            return times and [[slowdown * t for t in own] for own in times]
+
+    profile(dataclasses.replace(OP, m="1..16", k=64), Slow())
+    assert max(lengths) == longest_sample
