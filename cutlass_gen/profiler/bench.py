@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import cycle, islice
 from typing import Any
 
@@ -13,7 +13,15 @@ from cutlass_gen.core.errors import DeviceError
 from cutlass_gen.core.signature import CUDA_ERROR_BASE, STATUSES
 from cutlass_gen.core.sizes import round_up
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.profiler.timing import Round, TimedGraph, launch_count, operand_set_count, time_interleaved
+from cutlass_gen.profiler.timing import (
+    SPACERS_A_GRAPH,
+    Round,
+    TimedGraph,
+    launch_count,
+    operand_set_count,
+    spacer_microseconds,
+    time_interleaved,
+)
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.driver import CudaGraph, DeviceBuffer
 
@@ -26,6 +34,7 @@ _PROTOTYPES = {
     "bound": (_POINTER,) * 5,
     "fill": (ctypes.c_int, _POINTER, ctypes.c_int64, ctypes.c_float, ctypes.c_uint64, _POINTER),
     "compare": (ctypes.c_int, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER),
+    "space": (_POINTER,) * 2,
 }
 
 
@@ -60,7 +69,7 @@ class Bench:
         self._op, self._checker, self._stream = op, checker, stream
         floats = [*(0.75 + 0.5 * i for i in range(len(op.scalars))), *op.coefficients.values()]
         self._scalars = (ctypes.c_float * len(floats))(*floats)
-        self._graphs: dict[KernelLaunch, TimedGraph] = {}
+        self._graphs: dict[tuple[KernelLaunch, bool], TimedGraph] = {}
         self._workspaces: dict[int, DeviceBuffer] = {}
         self._report = DeviceBuffer(24)
 
@@ -102,13 +111,19 @@ class Bench:
             self._workspaces[launch.workspace_size] = DeviceBuffer(launch.workspace_size + 2 * _GUARD_BYTES)
         return self._workspaces[launch.workspace_size]
 
-    def _run(self, launch: KernelLaunch, sets: Iterable[Any]) -> None:
+    def _run(self, launch: KernelLaunch, sets: Iterable[Any], apart: bool = False) -> None:
         run, numbers = _function(launch.binary, "run"), self._numbers(launch.schedule)
         workspace = self._workspace(launch).pointer + _GUARD_BYTES
         for pointers in sets:
             if status := run(pointers, self._scalars, numbers, workspace, self._stream):
                 known = (known.message for known in STATUSES if known.code == status)
                 raise DeviceError(f"launch refused: {next(known, f'CUDA error {status - CUDA_ERROR_BASE}')}")
+            if apart:
+                self._space()
+
+    def _space(self, count: int = 1) -> None:
+        for _ in range(count):
+            self._use_checker("space", self._report.pointer)  # A check clears the report before it uses it.
 
     def check(self, launch: KernelLaunch, runs: int = 2) -> str | None:
         """What is wrong with the candidate's results, if anything."""
@@ -135,14 +150,23 @@ class Bench:
                 return "wrote outside its workspace"
         return "gave different results for the same inputs" if len(checksums) > 1 else None
 
-    def _graph(self, launch: KernelLaunch, expected_microseconds: float) -> TimedGraph:
-        if launch not in self._graphs:
-            count = launch_count(expected_microseconds, len(self._sets))
-            self._workspace(launch)  # Capture forbids allocation.
-            graph = CudaGraph(self._stream, lambda: self._run(launch, islice(cycle(self._sets), count)))
-            self._graphs[launch] = TimedGraph(graph.replay, count, self._stream)
-        return self._graphs[launch]
+    @cached_property
+    def _spacer_microseconds(self) -> float:
+        self._space()  # Loads the kernel before any capture.
+        graph = CudaGraph(self._stream, lambda: self._space(SPACERS_A_GRAPH))
+        return spacer_microseconds(TimedGraph(graph.replay, SPACERS_A_GRAPH, self._stream), self._stream)
 
-    def time(self, launches: Sequence[KernelLaunch], expected_microseconds: float, length: Round) -> list[list[float]]:
-        graphs = [self._graph(launch, expected_microseconds) for launch in launches]
+    def _graph(self, launch: KernelLaunch, expected_microseconds: float, apart: bool) -> TimedGraph:
+        if (launch, apart) not in self._graphs:
+            count = launch_count(expected_microseconds, len(self._sets))
+            spacer = self._spacer_microseconds if apart else 0
+            self._workspace(launch)  # Capture forbids allocation.
+            graph = CudaGraph(self._stream, lambda: self._run(launch, islice(cycle(self._sets), count), apart))
+            self._graphs[launch, apart] = TimedGraph(graph.replay, count, self._stream, spacer)
+        return self._graphs[launch, apart]
+
+    def time(
+        self, launches: Sequence[KernelLaunch], expected_microseconds: float, length: Round, *, apart: bool = False
+    ) -> list[list[float]]:
+        graphs = [self._graph(launch, expected_microseconds, apart) for launch in launches]
         return time_interleaved(graphs, length, self._stream)

@@ -1,4 +1,7 @@
-"""The one timing loop, for candidates and for peers: CUDA graphs replayed in turns, on operands that leave L2."""
+"""The one timing loop, for candidates and for peers: CUDA graphs replayed in turns, on operands that leave L2.
+
+Launches are *chained*, each straight after the last, or *apart*: a one-element kernel, the spacer, follows each.
+"""
 
 import math
 import random
@@ -14,6 +17,7 @@ _MOST_SETS = 256
 _GRAPH_MICROSECONDS = 300  # Long enough that the gap between two replays does not count.
 _REACH = 4  # Samples on either side. A swing of the card's clock lasts tens of milliseconds.
 _PASSES = 4
+_LEAST_MICROSECONDS = 0.1  # Noise must not take a time below zero once the spacer's is subtracted.
 _FEWEST_GRAPHS = 3  # With fewer, a sample's neighbours are mostly its own graph's.
 
 
@@ -26,6 +30,8 @@ class Round:
 
 
 FINAL = Round(12, 8000)  # For any time that is reported. Its samples are long enough to show what power draw costs.
+_OF_A_SPACER = Round(5, 1000)
+SPACERS_A_GRAPH = 256
 
 
 def operand_set_count(bytes_moved: int, set_bytes: int) -> int:
@@ -40,8 +46,10 @@ def launch_count(expected_microseconds: float, sets: int) -> int:
 
 
 class TimedGraph:
-    def __init__(self, replay: Callable[[], object], launches: int, stream: int) -> None:
-        self.replay, self.launches = replay, launches
+    """`spacer` is the microseconds of whatever follows each launch, which samples leave out."""
+
+    def __init__(self, replay: Callable[[], object], launches: int, stream: int, spacer: float = 0) -> None:
+        self.replay, self.launches, self.spacer = replay, launches, spacer
         replay()  # The first also uploads it.
         start = Event(stream)
         replay()
@@ -77,4 +85,10 @@ def time_interleaved(graphs: Sequence[TimedGraph], length: Round, stream: int) -
         for _ in range(replays):
             graph.replay()
         samples.append((start, start := Event(stream), graph.launches * replays))
-    return steadied(order, [end.microseconds_since(start) / launches for start, end, launches in samples])
+    times = steadied(order, [end.microseconds_since(start) / launches for start, end, launches in samples])
+    return [[max(t - graph.spacer, _LEAST_MICROSECONDS) for t in own] for graph, own in zip(graphs, times, strict=True)]
+
+
+def spacer_microseconds(spacers: TimedGraph, stream: int) -> float:
+    """Taken by itself: among the others' samples, it would let the card rest."""
+    return statistics.median(time_interleaved([spacers], _OF_A_SPACER, stream)[0])
