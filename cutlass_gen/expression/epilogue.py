@@ -16,6 +16,8 @@ from cutlass_gen.expression.syntax import Call, Leaf, Node, parse, unparse, walk
 _TAKEN = frozenset({"out", "batch", "m", "n", "k", "workspace", "workspace_bytes", "stream", "status"})
 # They need no declaration. None stands for all of the output's axes.
 STANDARD_OPERANDS = {"bias": "n", "residual": None, "alpha": "scalar", "beta": "scalar"}
+# What an expression calls the sums that it finishes.
+PLAIN, GATED = ("acc",), ("gate", "up")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Epilogue:
     operands: tuple[Operand, ...]
     scalars: tuple[str, ...]
     is_integer: bool  # Computed exactly in 64-bit integers rather than in float32.
+    accumulators: tuple[str, ...] = PLAIN
 
     @property
     def text(self) -> str:
@@ -58,22 +61,33 @@ class Epilogue:
         return tensors | dict.fromkeys(self.scalars, "scalar")
 
     def cpp(self, wrap_numbers: str = "{}") -> str:
-        """The expression over `acc`, and each operand's name with `_value`."""
+        """The expression over its accumulators, and each operand's name with `_value`."""
 
         def leaf(node: Leaf) -> str:
             if isinstance(node, str):
-                return node if node == "acc" else f"{node}_value"
+                return node if node in self.accumulators else f"{node}_value"
             return wrap_numbers.format(f"Value({node})" if self.is_integer else f"{np.float32(node)!s}f")
 
         return unparse(self.expression, leaf, namespace="fn::")
 
 
 def bind(
-    text: object, declared: Mapping[str, str], *, axes: str, factors: Collection[str], inputs: DType, output: DType
+    text: object,
+    declared: Mapping[str, str],
+    *,
+    axes: str,
+    factors: Collection[str],
+    inputs: DType,
+    output: DType,
+    accumulators: tuple[str, ...] = PLAIN,
 ) -> Epilogue:
     """`axes` are the output's, such as "bmn". `factors` name the main inputs."""
     expression = parse(text)
-    names = sorted({node for node in walk(expression) if isinstance(node, str)} - {"acc"}, key=_alphabetical)
+    names = sorted({node for node in walk(expression) if isinstance(node, str)} - {*accumulators}, key=_alphabetical)
+    if "acc" in names:
+        raise InputError(f"epilogue: {unparse(expression)!r} reads acc, but a gated product has gate and up instead")
+    if accumulators == GATED and (taken := [name for name in declared if name in GATED]):
+        raise InputError(f"operands: {taken[0]!r} is an accumulator of a gated product; choose another name")
     if unused := [name for name in declared if name not in names]:
         raise InputError(f"operands: {unused[0]!r} is not an operand of the epilogue {unparse(expression)!r}")
     specifications = {name: own or axes for name, own in STANDARD_OPERANDS.items()} | dict(declared)
@@ -81,18 +95,18 @@ def bind(
         if name in _TAKEN or name in factors:
             raise InputError(f"epilogue: {name!r} is taken by the generated function; choose another name")
         if name in CALLABLE_NAMES and name not in specifications:
-            raise InputError(f"epilogue: {name} is a function; write {name}(acc)")
+            raise InputError(f"epilogue: {name} is a function; write {name}({accumulators[0]})")
         if name not in specifications:
             raise InputError(
-                f"epilogue: {name!r} is not acc, bias, residual, alpha or beta; "
-                f"declare its axes, as in operands={{{name!r}: 'n'}}"
+                f"epilogue: {name!r} is not {', '.join(accumulators)}, bias, residual, alpha or beta; "
+                f"declare its axes, as in operands={{{name!r}: 'n'}}" + ", or give a GEMM gated=True" * (name in GATED)
             )
     scalars = tuple(name for name in names if specifications[name] == "scalar")
     default = None if inputs.bits == 8 else output
     operands = tuple(_operand(name, specifications[name], axes, default) for name in names if name not in scalars)
     dtypes = (inputs, output, *(operand.dtype for operand in operands))
     is_integer = not scalars and all(dtype.is_integer for dtype in dtypes) and _keeps_integers(expression)
-    return Epilogue(expression, operands, scalars, is_integer)
+    return Epilogue(expression, operands, scalars, is_integer, accumulators)
 
 
 def _alphabetical(name: str) -> tuple[str, str]:

@@ -40,7 +40,7 @@ struct Scalar {
   __host__ __device__ static float of(const Arguments& arguments) { return arguments.*Member; }
 };
 
-// `values` are the accumulator and the operands, as they are stored.
+// `values` are the accumulator, or the gate's and the up projection's, and the operands, as they are stored.
 template <class Op, class... Scalars, class... Values>
 __device__ inline auto epilogue_of(const typename Op::Arguments& arguments, List<Scalars...>, Values... values) {
   return Op::epilogue(static_cast<typename Op::Value>(values)..., Scalars::of(arguments)...);
@@ -69,19 +69,23 @@ struct VectorEpilogue<Op, Count, List<Operands...>> {
   using Accumulators = Vector<typename Op::Accumulator, Count>;
   using Results = Vector<typename Op::Output, Count>;
 
-  template <class... Loaded>
-  __device__ static Results results(const typename Op::Arguments& arguments, const Accumulators& accumulators, const Loaded&... loaded) {
+  // An operand without columns has one value for all of them.
+  template <class... Elements, int... Counts>
+  __device__ static Results results(const typename Op::Arguments& arguments, const Vector<Elements, Counts>&... values) {
     Results results;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const auto value = epilogue_of<Op>(arguments, typename Op::Scalars(), accumulators.at[i], loaded.at[Operands::kHasColumns ? i : 0]...);
+      const auto value = epilogue_of<Op>(arguments, typename Op::Scalars(), values.at[Counts > 1 ? i : 0]...);
       results.at[i] = narrow<typename Op::Output>(value);
     }
     return results;
   }
 
-  __device__ static void store(const typename Op::Arguments& arguments, const typename Op::Shape& shape, Place place, const Accumulators& accumulators) {
-    const Results own = results(arguments, accumulators, load<(Operands::kHasColumns ? Count : 1)>(Operands::address(arguments, shape, place))...);
+  // `sums` are one Accumulators, or two if the product is gated.
+  template <class... Sums>
+  __device__ static void store(const typename Op::Arguments& arguments, const typename Op::Shape& shape, Place place, const Sums&... sums) {
+    static_assert(sizeof...(Sums) == 1 + Op::kGated, "a gated product has the gate's and the up projection's accumulators");
+    const Results own = results(arguments, sums..., load<(Operands::kHasColumns ? Count : 1)>(Operands::address(arguments, shape, place))...);
     *reinterpret_cast<Results*>(arguments.out + place.batch * shape.batch_stride_d + place.row * shape.ldd + place.column) = own;
   }
 

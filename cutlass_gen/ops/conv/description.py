@@ -1,5 +1,6 @@
 """Describes a forward convolution of NHWC images with OHWI weights."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Size, ceil_div, describe, read_size
 from cutlass_gen.core.tensor import FLOATS, DType, Tensor
+from cutlass_gen.expression.epilogue import Operand
 from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
 
 Pair = int | tuple[int, int]  # For both axes, or for the height and then the width.
@@ -56,7 +58,11 @@ def _read_pair(field: str, value: object, lowest: int) -> Pair:
 
 @dataclass(frozen=True, kw_only=True)
 class Conv2d(Product):
-    """A cross-correlation, as in neural networks. In its epilogue `m` is the output's pixels and `n` its channels."""
+    """A cross-correlation, as in neural networks. In its epilogue `m` is the output's pixels and `n` its channels.
+
+    Kernels see a batch of products, one for each group. So the attributes `n` and `k`, and a Shape's `channels`, are
+    those of one group. `lda` and `ldd` go from pixel to pixel, and the batch strides from group to group.
+    """
 
     kind: ClassVar[str] = "conv2d"
     family: ClassVar[str] = "conv"
@@ -67,6 +73,7 @@ class Conv2d(Product):
     main_inputs = ("x", "w")
     transpose_a = False
     transpose_b = True
+    gated = False
 
     batch: Size
     height: int
@@ -77,6 +84,7 @@ class Conv2d(Product):
     stride: Pair = 1
     padding: Pair = 0
     dilation: Pair = 1
+    groups: int = 1
     dtype: str = "float16"
     out_dtype: str | None = None
     math: str | None = None
@@ -86,7 +94,7 @@ class Conv2d(Product):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_types()
-        for field in ("height", "width", "in_channels", "out_channels"):
+        for field in ("height", "width", "in_channels", "out_channels", "groups"):
             self._set(field, whole_number(field, getattr(self, field), 1, _MAX_LENGTH))
         for field, lowest in _PAIRS.items():
             self._set(field, _read_pair(field, getattr(self, field), lowest))
@@ -95,6 +103,9 @@ class Conv2d(Product):
         self._check_epilogue()
 
     def _check_geometry(self) -> None:
+        for field in ("in_channels", "out_channels"):
+            if getattr(self, field) % self.groups:
+                raise InputError(f"groups: {self.groups} does not divide {field}, which is {getattr(self, field)}")
         for name, axis in zip(("height", "width"), self.window_axes, strict=True):
             if axis.windows < 1:
                 raise InputError(
@@ -103,7 +114,7 @@ class Conv2d(Product):
                 )
         if max(self.height * self.width * self.in_channels, self._pixels) > _MAX_ELEMENTS:
             raise InputError(f"height, width, in_channels: an image may have at most {_MAX_ELEMENTS} elements")
-        if self.n * self.k > _MAX_ELEMENTS:
+        if self.out_channels * self.k > _MAX_ELEMENTS:
             raise InputError(f"kernel, in_channels, out_channels: w may have at most {_MAX_ELEMENTS} elements")
 
     def _pair(self, field: str) -> tuple[int, int]:
@@ -136,63 +147,86 @@ class Conv2d(Product):
     def largest_sizes(self) -> tuple[int, ...]:
         return tuple(dim.high or self._largest_batch for dim in self.dims)
 
+    @property
+    def batches(self) -> Size:
+        return self.groups
+
+    @property
+    def group_channels(self) -> int:
+        """Of x."""
+        return self.in_channels // self.groups
+
     @cached_property
     def m(self) -> Size:
         return self.batch * self._pixels
 
     @cached_property
     def n(self) -> Size:
-        return self.out_channels
+        return self.out_channels // self.groups
 
     @cached_property
     def k(self) -> Size:
-        return self.taps * self.in_channels
+        return self.taps * self.group_channels
 
     def steps(self, depth: int) -> int:
-        return self.taps * ceil_div(self.in_channels, depth)
+        return self.taps * ceil_div(self.group_channels, depth)
 
     @property
     def _axis_shapes(self) -> dict[str, tuple[Size, ...]]:
-        return {"m": (self.batch, *(axis.windows for axis in self.window_axes)), "n": (self.n,)}
+        return {"m": (self.batch, *(axis.windows for axis in self.window_axes)), "n": (self.out_channels,)}
 
     @cached_property
     def matrices(self) -> tuple[Tensor, ...]:
         return (
             Tensor.packed("x", self.input_type, (self.batch, self.height, self.width, self.in_channels)),
-            Tensor.packed("w", self.input_type, (self.n, *self._pair("kernel"), self.in_channels)),
-            Tensor.packed("out", self.output_type, (*self._axis_shapes["m"], self.n)),
+            Tensor.packed("w", self.input_type, (self.out_channels, *self._pair("kernel"), self.group_channels)),
+            Tensor.packed("out", self.output_type, (*self._axis_shapes["m"], self.out_channels)),
         )
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, ...]:
+        x, w, out = self.matrices
+        shapes = ((*x.shape[:-1], self.group_channels), (self.n, *w.shape[1:]), (*out.shape[:-1], self.n))
+        return tuple(dataclasses.replace(own, shape=shape) for own, shape in zip(self.matrices, shapes, strict=True))
+
+    def kernel_axes(self, operand: Operand) -> str:
+        return "b" * (self.groups > 1 and "n" in operand.axes) + operand.axes
 
     @property
     def sizes(self) -> dict[str, int]:
-        """To a kernel, `batch` counts matrix products, of which this is one."""
+        """To a kernel, `batch` counts matrix products: the groups."""
         y, x = self.window_axes
-        images = {"images": self.batch, "height": self.height, "width": self.width, "channels": self.in_channels}
+        images = {"images": self.batch, "height": self.height, "width": self.width, "channels": self.group_channels}
         windows = {f"{field}_{name}": getattr(axis, field) for field in _PAIRS for name, axis in (("y", y), ("x", x))}
         return self.extents | images | {"out_height": y.windows, "out_width": x.windows} | windows
 
     @property
     def strides(self) -> dict[str, int]:
-        rows = {"lda": self.in_channels, "ldb": self.k, "ldd": self.n}
-        return rows | {f"batch_stride_{letter}": 0 for letter in "abd"}
+        rows = {"lda": self.in_channels, "ldb": self.k, "ldd": self.out_channels}
+        steps = {"a": self.group_channels, "b": self.n * self.k, "d": self.n}
+        return rows | {f"batch_stride_{letter}": step if self.groups > 1 else 0 for letter, step in steps.items()}
 
     @cached_property
     def bytes_moved(self) -> int:
         """A stride that is longer than the kernel skips pixels."""
         x = self.matrices[0]
-        return sum(tensor.span_bytes for tensor in self.tensors) - x.dtype.bytes_for(max(0, x.size - self.m * self.k))
+        skipped = max(0, x.size - self.m * self.taps * self.in_channels)
+        return sum(tensor.span_bytes for tensor in self.tensors) - x.dtype.bytes_for(skipped)
 
     @property
     def summary(self) -> str:
         shown = (field for field, lowest in _PAIRS.items() if field == "kernel" or getattr(self, field) != lowest)
         windows = ", ".join(f"{field}={'x'.join(map(str, self._pair(field)))}" for field in shown)
         images = f"{self.height}x{self.width}, {self.in_channels} to {self.out_channels} channels"
+        images += f" in {self.groups} groups" * (self.groups > 1)
         return f"{describe('batch', self.batch)}, {images}, {windows}, {self._arithmetic}"
 
     def _products(self, x: NDArray[np.float64], w: NDArray[np.float64]) -> NDArray[np.float64]:
         down, across = self.window_axes
         padded = np.pad(x, [(0, 0), (down.padding,) * 2, (across.padding,) * 2, (0, 0)])
-        sums = np.zeros(self.out.shape)
+        filters = w.reshape(self.groups, self.n, *w.shape[1:])
+        sums = np.zeros((self.groups, self.m, self.n))
         for row, column in np.ndindex(*self._pair("kernel")):
-            sums += padded[:, down.under(row), across.under(column)] @ w[:, row, column].T
-        return sums
+            pixels = padded[:, down.under(row), across.under(column)].reshape(self.m, self.groups, self.group_channels)
+            sums += pixels.swapaxes(0, 1) @ filters[:, :, row, column].mT
+        return sums.swapaxes(0, 1).reshape(self.out.shape)

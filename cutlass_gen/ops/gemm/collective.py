@@ -88,6 +88,8 @@ class CollectiveGemm(Config):
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
         if arch not in _KERNELS:
             return f"needs {' or '.join(known.name for known in _KERNELS)}"
+        if op.gated:
+            return "does not take gated=True"
         if op.input_type == FLOAT32 and op.math != "tf32":
             return "takes dtype float32 only with math tf32"
         return direct.load_rejection(op) or direct.store_rejection(op)

@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 
 from cutlass_gen.core.checks import flag, one_of, whole_number
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import Dim, Size, describe
+from cutlass_gen.core.sizes import Size, describe, dims_in, read_size
 from cutlass_gen.core.tensor import FLOAT8, FLOATS, INT8, DType, Tensor
-from cutlass_gen.ops.gemm.product import MAX_SIZE, Product
+from cutlass_gen.ops.gemm.product import MAX_SIZE, MAX_TMA_SIZE, Product
 
 MAX_STRIDE = 2**62
+_MAX_GATED_N = MAX_TMA_SIZE // 2  # Kernels count the rows of both halves in 32 bits.
+
+
+class _DefaultEpilogue(str):
+    """One that the user did not choose, which `gated` may therefore replace."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,30 +43,42 @@ class AnyGemm(Product):
     lda: int | None = None
     ldb: int | None = None
     ldd: int | None = None
-    epilogue: str = "acc"
+    gated: bool = False
+    epilogue: str = _DefaultEpilogue("acc")
     operands: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_types()
         self._read_sizes(MAX_SIZE)
-        for field in ("transpose_a", "transpose_b"):
+        for field in ("transpose_a", "transpose_b", "gated"):
             flag(field, getattr(self, field))
+        if self.gated:
+            read_size("n", self.n, _MAX_GATED_N)
+        if isinstance(self.epilogue, _DefaultEpilogue):
+            self._set("epilogue", "silu(gate) * up" if self.gated else "acc")
         for field, (_, row) in zip(("lda", "ldb", "ldd"), self._matrix_shapes, strict=True):
             self._check_stride(field, lowest=row)
         self._check_epilogue()
 
     def _check_stride(self, field: str, lowest: Size) -> None:
         if (stride := getattr(self, field)) is not None:
-            if isinstance(lowest, Dim) and lowest.high is None:
-                raise InputError(f"{field}: a fixed stride needs a bound on {lowest.name}; give it a range, not ?")
+            if unbounded := [dim.name for dim in dims_in(lowest) if dim.high is None]:
+                raise InputError(f"{field}: a fixed stride needs a bound on {unbounded[0]}; give it a range, not ?")
             self._set(field, whole_number(field, stride, self._at_largest(lowest), MAX_STRIDE))
+
+    @property
+    def largest_sizes(self) -> tuple[int, ...]:
+        limits = (_MAX_GATED_N if self.gated and dim == self.n else self.largest_size for dim in self.dims)
+        return tuple(dim.high or limit for dim, limit in zip(self.dims, limits, strict=True))
+
+    def _shape_of_b(self, columns: Size) -> tuple[int, int]:
+        return (columns, self.k) if self.transpose_b else (self.k, columns)
 
     @property
     def _matrix_shapes(self) -> tuple[tuple[int, int], ...]:
         a = (self.k, self.m) if self.transpose_a else (self.m, self.k)
-        b = (self.n, self.k) if self.transpose_b else (self.k, self.n)
-        return a, b, (self.m, self.n)
+        return a, self._shape_of_b(self.sums_per_output * self.n), (self.m, self.n)
 
     def _with_batch_axis(self, matrix: Tensor) -> Tensor:
         return matrix
@@ -73,6 +90,11 @@ class AnyGemm(Product):
         described = zip(("a", "b", "out"), types, self._matrix_shapes, (self.lda, self.ldb, self.ldd), strict=True)
         each = (Tensor(name, dtype, shape, (shape[1] if ld is None else ld, 1)) for name, dtype, shape, ld in described)
         return tuple(map(self._with_batch_axis, each))
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, ...]:
+        a, b, out = self.matrices
+        return a, dataclasses.replace(b, shape=(*b.shape[:-2], *self._shape_of_b(self.n))), out
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -93,7 +115,7 @@ class AnyGemm(Product):
     @property
     def summary(self) -> str:
         sizes = ", ".join(describe(name, size) for name, size in self.sizes.items() if hasattr(self, name))
-        return f"{sizes}, {self._arithmetic}"
+        return f"{sizes}, {'gated, ' * self.gated}{self._arithmetic}"
 
     def _products(self, a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
         return (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
@@ -101,7 +123,10 @@ class AnyGemm(Product):
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm(AnyGemm):
-    """One matrix product. By default `a` is [m, k] and `b` is [n, k], like a linear layer's weight."""
+    """One matrix product. By default `a` is [m, k] and `b` is [n, k], like a linear layer's weight.
+
+    With `gated`, `b` is [2 * n, k]: the gate's rows, then the up projection's. The epilogue sees `gate` and `up`.
+    """
 
     kind: ClassVar[str] = "gemm"
     axes: ClassVar[str] = "mn"

@@ -15,7 +15,7 @@ from cutlass_gen.core.frozen import FrozenDict
 from cutlass_gen.core.signature import TENSOR_ALIGNMENT
 from cutlass_gen.core.sizes import Size, ceil_div
 from cutlass_gen.core.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
-from cutlass_gen.expression.epilogue import Epilogue, Operand, bind
+from cutlass_gen.expression.epilogue import GATED, PLAIN, Epilogue, Operand, bind
 from cutlass_gen.expression.syntax import evaluate
 from cutlass_gen.ops.operation import Operation
 
@@ -42,6 +42,7 @@ class Product(Operation):
     k: Size
     transpose_a: bool
     transpose_b: bool
+    gated: bool  # Then b holds two matrices of n columns, the gate's and the up projection's, and each has its sums.
     dtype: str
     out_dtype: str | None
     math: str | None
@@ -85,7 +86,8 @@ class Product(Operation):
     @cached_property
     def fused(self) -> Epilogue:
         types = {"inputs": self.input_type, "output": self.output_type}
-        return bind(self.epilogue, self.operands or {}, axes=self.axes, factors=self.main_inputs, **types)
+        declared, sums = self.operands or {}, GATED if self.gated else PLAIN
+        return bind(self.epilogue, declared, axes=self.axes, factors=self.main_inputs, accumulators=sums, **types)
 
     @cached_property
     def reads_matrix_operand(self) -> bool:
@@ -94,6 +96,10 @@ class Product(Operation):
     @property
     def batches(self) -> Size:
         return 1
+
+    @property
+    def sums_per_output(self) -> int:
+        return 2 if self.gated else 1
 
     @property
     def extents(self) -> dict[str, int]:
@@ -112,6 +118,15 @@ class Product(Operation):
     @abstractmethod
     def matrices(self) -> tuple[Tensor, ...]:
         """The two main inputs, and out."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[Tensor, ...]:
+        """`matrices` cut down to one half of a gated b, or to one group's channels. No access may straddle two."""
+
+    def kernel_axes(self, operand: Operand) -> str:
+        """Out of "bmn", as kernels address it."""
+        return operand.axes
 
     def _operand_tensor(self, operand: Operand) -> Tensor:
         shape = tuple(extent for axis in operand.axes for extent in self._axis_shapes[axis])
@@ -146,7 +161,7 @@ class Product(Operation):
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.extents.values())
+        return 2 * self.sums_per_output * math.prod(self.extents.values())
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -174,12 +189,14 @@ class Product(Operation):
 
     @abstractmethod
     def _products(self, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Of the main inputs, in the output's shape."""
+        """Of the main inputs, in the output's shape, but with twice the columns if gated."""
 
     def reference(self, **arguments: Any) -> NDArray[Any]:
         sums = self._products(*(np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs))
         exact = np.int64 if self.fused.is_integer else np.float64
-        values = {"acc": sums.astype(exact)} | {name: np.asarray(arguments[name], exact) for name in self.scalars}
+        halves = np.split(sums.astype(exact), self.sums_per_output, axis=-1)
+        values = dict(zip(self.fused.accumulators, halves, strict=True))
+        values |= {name: np.asarray(arguments[name], exact) for name in self.scalars}
         for operand in self.fused.operands:
             given = np.asarray(arguments[operand.name])
             values[operand.name] = given.astype(exact).reshape(self.broadcast_shape(operand))
