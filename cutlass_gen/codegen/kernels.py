@@ -50,7 +50,7 @@ class KernelText:
 
     @cached_property
     def digest(self) -> str:
-        templates = source_digest(self.op.family, self.config.form, self.config.headers)
+        templates = source_digest(self.op.family, self.config.form, self.config.all_headers)
         return digest(operation_text(self.op, self.arch), self.text, templates)[:16]
 
     @property
@@ -60,7 +60,7 @@ class KernelText:
     @property
     def symbols(self) -> dict[str, str]:
         """Of its entries in the cubin."""
-        return {entry: f"{entry}_{self.digest}" for entry in self.config.entries}
+        return {entry: f"{entry}_{self.digest}" for entry in (*self.config.entries, *self.config.optional_launches)}
 
     @cached_property
     def alone(self) -> str:
@@ -79,7 +79,7 @@ def definitions(
     return render(
         "common/kernels.cuh.j2",
         scope=scope,
-        headers=dict.fromkeys([*more_headers, *(name for own in kernels.values() for name in own.config.headers)]),
+        headers=dict.fromkeys([*more_headers, *(name for own in kernels.values() for name in own.config.all_headers)]),
         operation=operation_text(op, arch),
         kernels=kernels,
         labels={name: own.config.label for name, own in kernels.items() if labelled},

@@ -74,6 +74,15 @@ class Config(FrozenDict[Any]):
     def schedule(self) -> dict[str, int]:
         return {_NAMES_IN_CODE.get(name, name): int(self[name]) for name in self.run_time_fields}
 
+    @property
+    def optional_launches(self) -> Mapping[str, str]:
+        """Entries that only some of a kernel's configurations need, each with its header."""
+        return {}
+
+    @property
+    def all_headers(self) -> tuple[str, ...]:
+        return (*self.headers, *self.optional_launches.values())
+
     @cached_property
     def compiled_fields(self) -> FrozenDict[Any]:
         return FrozenDict({name: value for name, value in self.items() if name not in self.run_time_fields})

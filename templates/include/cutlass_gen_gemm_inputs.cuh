@@ -23,17 +23,23 @@ struct Source {
   bool read_once;  // Then it should not push anything else out of L2.
 };
 
+// How a tile holds float32: as tf32, as it is, or as three bfloat16 that add up to it.
+enum class Floats { kRounded, kWhole, kInParts };
+
 // Rows x kStepK of one input, in shared memory. Blocks that share it each load a part and multicast it.
-template <class Op, int Rows, bool KContiguous, int Sharers>
+// In a gated tile, runs of the gate's rows and of the up projection's take turns, so that one thread gets both sums.
+template <class Op, int Rows, bool KContiguous, int Sharers, bool Gated = false, Floats Held = Floats::kRounded>
 struct InputTile {
   using Input = typename Op::Input;
   using Shape = typename Op::Shape;
-  static constexpr int kRows = Rows, kSharers = Sharers, kStepK = kStepDepth<Op>, kInstructionK = kStepK / kInstructionsInAStep;
-  static constexpr int kBytes = Rows * kStepK * sizeof(Input);
-  // Where k is not contiguous, the tile is cut into panels that are one swizzled line wide.
-  static constexpr int kLine = KContiguous ? kStepK : Rows % 64 == 0 ? 64 : Rows % 32 == 0 ? 32 : 16;
-  static constexpr int kLineBytes = kLine * sizeof(Input);
-  static constexpr int kPanels = KContiguous ? 1 : Rows / kLine, kPanelBytes = kBytes / kPanels;
+  using Element = std::conditional_t<Held == Floats::kInParts, uint16_t, Input>;
+  static constexpr bool kKContiguous = KContiguous, kInterleaves = Gated && KContiguous;
+  static constexpr int kRows = Rows, kSharers = Sharers, kStepK = kStepDepth<Op>, kParts = Held == Floats::kInParts ? 3 : 1;
+  static constexpr int kBytes = Rows * kStepK * kParts * sizeof(Element), kHalves = Gated ? 2 : 1;
+  // Where k is not contiguous, the tile is cut into panels that are one swizzled line wide. Each part is a panel too.
+  static constexpr int kLine = KContiguous || Rows / kHalves % kStepK == 0 ? kStepK : Rows / kHalves % 32 == 0 ? 32 : 16;
+  static constexpr int kLineBytes = kLine * sizeof(Element), kRun = KContiguous ? 8 : kLine;
+  static constexpr int kPanels = KContiguous ? kParts : Rows / kLine, kPanelBytes = kBytes / kPanels;
   static constexpr int kBoxLines = (KContiguous ? Rows : kStepK) / Sharers;
 
   const Source& source;
@@ -41,28 +47,49 @@ struct InputTile {
 
   __device__ InputTile(const Shape&, const Source& source, int rank) : source(source), rank(rank) {}
 
+  // The tile's row for an output. If it is gated, the up projection's follows one run later.
+  __host__ __device__ static constexpr int row_for(int output) { return Gated ? output / kRun * 2 * kRun + output % kRun : output; }
+  __host__ __device__ static constexpr int lines_for(int outputs) { return Gated ? 2 * ((outputs + 7) & ~7) : outputs; }
+
   static bool describe(InputMaps* maps, const Input* data, int rows, const Shape& shape, int64_t stride, int64_t batch_stride) {
-    const Axis line{KContiguous ? shape.k : rows, 1, kLine}, batch{shape.batch, batch_stride, 1};
-    const int lines = KContiguous ? rows : shape.k, last_lines = KContiguous ? rows % kBoxLines : 0;
-    return describe_tensor(&maps->whole, data, {line, {lines, stride, kBoxLines}, batch}) &&
-           (!last_lines || describe_tensor(&maps->last, data, {line, {lines, stride, last_lines}, batch}));
+    constexpr int kEach = sizeof(Input) / sizeof(Element);
+    const int depth = kParts > 1 ? kParts * round_up(shape.k, kStepK) : shape.k, lines = KContiguous ? lines_for(rows) : shape.k;
+    const Axis line{KContiguous ? depth : kHalves * rows, 1, kLine}, batch{shape.batch, kEach * batch_stride, 1};
+    const auto describe_box = [&](CUtensorMap* map, int box) {
+      constexpr bool kRounds = std::is_same_v<Input, float> && Held == Floats::kRounded;
+      const auto* elements = reinterpret_cast<const Element*>(data);
+      const int64_t next = kEach * stride;
+      if constexpr (kInterleaves) return describe_tensor(map, elements, {line, {8, next, 8}, {2, lines / 2 * next, 2}, {lines / 16, 8 * next, box / 16}, batch}, kRounds);
+      else return describe_tensor(map, elements, {line, {lines, next, box}, batch}, kRounds);
+    };
+    const int last_lines = KContiguous ? lines % kBoxLines : 0;
+    return describe_box(&maps->whole, kBoxLines) && (!last_lines || describe_box(&maps->last, last_lines));
   }
 
 #ifdef __CUDACC__
   // What arrives for one step, from all sharers.
-  __device__ static int bytes(const Source& source) { return KContiguous ? max(0, min(Rows, source.rows_left)) * kLineBytes : kBytes; }
+  __device__ static int bytes(const Source& source) { return KContiguous ? max(0, min(Rows, lines_for(source.rows_left))) * kParts * kLineBytes : kBytes; }
 
   // Calls visit(map, offset in the tile, position in a line, line) for each box that this block loads.
   template <class Visit>
   __device__ static void for_each_box(const Source& source, int k, int rank, Visit visit) {
     const int first_line = Sharers > 1 ? rank * kBoxLines : 0;
-    const int lines_left = KContiguous ? source.rows_left - first_line : kBoxLines;
+    const int lines_left = KContiguous ? lines_for(source.rows_left) - first_line : kBoxLines;
     if (lines_left <= 0) return;
     const CUtensorMap* map = lines_left < kBoxLines ? &source.maps->last : &source.maps->whole;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      visit(map, panel * kPanelBytes + first_line * kLineBytes, KContiguous ? k : source.row + panel * kLine, (KContiguous ? source.row : k) + first_line);
+      const int across = panel / kHalves * kLine + panel % kHalves * (source.row + source.rows_left);
+      const int x = KContiguous ? k * kParts + panel * kLine : source.row + across;
+      visit(map, panel * kPanelBytes + first_line * kLineBytes, x, (KContiguous ? kHalves * source.row : k) + first_line);
     }
+  }
+
+  // Calls `Copy` with the coordinates of a box after its other arguments.
+  template <class Copy, class... Arguments>
+  __device__ static void copy_box(const Source& source, int x, int y, Arguments... arguments) {
+    if constexpr (kInterleaves) Copy::copy(arguments..., x, 0, 0, y >> 4, source.batch);
+    else Copy::copy(arguments..., x, y, source.batch);
   }
 
   template <class Step>
@@ -70,11 +97,8 @@ struct InputTile {
     using Hint = cute::TMA::CacheHintSm90;
     const auto hint = uint64_t(source.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     for_each_box(source, step.k(), rank, [&](const CUtensorMap* map, int offset, int x, int y) {
-      if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, (1 << Sharers) - 1, hint, tile + offset, x, y, source.batch);
-      } else {
-        cute::SM90_TMA_LOAD_3D::copy(map, barrier, hint, tile + offset, x, y, source.batch);
-      }
+      if constexpr (Sharers > 1) copy_box<cute::SM90_TMA_LOAD_MULTICAST>(source, x, y, map, barrier, (1 << Sharers) - 1, hint, tile + offset);
+      else copy_box<cute::SM90_TMA_LOAD>(source, x, y, map, barrier, hint, tile + offset);
     });
   }
 
@@ -82,14 +106,14 @@ struct InputTile {
   __device__ static void prefetch(const Source& source, int first, int count, unsigned reader, unsigned readers, int rank) {
 #pragma unroll 1
     for (int step = reader % readers; step < count; step += readers) {
-      for_each_box(source, (first + step) * kStepK, rank, [&](const CUtensorMap* map, int, int x, int y) { cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, x, y, source.batch); });
+      for_each_box(source, (first + step) * kStepK, rank, [&](const CUtensorMap* map, int, int x, int y) { copy_box<cute::SM90_TMA_LOAD::PREFETCH>(source, x, y, map); });
     }
   }
 
   __device__ static uint64_t descriptor(const char* tile) { return tile_descriptor<kLineBytes, KContiguous ? 16 : kPanelBytes>(tile); }
 
-  // What moves a descriptor on to the next instruction.
-  static constexpr int kNextK = kInstructionK * (KContiguous ? sizeof(Input) : kLineBytes) >> 4;
+  // What moves a descriptor on to the next instruction, which takes 32 bytes of each row.
+  static constexpr int kNextK = (KContiguous ? 32 : 32 / sizeof(Element) * kLineBytes) >> 4;
 #endif
 };
 
@@ -98,7 +122,21 @@ struct MatrixInputs {
   template <int Rows, int Sharers>
   using A = InputTile<Op, Rows, !Op::kTransposeA, Sharers>;
   template <int Rows, int Sharers>
-  using B = InputTile<Op, Rows, Op::kTransposeB, Sharers>;
+  using B = InputTile<Op, Rows, Op::kTransposeB, Sharers, Op::kGated>;
+  static constexpr bool kInParts = false;
+
+  // Fills in a problem's maps of its inputs.
+  template <class Kernel, class Problem>
+  static int describe(Problem* problem, void* /*workspace*/, cudaStream_t) {
+    return describe_at<Kernel>(problem, problem->arguments, problem->shape);
+  }
+
+  template <class Kernel, class Problem>
+  static int describe_at(Problem* problem, const typename Op::Arguments& data, const typename Op::Shape& shape) {
+    const bool accepted = Kernel::A::describe(&problem->a, data.a, shape.m, shape, shape.lda, shape.batch_stride_a) &&
+                          Kernel::B::describe(&problem->b, data.b, shape.n, shape, shape.ldb, shape.batch_stride_b);
+    return accepted ? kSuccess : kTensorMapRefused;
+  }
 
   // A position along k.
   struct Step {

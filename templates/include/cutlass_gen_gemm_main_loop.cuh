@@ -7,13 +7,26 @@
 
 namespace cutlass_gen {
 
+// The steps of one product that a block takes.
+struct Share {
+  int batch, first_step, steps;
+};
+
+// `index` counts the splits of all products. The first splits take what is left over.
+__device__ inline Share split_share(unsigned steps, unsigned splits, unsigned index) {
+  const unsigned split = index % splits, each = steps / splits, left_over = steps % splits;
+  return {int(index / splits), int(split * each + min(split, left_over)), int(each + (split < left_over))};
+}
+
 // `Left` is the type of tile on the instruction's 64-row side, and `Right` that on its other side.
 template <class Config, class Left, class Right>
 struct MainLoop {
   using Step = typename Config::Inputs::Step;
   using Stages = Pipeline<Config::kStages>;
+  using Accumulator = typename Config::Accumulator;
   static constexpr int kAccumulators = Right::kRows / 2;  // What a thread holds of 64 rows.
   static constexpr int kStageBytes = Left::kBytes + Right::kBytes;
+  static constexpr bool kPromotes = Config::kPromotes || Config::Inputs::kInParts;
   static constexpr int kNextRows = 64 * 128 >> 4;  // Moves a descriptor on by 64 rows, in either layout.
 
   __device__ static void load(
@@ -42,26 +55,30 @@ struct MainLoop {
 
   // Issues `count` steps on the 64-row blocks from `first_block` on. Returns the last stage, which it has not released.
   template <int Blocks>
-  __device__ static int multiply(Stages& stages, const char* tiles, int first_block, int count, int lane, float (&accumulators)[Blocks][kAccumulators]) {
+  __device__ static int multiply(Stages& stages, const char* tiles, int first_block, int count, int lane, Accumulator (&accumulators)[Blocks][kAccumulators]) {
     int previous = 0;
-    [[maybe_unused]] float of_step[kAccumulators];
-    if constexpr (Config::kPromotes) {
+    [[maybe_unused]] Accumulator of_step[kAccumulators];
+    if constexpr (kPromotes) {
 #pragma unroll
       for (int i = 0; i < Blocks * kAccumulators; ++i) accumulators[i / kAccumulators][i % kAccumulators] = 0;
     }
 #pragma unroll 1
     for (int step = 0; step < count; ++step, stages.advance()) {
       const char* stage = tiles + stages.stage * kStageBytes;
-      const uint64_t left = Left::descriptor(stage) + first_block * kNextRows, right = Right::descriptor(stage + Left::kBytes);
+      [[maybe_unused]] const uint64_t left = Left::descriptor(stage) + first_block * kNextRows, right = Right::descriptor(stage + Left::kBytes);
       stages.wait_until_full();
-      if constexpr (Config::kPromotes) {
-        // The tensor cores keep only about 14 bits of a float8 sum, so they start afresh at each step.
+      if constexpr (kPromotes) {
+        // The tensor cores truncate their sums, those of float8 to about 14 bits, so they start afresh at each step.
 #pragma unroll
         for (int block = 0; block < Blocks; ++block) {
-          wgmma_fence();
+          if constexpr (Config::Inputs::kInParts) {
+            Config::Inputs::template multiply<typename Config::Wgmma, Left, Right>(of_step, stage, first_block + block, right);
+          } else {
+            wgmma_fence();
 #pragma unroll
-          for (int k = 0; k < kInstructionsInAStep; ++k) {
-            Config::Wgmma::multiply(of_step, left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, k);
+            for (int k = 0; k < kInstructionsInAStep; ++k) {
+              Config::Wgmma::multiply(of_step, left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, k);
+            }
           }
           wgmma_commit();
           wgmma_wait<0>();

@@ -12,10 +12,13 @@ struct SwappedGemm {
   static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kVector = Config::kVector;
   static constexpr int kLoaderWarp = kTileN / 16, kThreads = 32 * (kLoaderWarp + 1), kBlocksAtOnce = 0;
 
+  using Configuration = Config;
   using Arguments = typename Config::Arguments;
   using Shape = typename Config::Shape;
   using A = typename Config::Inputs::template A<kTileM, 1>;
   using B = typename Config::Inputs::template B<kTileN, 1>;
+
+  static constexpr int kColumns = kTileN / B::kHalves;  // Of the output.
 
   struct Schedule {
     int splits, pdl, prefetch;
@@ -28,29 +31,27 @@ struct SwappedGemm {
     Schedule schedule;
   };
 
-  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void*, cudaStream_t stream) {
+  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
     if (const int status = prepare<SwappedGemm>(Config::kSharedBytes)) return status;
     Problem problem{{}, {}, arguments, shape, schedule};
-    if (!A::describe(&problem.a, arguments.a, shape.m, shape, shape.lda, shape.batch_stride_a) ||
-        !B::describe(&problem.b, arguments.b, shape.n, shape, shape.ldb, shape.batch_stride_b)) {
-      return kTensorMapRefused;
-    }
-    const int64_t tiles = int64_t(shape.batch) * ceil_div(shape.m, kTileM) * ceil_div(shape.n, kTileN);
+    if (const int status = Config::Inputs::template describe<SwappedGemm>(&problem, workspace, stream)) return status;
+    const int64_t tiles = int64_t(shape.batch) * ceil_div(shape.m, kTileM) * ceil_div(shape.n, kColumns);
     return enqueue<SwappedGemm>(problem, {tiles * schedule.splits, Config::kSharedBytes, schedule.splits, pdl_if(schedule.pdl)}, stream);
   }
 
 #ifdef __CUDACC__
   using Loop = MainLoop<Config, B, A>;
+  using Accumulator = typename Config::Accumulator;
   using Epilogue = VectorEpilogue<Config, kVector>;
 
   // Deals the tile's outputs to the threads of the cluster: visit(place, its index among the partial sums).
   template <class Visit>
   __device__ static void for_own_outputs(const Problem& problem, Place tile, int split, Visit visit) {
-    constexpr int kPerRow = kTileN / kVector;
+    constexpr int kPerRow = kColumns / kVector;
     const int count = min(kTileM, problem.shape.m - tile.row) * kPerRow;
     for (int i = split * kThreads + threadIdx.x; i < count; i += problem.schedule.splits * kThreads) {
       const int row = i / kPerRow, column = i % kPerRow * kVector;
-      if (tile.column + column < problem.shape.n) visit(Place{tile.batch, tile.row + row, tile.column + column}, row * Config::kPartialsStride + column);
+      if (tile.column + column < problem.shape.n) visit(Place{tile.batch, tile.row + row, tile.column + column}, row * Config::kPartialsStride + B::row_for(column));
     }
   }
 
@@ -61,26 +62,32 @@ struct SwappedGemm {
     }
   }
 
-  __device__ static void add_splits_and_store(const Problem& problem, Place tile, int split, float* partials) {
+  template <class SumsAt>
+  __device__ static void store(const Problem& problem, Place tile, int split, SumsAt sums_at) {
+    for_own_outputs(problem, tile, split, [&](Place place, int index) {
+      if constexpr (Config::kGated) Epilogue::store(problem.arguments, problem.shape, place, sums_at(index), sums_at(index + B::kRun));
+      else Epilogue::store(problem.arguments, problem.shape, place, sums_at(index));
+    });
+  }
+
+  __device__ static void add_splits_and_store(const Problem& problem, Place tile, int split, Accumulator* partials) {
     const int splits = problem.schedule.splits;
     if (splits == 1) {
       __syncthreads();
-      for_own_outputs(problem, tile, 0, [&](Place place, int index) {
-        Epilogue::store(problem.arguments, problem.shape, place, load<kVector>(partials + index));
-      });
+      store(problem, tile, 0, [&](int index) { return load<kVector>(partials + index); });
       return;
     }
     share_with_cluster();
-    for_own_outputs(problem, tile, split, [&](Place place, int index) {
+    store(problem, tile, split, [&](int index) {
       typename Epilogue::Accumulators parts[Config::kMaxSplits] = {};
 #pragma unroll
       for (int rank = 0; rank < Config::kMaxSplits; ++rank) {
-        if (rank < splits) parts[rank] = load<kVector>(static_cast<float*>(__cluster_map_shared_rank(partials + index, rank)));
+        if (rank < splits) parts[rank] = load<kVector>(static_cast<Accumulator*>(__cluster_map_shared_rank(partials + index, rank)));
       }
       // A fixed order gives the same bits on every run.
 #pragma unroll
       for (int rank = 1; rank < Config::kMaxSplits; ++rank) Epilogue::add(parts[0], parts[rank]);
-      Epilogue::store(problem.arguments, problem.shape, place, parts[0]);
+      return parts[0];
     });
     // No block may leave while another still reads its partial sums.
     __syncwarp();
@@ -92,10 +99,10 @@ struct SwappedGemm {
     const Shape& shape = problem.shape;
     const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
     const unsigned splits = problem.schedule.splits, split = blockIdx.x % splits, index = blockIdx.x / splits;
-    const unsigned rows = ceil_div(shape.m, kTileM), columns = ceil_div(shape.n, kTileN), steps = Loop::Step::count(shape);
-    const Place tile{int(index / rows / columns), int(index % rows * kTileM), int(index / rows % columns * kTileN)};
+    const unsigned rows = ceil_div(shape.m, kTileM), columns = ceil_div(shape.n, kColumns), steps = Loop::Step::count(shape);
+    const Place tile{int(index / rows / columns), int(index % rows * kTileM), int(index / rows % columns * kColumns)};
     const int first_step = steps * split / splits, count = steps * (split + 1) / splits - first_step;
-    auto* partials = reinterpret_cast<float*>(shared + Config::kPartialsOffset);
+    auto* partials = reinterpret_cast<Accumulator*>(shared + Config::kPartialsOffset);
     typename Loop::Stages stages(shared + Config::kBarriersOffset);
 
     if (warp == 0) stages.initialise(kLoaderWarp, lane);
@@ -109,7 +116,7 @@ struct SwappedGemm {
         const Source a{&problem.a, tile.row, shape.m - tile.row, shape.batch_stride_a ? tile.batch : 0, false};
         if (const int ahead = min(count, problem.schedule.prefetch)) {
           B::prefetch(b, first_step, ahead, tile.row / kTileM, rows, 0);
-          A::prefetch(a, first_step, ahead, tile.column / kTileN, columns, 0);
+          A::prefetch(a, first_step, ahead, tile.column / kColumns, columns, 0);
         }
         wait_for_previous_kernel();
         Loop::load(stages, shared + Config::kStagesOffset, shape, b, a, first_step, count, 0);
@@ -120,10 +127,11 @@ struct SwappedGemm {
     } else {
       prefetch_operands(problem, tile, split, typename Config::Operands());
       wait_for_previous_kernel();
-      float accumulators[1][kTileM / 2];
+      Accumulator accumulators[1][kTileM / 2];
       Loop::multiply(stages, shared + Config::kStagesOffset, warp / 4, count, lane, accumulators);
       wgmma_wait<0>();
       pin(accumulators[0]);
+      if constexpr (Config::Inputs::kInParts) Config::Inputs::template finish<B>(accumulators, problem, tile, {tile.batch, first_step, count}, warp / 4);
       // The partial sums take the place of the stages, which every warp must be done with.
       cutlass::arch::NamedBarrier::sync(32 * kLoaderWarp, 0);
 #pragma unroll

@@ -13,13 +13,16 @@ struct TileOrder {
   int wave_rows, wave_columns;  // About what the clusters cover at one time.
 };
 
-template <class Config>
+// `Stored` says what is written. If it is not `Config`, a block takes one of several splits of k.
+template <class Config, class Stored = Config>
 struct TiledGemm {
   static constexpr int kTileM = Config::kTileM, kTileN = Config::kTileN, kClusterM = Config::kClusterM, kClusterN = Config::kClusterN;
   static constexpr int kCluster = kClusterM * kClusterN, kThreads = Config::kThreads, kBlocksAtOnce = 1;
   static constexpr bool kPingPong = Config::kPingPong;  // Warpgroups take whole tiles in turn, rather than share each.
-  static constexpr bool kTransposed = Config::kTransposed;
+  static constexpr bool kTransposed = Config::kTransposed, kSplits = !std::is_same_v<Config, Stored>;
+  static constexpr int kColumns = kOutputColumns<Config>;
 
+  using Configuration = Config;
   using Arguments = typename Config::Arguments;
   using Shape = typename Config::Shape;
   using A = typename Config::Inputs::template A<kTileM, kClusterN>;
@@ -36,33 +39,39 @@ struct TiledGemm {
     Shape shape;
     Schedule schedule;
     TileOrder order;
+    int splits;
   };
 
-  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void*, cudaStream_t stream) {
-    if (const int status = prepare<TiledGemm>(Config::kSharedBytes)) return status;
+  static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
+    return start<TiledGemm>({{}, {}, {}, arguments, shape, schedule, {}, 1}, arguments.out, shape.n, shape.ldd, shape.batch_stride_d, workspace, stream);
+  }
+
+  // The results go to a matrix for each split of each product.
+  template <class Kernel, class T>
+  static int start(Problem problem, T* results, int width, int64_t stride, int64_t batch_stride, void* workspace, cudaStream_t stream) {
+    if (const int status = prepare<Kernel>(Config::kSharedBytes)) return status;
     int multiprocessors;
     if (const int status = count_multiprocessors(&multiprocessors, stream)) return status;
 
-    const int rows = ceil_div(shape.m, kTileM * kClusterM), columns = ceil_div(shape.n, kTileN * kClusterN);
-    if (int64_t(shape.batch) * rows * columns * kCluster > INT32_MAX / 2) return kSizeOutOfRange;
-    const int count = shape.batch * rows * columns, group = min(schedule.raster_group, rows);
+    const Shape& shape = problem.shape;
+    const int rows = ceil_div(shape.m, kTileM * kClusterM), columns = ceil_div(shape.n, kColumns * kClusterN);
+    if (int64_t(shape.batch) * rows * columns * kCluster > INT32_MAX / 2 / problem.splits) return kSizeOutOfRange;
+    const int matrices = shape.batch * problem.splits, count = matrices * rows * columns, group = min(problem.schedule.raster_group, rows);
     // The fewest clusters that finish in the fewest waves: idle multiprocessors leave power and bandwidth to the rest.
     const int clusters = ceil_div(count, ceil_div(count, multiprocessors / kCluster));
-    const TileOrder order{rows, columns, count, group, min(rows, max(group, clusters / columns)), min(columns, max(1, clusters / group))};
+    problem.order = {rows, columns, count, group, min(rows, max(group, clusters / columns)), min(columns, max(1, clusters / group))};
 
-    const int box_columns = kTransposed ? 64 : Config::kStoreBytes / sizeof(*arguments.out), box_rows = kTileM % 16 ? 8 : 16;
-    Problem problem{{}, {}, {}, arguments, shape, schedule, order};
-    if (!A::describe(&problem.a, arguments.a, shape.m, shape, shape.lda, shape.batch_stride_a) ||
-        !B::describe(&problem.b, arguments.b, shape.n, shape, shape.ldb, shape.batch_stride_b) ||
-        !describe_tensor(&problem.out, arguments.out, {{shape.n, 1, box_columns}, {shape.m, shape.ldd, box_rows}, {shape.batch, shape.batch_stride_d, 1}})) {
+    const int box_columns = kTransposed ? 64 * kColumns / kTileN : Config::kStoreBytes / sizeof(T), box_rows = kTileM % 16 ? 8 : 16;
+    if (!Stored::kPlainStores && !describe_tensor(&problem.out, results, {{width, 1, box_columns}, {shape.m, stride, box_rows}, {matrices, batch_stride, 1}})) {
       return kTensorMapRefused;
     }
-    return enqueue<TiledGemm>(problem, {clusters * kCluster, Config::kSharedBytes, kCluster, pdl_if(schedule.pdl)}, stream);
+    if (const int status = Config::Inputs::template describe<TiledGemm>(&problem, workspace, stream)) return status;
+    return enqueue<Kernel>(problem, {clusters * kCluster, Config::kSharedBytes, kCluster, pdl_if(problem.schedule.pdl)}, stream);
   }
 
 #ifdef __CUDACC__
   using Loop = std::conditional_t<kTransposed, MainLoop<Config, B, A>, MainLoop<Config, A, B>>;
-  using Writer = std::conditional_t<kTransposed, TransposedTileWriter<Config>, TileWriter<Config>>;
+  using Writer = std::conditional_t<kTransposed, TransposedTileWriter<Stored>, TileWriter<Stored>>;
   using Stages = typename Loop::Stages;
 
   __device__ static Place tile_at(const TileOrder& order, unsigned index, int rank) {
@@ -71,27 +80,34 @@ struct TiledGemm {
     const unsigned first_row = group_index * order.group, height = min(order.group, order.rows - first_row);
     const int row = first_row + in_group % height, across = in_group / height, back = order.columns - 1 - across;
     const int column = group_index % 2 ? back : across;
-    return {int(batch), (row * kClusterM + rank % kClusterM) * kTileM, (column * kClusterN + rank / kClusterM) * kTileN};
+    return {int(batch), (row * kClusterM + rank % kClusterM) * kTileM, (column * kClusterN + rank / kClusterM) * kColumns};
+  }
+
+  // `matrix` counts the splits of all products.
+  __device__ static Share share_of(const Problem& problem, int matrix) {
+    const int steps = Loop::Step::count(problem.shape);
+    return kSplits ? split_share(steps, problem.splits, matrix) : Share{matrix, 0, steps};
   }
 
   __device__ static void load_tiles(const Problem& problem, Stages stages, char* shared, int rank) {
     const Shape& shape = problem.shape;
     const auto& order = problem.order;
-    const int steps = Loop::Step::count(shape), first = blockIdx.x / kCluster;
+    const int first = blockIdx.x / kCluster;
     for (int index = first; index < order.count; index += gridDim.x / kCluster) {
       const Place tile = tile_at(order, index, rank);
+      const Share share = share_of(problem, tile.batch);
       const bool own_a = shape.batch_stride_a || shape.batch == 1, own_b = shape.batch_stride_b || shape.batch == 1;
-      const Source a{&problem.a, tile.row, shape.m - tile.row, own_a ? tile.batch : 0, own_a && order.columns == 1};
-      const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && order.rows == 1};
+      const Source a{&problem.a, tile.row, shape.m - tile.row, own_a ? share.batch : 0, own_a && order.columns == 1};
+      const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? share.batch : 0, own_b && order.rows == 1};
       if (index == first) {
-        if (const int ahead = min(steps, problem.schedule.prefetch)) {
-          A::prefetch(a, 0, ahead, tile.column / (kTileN * kClusterN), order.wave_columns, rank);
-          B::prefetch(b, 0, ahead, tile.row / (kTileM * kClusterM), order.wave_rows, rank);
+        if (const int ahead = min(share.steps, problem.schedule.prefetch)) {
+          A::prefetch(a, share.first_step, ahead, tile.column / (kColumns * kClusterN), order.wave_columns, rank);
+          B::prefetch(b, share.first_step, ahead, tile.row / (kTileM * kClusterM), order.wave_rows, rank);
         }
         wait_for_previous_kernel();
         if (problem.schedule.early) let_next_kernel_start();
       }
-      Loop::load(stages, shared + Config::kStagesOffset, shape, kTransposed ? b : a, kTransposed ? a : b, 0, steps, rank);
+      Loop::load(stages, shared + Config::kStagesOffset, shape, kTransposed ? b : a, kTransposed ? a : b, share.first_step, share.steps, rank);
     }
     // Otherwise only now, so that the next kernel's prefetches fill the time in which this one leaves memory idle.
     let_next_kernel_start();
@@ -114,10 +130,12 @@ struct TiledGemm {
     }
     wait_for_previous_kernel();
     for (int index = blockIdx.x / kCluster + turn * clusters; index < problem.order.count; index += (kPingPong ? 2 : 1) * clusters) {
-      writer.begin_tile(tile_at(problem.order, index, rank), first_block);
+      const Place tile = tile_at(problem.order, index, rank);
+      const Share share = share_of(problem, tile.batch);
+      writer.begin_tile({tile.batch, tile.row, kSplits ? B::kHalves * tile.column : tile.column}, first_block);
 
       if constexpr (kPingPong) NamedBarrier::sync(256, turn);
-      const int last_stage = Loop::multiply(stages, shared + Config::kStagesOffset, first_block, steps, lane, accumulators);
+      const int last_stage = Loop::multiply(stages, shared + Config::kStagesOffset, first_block, share.steps, lane, accumulators);
       if constexpr (kPingPong) {
         NamedBarrier::arrive(256, turn ^ 1);
         stages.skip(steps);
@@ -128,6 +146,7 @@ struct TiledGemm {
 
 #pragma unroll
       for (auto& block : accumulators) pin(block);
+      if constexpr (Config::Inputs::kInParts) Config::Inputs::template finish<B>(accumulators, problem, tile, share, first_block);
       writer.store_tile(accumulators);
     }
     if (lane == 0) cute::tma_store_wait<0>();
@@ -141,7 +160,10 @@ struct TiledGemm {
     const Stages stages(shared + Config::kBarriersOffset);
 
     if (warp == 0) stages.initialise((kPingPong ? 4 : kLoaderWarp) * kCluster, lane);
-    if (warp == kLoaderWarp && lane == 0) prefetch_maps(problem.a.whole, problem.b.whole, problem.out);
+    if (warp == kLoaderWarp && lane == 0) {
+      prefetch_maps(problem.a.whole, problem.b.whole);
+      if constexpr (!Stored::kPlainStores) prefetch_maps(problem.out);
+    }
     __syncthreads();
     if constexpr (kCluster > 1) meet_cluster();
 

@@ -6,9 +6,18 @@
 #include "cutlass_gen_epilogue.cuh"
 #include "cutlass_gen_hopper.cuh"
 
-#ifdef __CUDACC__
-
 namespace cutlass_gen {
+
+// Of a tile. A gated product has two columns of accumulators for each.
+template <class Config>
+inline constexpr int kOutputColumns = Config::kGated ? Config::kTileN / 2 : Config::kTileN;
+
+#ifdef __CUDACC__
+// What a thread has of 8 columns: the upper pair, then the lower.
+template <class T>
+struct Quad {
+  T x, y, z, w;
+};
 
 // Two neighbouring elements, kept as loaded: unpacking them early would take a second register and stall on the load.
 template <class T>
@@ -16,12 +25,20 @@ struct Pair {
   using Bits = std::conditional_t<sizeof(T) == 1, uint16_t, std::conditional_t<sizeof(T) == 2, uint32_t, uint64_t>>;
   Bits bits;
 
-  __device__ static Pair read(const T* address) { return {*reinterpret_cast<const Bits*>(address)}; }
+  // Unless it is `Aligned`, a row may end after the first.
+  template <bool Aligned>
+  __device__ static Pair read(const T* address, bool has_second) {
+    if constexpr (Aligned) return {*reinterpret_cast<const Bits*>(address)};
+    const T elements[2] = {address[0], address[has_second]};
+    Pair pair;
+    memcpy(&pair.bits, elements, sizeof bits);
+    return pair;
+  }
   __device__ Pair from_lane(int lane) const { return {Bits(__shfl_sync(~0u, bits, lane))}; }
-  __device__ float operator[](int i) const {
+  __device__ T operator[](int i) const {
     T elements[2];
     memcpy(elements, &bits, sizeof bits);
-    return static_cast<float>(elements[i]);
+    return elements[i];
   }
 };
 
@@ -51,8 +68,8 @@ struct HeldOperand {
     }
   }
   __device__ void fetch_strip(const Strips<Config>&, int) {}
-  __device__ float4 values(const Strips<Config>&, int strip, int) const {
-    const float upper = rows[strip % Config::kRowBlocks][0], lower = rows[strip % Config::kRowBlocks][1];
+  __device__ Quad<typename Operand::Element> values(const Strips<Config>&, int strip, int) const {
+    const auto upper = rows[strip % Config::kRowBlocks][0], lower = rows[strip % Config::kRowBlocks][1];
     return {upper, upper, lower, lower};
   }
 };
@@ -61,17 +78,17 @@ struct HeldOperand {
 template <class Config, class Operand>
 struct HeldOperand<Config, Operand, true, false> {
   using Elements = Pair<typename Operand::Element>;
-  Elements columns[ceil_div(Config::kTileN, 64)];
+  Elements columns[ceil_div(kOutputColumns<Config>, 64)];
 
   __device__ void begin_tile(const Strips<Config>& at) {
 #pragma unroll
-    for (int i = 0; i < ceil_div(Config::kTileN, 64); ++i) {
-      const Place place{at.corner.batch, 0, min(at.corner.column + i * 64 + at.lane * 2, at.shape.n - 2)};
-      columns[i] = Elements::read(Operand::address(at.arguments, at.shape, place));
+    for (int i = 0; i < ceil_div(kOutputColumns<Config>, 64); ++i) {
+      const Place place{at.corner.batch, 0, min(at.corner.column + i * 64 + at.lane * 2, (at.shape.n - 1) & ~1)};
+      columns[i] = Elements::template read<!Config::kPlainStores>(Operand::address(at.arguments, at.shape, place), place.column + 1 < at.shape.n);
     }
   }
   __device__ void fetch_strip(const Strips<Config>&, int) {}
-  __device__ float4 values(const Strips<Config>& at, int strip, int i) const {
+  __device__ Quad<typename Operand::Element> values(const Strips<Config>& at, int strip, int i) const {
     const int eighth = at.eighth_of(strip, i);
     const Elements pair = columns[eighth / 8].from_lane(eighth % 8 * 4 + at.lane % 4);
     return {pair[0], pair[1], pair[0], pair[1]};
@@ -87,7 +104,7 @@ struct HeldOperand<Config, Operand, true, true> {
   __device__ void begin_tile(const Strips<Config>& at) {
     constexpr int kLine = 128 / sizeof(typename Operand::Element);
     for (int row = at.corner.row + at.lane / 2; row < min(at.corner.row + Config::kRowBlocks * 64, at.shape.m); row += 64) {
-      for (int column = at.corner.column + at.lane % 2 * kLine; column < min(at.corner.column + Config::kTileN, at.shape.n); column += 2 * kLine) {
+      for (int column = at.corner.column + at.lane % 2 * kLine; column < min(at.corner.column + kOutputColumns<Config>, at.shape.n); column += 2 * kLine) {
         prefetch_line(Operand::address(at.arguments, at.shape, {at.corner.batch, row, column}));
       }
     }
@@ -100,11 +117,13 @@ struct HeldOperand<Config, Operand, true, true> {
 #pragma unroll
       for (int i = 0; i < Strips<Config>::kWidth / 8; ++i) {
         pairs[strip % 2][i][lower] = {};
-        if (place.column + i * 8 < at.shape.n) pairs[strip % 2][i][lower] = Elements::read(Operand::address(at.arguments, at.shape, place) + i * 8);
+        if (const int left = at.shape.n - place.column - i * 8; left > 0) {
+          pairs[strip % 2][i][lower] = Elements::template read<!Config::kPlainStores>(Operand::address(at.arguments, at.shape, place) + i * 8, left > 1);
+        }
       }
     }
   }
-  __device__ float4 values(const Strips<Config>&, int strip, int i) const {
+  __device__ Quad<typename Operand::Element> values(const Strips<Config>&, int strip, int i) const {
     const Elements upper = pairs[strip % 2][i][0], lower = pairs[strip % 2][i][1];
     return {upper[0], upper[1], lower[0], lower[1]};
   }
@@ -116,8 +135,8 @@ struct TileWriter;
 template <class Config, class... Operands>
 struct TileWriter<Config, List<Operands...>> : HeldOperand<Config, Operands>... {
   using Output = typename Config::Output;
-  using Accumulators = float[Config::kRowBlocks][Config::kTileN / 2];
-  static constexpr int kWidth = Strips<Config>::kWidth, kStrips = Config::kTileN / kWidth * Config::kRowBlocks;
+  using Accumulators = typename Config::Accumulator[Config::kRowBlocks][Config::kTileN / 2];
+  static constexpr int kWidth = Strips<Config>::kWidth, kStrips = kOutputColumns<Config> / kWidth * Config::kRowBlocks;
 
   Strips<Config> at;
   const CUtensorMap* map;
@@ -137,12 +156,21 @@ struct TileWriter<Config, List<Operands...>> : HeldOperand<Config, Operands>... 
 
   __device__ void fetch_strip([[maybe_unused]] int strip) { (HeldOperand<Config, Operands>::fetch_strip(at, strip), ...); }
 
-  // This thread's results in the i-th 8 columns of a strip: the upper pair, then the lower.
-  __device__ float4 results(const Accumulators& accumulators, int strip, int i) const {
-    const float* own = accumulators[strip % Config::kRowBlocks] + at.eighth_of(strip, i) * 4;
+  // This thread's results in the i-th 8 columns of a strip.
+  __device__ Quad<typename Config::Value> results(const Accumulators& accumulators, int strip, int i) const {
+    const auto sums = [&](int column) {
+      const auto* own = accumulators[strip % Config::kRowBlocks] + column / 2;
+      return Quad<typename Config::Accumulator>{own[0], own[1], own[2], own[3]};
+    };
     const auto one = [&](auto... values) { return epilogue_of<Config>(at.arguments, typename Config::Scalars(), values...); };
-    const auto four = [&](auto... held) { return float4{one(own[0], held.x...), one(own[1], held.y...), one(own[2], held.z...), one(own[3], held.w...)}; };
-    return four(HeldOperand<Config, Operands>::values(at, strip, i)...);
+    const auto four = [&](auto... quads) { return Quad<typename Config::Value>{one(quads.x...), one(quads.y...), one(quads.z...), one(quads.w...)}; };
+    const int column = at.eighth_of(strip, i) * 8;
+    if constexpr (Config::kGated) {
+      using B = typename Config::Inputs::template B<Config::kTileN, 1>;
+      return four(sums(B::row_for(column)), sums(B::row_for(column) + B::kRun), HeldOperand<Config, Operands>::values(at, strip, i)...);
+    } else {
+      return four(sums(column), HeldOperand<Config, Operands>::values(at, strip, i)...);
+    }
   }
 
   __device__ static int offset_of(int row, int column) { return swizzled<Config::kStoreBytes>(row, column * sizeof(Output)); }
@@ -150,15 +178,31 @@ struct TileWriter<Config, List<Operands...>> : HeldOperand<Config, Operands>... 
   __device__ void stage_strip(const Accumulators& accumulators, int strip, char* lines) const {
     const int lane = at.lane;
 #pragma unroll
-    for (int i = 0; i < kWidth / 8; i += 4 / sizeof(Output)) {
-      const float4 p = results(accumulators, strip, i);
+    for (int i = 0; i < kWidth / 8; i += sizeof(Output) == 2 ? 2 : 1) {
+      const auto p = results(accumulators, strip, i);
       if constexpr (sizeof(Output) == 2) {
-        const float4 q = results(accumulators, strip, i + 1);
+        const auto q = results(accumulators, strip, i + 1);
         auto& line = *reinterpret_cast<cute::uint128_t*>(lines + offset_of(lane % 16, (i + lane / 16) * 8));
         cute::SM90_U32x4_STSM_N::copy(pack<Output>(p.x, p.y), pack<Output>(p.z, p.w), pack<Output>(q.x, q.y), pack<Output>(q.z, q.w), line);
       } else {
-        *reinterpret_cast<float2*>(lines + offset_of(lane / 4, i * 8 + lane % 4 * 2)) = {p.x, p.y};
-        *reinterpret_cast<float2*>(lines + offset_of(lane / 4 + 8, i * 8 + lane % 4 * 2)) = {p.z, p.w};
+        using Two = Vector<Output, 2>;
+        *reinterpret_cast<Two*>(lines + offset_of(lane / 4, i * 8 + lane % 4 * 2)) = {narrow<Output>(p.x), narrow<Output>(p.y)};
+        *reinterpret_cast<Two*>(lines + offset_of(lane / 4 + 8, i * 8 + lane % 4 * 2)) = {narrow<Output>(p.z), narrow<Output>(p.w)};
+      }
+    }
+  }
+
+  // Where TMA cannot address the output, neighbouring lanes store neighbouring elements.
+  __device__ void copy_strip(const char* lines, Place first) const {
+    constexpr int kLanes = kWidth < 32 ? kWidth : 32, kRowsAtOnce = 32 / kLanes;
+    const int top = at.lane / kLanes, left = at.lane % kLanes, rows = at.shape.m - first.row - top, columns = at.shape.n - first.column - left;
+    Output* out = at.arguments.out + first.batch * at.shape.batch_stride_d + (first.row + top) * at.shape.ldd + first.column + left;
+#pragma unroll
+    for (int row = 0; row < 16; row += kRowsAtOnce, out += kRowsAtOnce * at.shape.ldd) {
+#pragma unroll
+      for (int column = 0; column < kWidth; column += kLanes) {
+        const Output value = *reinterpret_cast<const Output*>(lines + offset_of(top + row, left + column));
+        if (row < rows && column < columns) out[column] = value;
       }
     }
   }
@@ -168,19 +212,21 @@ struct TileWriter<Config, List<Operands...>> : HeldOperand<Config, Operands>... 
     for (int strip = 0; strip < kStrips; ++strip, buffer ^= 1) {
       if (strip + 1 < kStrips) fetch_strip(strip + 1);
       char* lines = staging + (warp * 2 + buffer) * 16 * Config::kStoreBytes;
-      if (at.lane == 0) cute::tma_store_wait<1>();
+      const Place first = at.corner_of(strip);
+      if (!Config::kPlainStores && at.lane == 0) cute::tma_store_wait<1>();
       __syncwarp();
       stage_strip(accumulators, strip, lines);
-      cute::tma_store_fence();
+      if constexpr (!Config::kPlainStores) cute::tma_store_fence();
       __syncwarp();
-      if (at.lane == 0) {
-        const Place first = at.corner_of(strip);
+      if constexpr (Config::kPlainStores) {
+        copy_strip(lines, first);
+      } else if (at.lane == 0) {
         cute::SM90_TMA_STORE_3D::copy(map, lines, first.column, first.row, first.batch);
         cute::tma_store_arrive();
       }
     }
   }
 };
+#endif
 
 }  // namespace cutlass_gen
-#endif

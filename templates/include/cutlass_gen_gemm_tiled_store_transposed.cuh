@@ -1,5 +1,6 @@
 // The tiled kernel's epilogue, where the instruction's rows are the output's columns.
 // Of every 64 columns a warp holds 16. Of every 8 rows, a thread holds a pair in column lane / 4 and a pair 8 columns on.
+// In a gated product those are the gate's and the up projection's sums for one column.
 // A warpgroup turns strips of 64 columns round in its two buffers, and each warp then stores 16 rows.
 #pragma once
 
@@ -22,9 +23,10 @@ struct TransposedTileWriter;
 template <class Config, class... Operands>
 struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, Config::kRowBlocks>... {
   using Output = typename Config::Output;
-  static constexpr int kTileM = Config::kTileM, kRowBlocks = Config::kRowBlocks, kStoreRows = kTileM % 16 ? 8 : 16, kLineBytes = 64 * sizeof(Output);
+  static constexpr int kTileM = Config::kTileM, kRowBlocks = Config::kRowBlocks, kStoreRows = kTileM % 16 ? 8 : 16;
+  static constexpr int kWidth = Config::kGated ? 32 : 64, kLineBytes = kWidth * sizeof(Output);
   static constexpr int kStripRows = Config::kStoreBytes / 2, kStripsDown = ceil_div(kTileM, kStripRows);
-  using Accumulators = float[kRowBlocks][kTileM / 2];
+  using Accumulators = typename Config::Accumulator[kRowBlocks][kTileM / 2];
 
   const typename Config::Arguments& arguments;
   const typename Config::Shape& shape;
@@ -41,7 +43,7 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
   // Places outside the output are moved inside it; TMA drops their results.
   __device__ Place place_of(int block, int index) const {
     const int row = corner.row + index / 4 * 8 + lane % 4 * 2 + index % 2;
-    const int column = corner.column + block * 64 + warp % 4 * 16 + index / 2 % 2 * 8 + lane / 4;
+    const int column = corner.column + block * kWidth + warp % 4 * (kWidth / 4) + index / 2 % 2 * 8 + lane / 4;
     return {corner.batch, min(row, shape.m - 1), min(column, shape.n - 1)};
   }
 
@@ -49,10 +51,10 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
   __device__ void request(int block) {
     if constexpr (Operand::kHasRows) {
       for (int row = corner.row + warp % 4 * 32 + lane; row < min(corner.row + kTileM, shape.m); row += 128) {
-        prefetch_line(Operand::address(arguments, shape, {corner.batch, row, min(corner.column + block * 64, shape.n - 1)}));
+        prefetch_line(Operand::address(arguments, shape, {corner.batch, row, min(corner.column + block * kWidth, shape.n - 1)}));
       }
     } else {
-      for (int half = 0; half < 2; ++half) HeldColumns<Operand, kRowBlocks>::columns[block][half] = *Operand::address(arguments, shape, place_of(block, 2 * half));
+      for (int half = 0; half < kWidth / 32; ++half) HeldColumns<Operand, kRowBlocks>::columns[block][half] = *Operand::address(arguments, shape, place_of(block, 2 * half));
     }
   }
 
@@ -64,7 +66,7 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
 
   // Operands are requested before the products, which then hide the latency.
   __device__ void begin_tile(Place tile, int first_block) {
-    corner = {tile.batch, tile.row, tile.column + first_block * 64};
+    corner = {tile.batch, tile.row, tile.column + first_block * kWidth};
 #pragma unroll
     for (int block = 0; block < kRowBlocks; ++block) (request<Operands>(block), ...);
   }
@@ -72,7 +74,9 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
   __device__ void fetch_strip(int) {}
 
   __device__ float result(const Accumulators& accumulators, int block, int index) const {
-    return epilogue_of<Config>(arguments, typename Config::Scalars(), accumulators[block][index], value<Operands>(block, index)...);
+    const auto finish = [&](auto... sums) { return epilogue_of<Config>(arguments, typename Config::Scalars(), sums..., value<Operands>(block, index)...); };
+    if constexpr (Config::kGated) return finish(accumulators[block][index], accumulators[block][index + 2]);
+    else return finish(accumulators[block][index]);
   }
 
   __device__ void store_tile(const Accumulators& accumulators) {
@@ -83,13 +87,17 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
       uint32_t pairs[kStripRows / 4] = {};
 #pragma unroll
       for (int i = 0; i < kStripRows / 4; ++i) {
-        if (4 * i < rows) pairs[i] = pack<Output>(result(accumulators, block, top / 2 + 2 * i), result(accumulators, block, top / 2 + 2 * i + 1));
+        if (4 * i >= rows || (Config::kGated && i % 2)) continue;
+        pairs[i] = pack<Output>(result(accumulators, block, top / 2 + 2 * i), result(accumulators, block, top / 2 + 2 * i + 1));
       }
 #pragma unroll
       for (int i = 0; i < kStripRows / 16; ++i) {
         if (16 * i >= rows) continue;
-        char* line = lines + swizzled<kLineBytes>(i * 16 + lane / 16 * 8 + lane % 8, warp % 4 * 32 + lane / 8 % 2 * 16);
-        cute::SM90_U16x8_STSM_T::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3], *reinterpret_cast<cute::uint128_t*>(line));
+        const int offset = Config::kGated ? swizzled<kLineBytes>(i * 16 + lane % 16, warp % 4 * 16)
+                                          : swizzled<kLineBytes>(i * 16 + lane / 16 * 8 + lane % 8, warp % 4 * 32 + lane / 8 % 2 * 16);
+        auto& line = *reinterpret_cast<cute::uint128_t*>(lines + offset);
+        if constexpr (Config::kGated) cute::SM90_U16x4_STSM_T::copy(pairs[4 * i], pairs[4 * i + 2], line);
+        else cute::SM90_U16x8_STSM_T::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3], line);
       }
       cute::tma_store_fence();
       // Past the barrier this strip is whole, and the other buffer is free for the next.
@@ -100,7 +108,7 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
 #pragma unroll
         for (int box = 0; box < 16 / kStoreRows; ++box) {
           const int own = warp % 4 * 16 + box * kStoreRows;
-          if (own < rows) cute::SM90_TMA_STORE_3D::copy(map, lines + own * kLineBytes, corner.column + block * 64, corner.row + top + own, corner.batch);
+          if (own < rows) cute::SM90_TMA_STORE_3D::copy(map, lines + own * kLineBytes, corner.column + block * kWidth, corner.row + top + own, corner.batch);
         }
         cute::tma_store_arrive();
       }

@@ -26,7 +26,7 @@ struct Axis {
 // Describes a tensor to TMA, which moves one box at a time. The first axis is the contiguous one, and
 // its box sets the swizzle. An axis with a stride of 0 has the one coordinate 0.
 template <class T, int Rank>
-bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank]) {
+bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank], bool rounds_to_tf32 = false) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   cuuint64_t extents[Rank], strides[Rank];
   cuuint32_t box[Rank], dense[Rank];
@@ -38,14 +38,15 @@ bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank]) 
   }
   const int line_bytes = box[0] * sizeof(T);
   const auto swizzle = line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
-  const auto type = sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto bits = sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto type = rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
   return encode && encode(map, type, Rank, const_cast<T*>(data), extents, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 #ifdef __CUDACC__
 // Four registers of a WGMMA's accumulators, as operands of inline PTX.
-#define CUTLASS_GEN_FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define CUTLASS_GEN_FOUR(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -56,10 +57,13 @@ __device__ inline void wgmma_wait() {
 }
 
 // Keeps the compiler from reading accumulators before the wait that precedes this call.
-template <int Count>
-__device__ inline void pin(float (&accumulators)[Count]) {
+template <class T, int Count>
+__device__ inline void pin(T (&accumulators)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(accumulators[i])::"memory");
+  for (int i = 0; i < Count; ++i) {
+    if constexpr (std::is_integral_v<T>) asm volatile("" : "+r"(accumulators[i])::"memory");
+    else asm volatile("" : "+f"(accumulators[i])::"memory");
+  }
 }
 
 // No global memory may be read or written before this. Prefetching into L2 is safe: later writes land there too.

@@ -77,5 +77,6 @@ __device__ inline Vector<T, Count> load(const T* address) {
 }
 
 __host__ __device__ constexpr int ceil_div(int size, int part) { return size / part + (size % part != 0); }
+__host__ __device__ constexpr int round_up(int size, int part) { return ceil_div(size, part) * part; }
 
 }  // namespace cutlass_gen

@@ -1,22 +1,51 @@
 """What TMA and the warpgroup instructions ask of a product, and what they cost. `collective` uses them too."""
 
+from typing import NamedTuple
+
+from cutlass_gen.core.sizes import round_up
 from cutlass_gen.core.target import Arch
-from cutlass_gen.core.tensor import BFLOAT16, FLOAT8, FLOAT16, Tensor
+from cutlass_gen.core.tensor import FLOAT32, Tensor
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import slowest
+from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
 from cutlass_gen.ops.hopper import COSTS
 
 _INSTRUCTIONS_A_STEP = 4
+_SECTOR_BYTES = 32
+
+
+class Side(NamedTuple):
+    """A tile of one input."""
+
+    rows: int
+    sharers: int = 1  # Blocks that each load a part of it.
 
 
 def start_label(overlap: bool, prefetch: int) -> str:
     return f"prefetch {prefetch}" if overlap else "no PDL"
 
 
+def needs_parts(op: Product) -> bool:
+    return op.input_type == FLOAT32 and op.math != "tf32"
+
+
+def promotes(op: Product) -> bool:
+    """Whether each step's sums pass through registers of their own."""
+    return op.promotes_accumulators or needs_parts(op)
+
+
 def height_unit(op: Product) -> int:
-    """Of tiles whose rows are the instruction's columns. No swizzle of a transposed `a` is narrower than 16."""
-    return 16 if op.transpose_a else 8
+    """Of tiles whose rows are the instruction's columns.
+
+    No swizzle of a transposed `a` is narrower than 16, parts must fill whole patterns, and int8 has fewer instructions.
+    """
+    return 16 if op.transpose_a or needs_parts(op) or op.input_type.is_integer else 8
+
+
+def columns(op: Product) -> int:
+    """Of accumulators. The halves of a gated product take turns, 8 columns at a time."""
+    return 2 * round_up(op.n, 8) if op.gated else op.extents["n"]
 
 
 def steps(op: Product) -> int:
@@ -24,37 +53,63 @@ def steps(op: Product) -> int:
     return op.steps(op.input_type.elements_in(hopper.LINE_BYTES))
 
 
-def _stride_rejection(matrix: Tensor) -> str | None:
+def stride_rejection(matrix: Tensor) -> str | None:
     return hopper.stride_rejection(matrix.name, matrix.byte_strides[:-1])
 
 
-def load_rejection(op: Product) -> str | None:
+def _size_rejection(op: Product) -> str | None:
     # A tensor map has no empty axis.
     if not all(0 < size <= MAX_TMA_SIZE for size in op.extents.values()):
         return f"needs every size to be from 1 to {MAX_TMA_SIZE}"
+    return None
+
+
+def load_rejection(op: Product) -> str | None:
+    """Of the inputs as they are."""
+    if reason := _size_rejection(op):
+        return reason
     # The instructions transpose only 16-bit operands.
     if op.input_type.bits != 16 and (op.transpose_a or not op.transpose_b):
         return f"needs transpose_a=False and transpose_b=True for dtype {op.dtype}"
-    return _stride_rejection(op.matrices[0]) or _stride_rejection(op.matrices[1])
+    return stride_rejection(op.matrices[0]) or stride_rejection(op.matrices[1])
 
 
 def store_rejection(op: Product) -> str | None:
     # TMA clips a store only at whole 16 bytes, so it would write into the gap after a ragged row.
     if op.output_type.bytes_for(op.n) % hopper.TMA_ALIGNMENT:
         return f"needs the rows of out to be a multiple of {hopper.TMA_ALIGNMENT} bytes long"
-    return _stride_rejection(op.out)
+    return stride_rejection(op.out)
 
 
 def rejection(op: Product, arch: Arch) -> str | None:
-    return hopper.rejection(arch, op.input_type, (FLOAT16, BFLOAT16, FLOAT8)) or load_rejection(op)
+    if isinstance(op, AnyGemm):  # Its inputs can be packed.
+        return hopper.rejection(arch, op.input_type, op.input_types) or _size_rejection(op)
+    return hopper.rejection(arch, op.input_type) or load_rejection(op)
 
 
-def step_clocks(rows: int, columns: int, busy: float, stages_in_flight: int) -> float:
+def straddling(op: Product) -> list[float]:
+    """For `a` and `b`: how much more a load costs where rows do not start at L2's lines, or not even at its sectors."""
+    strides = (matrix.byte_strides[-2] for matrix in op.matrices[:2])
+    return [
+        COSTS["gemm_across_sectors"]
+        if own % _SECTOR_BYTES
+        else COSTS["gemm_across_lines"]
+        if own % hopper.LINE_BYTES
+        else 1
+        for own in strides
+    ]
+
+
+def step_clocks(
+    rows: int, columns: int, busy: float, stages_in_flight: int, passes: int = 1, lines: float = 0, from_l2: float = 0
+) -> float:
     """For one stage. The card's clock falls as the share of its multiprocessors that are `busy` grows."""
-    products = rows // hopper.MMA_ROWS * _INSTRUCTIONS_A_STEP * hopper.instruction_clocks(columns)
+    products = passes * (rows // hopper.MMA_ROWS) * _INSTRUCTIONS_A_STEP * hopper.instruction_clocks(columns)
     products *= COSTS["gemm_clock"] + COSTS["gemm_clock_when_busy"] * busy
-    loads = COSTS["gemm_line_clocks"] * (rows + columns)
-    return slowest(products, loads, COSTS["gemm_latency_clocks"] / stages_in_flight)
+    loads = COSTS["gemm_line_clocks"] * (lines or rows + columns)
+    return slowest(
+        products, loads, COSTS["gemm_l2_clocks"] * from_l2 * busy, COSTS["gemm_latency_clocks"] / stages_in_flight
+    )
 
 
 def memory_microseconds(op: Product, arch: Arch, busy: float, rereads_b: bool) -> float:

@@ -10,8 +10,9 @@ from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm.packing import PackingGemm, line_bytes
 from cutlass_gen.ops.gemm.product import Product, vector_width
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
 
@@ -24,22 +25,25 @@ _PADDING = 4  # Floats after each row of partial sums, which spread a warp's wri
 
 
 @cache
-def _shared_memory(tile_m: int, tile_n: int, stages: int) -> Arena:
+def _shared_memory(tile_m: int, tile_n: int, in_parts: bool, stages: int) -> Arena:
     return lay_out(
-        Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT, last=0),
+        Buffer(
+            "stages", stages * (tile_m * line_bytes(in_parts) + tile_n * LINE_BYTES), hopper.SWIZZLE_ALIGNMENT, last=0
+        ),
         Buffer("partials", tile_m * (tile_n + _PADDING) * 4, 16, first=1),
         Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
     )
 
 
 @dataclass(frozen=True, eq=False)
-class SwappedGemm(Config):
+class SwappedGemm(PackingGemm):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "swapped"
     headers: ClassVar[tuple[str, ...]] = ("gemm_swapped",)
     entries: ClassVar[tuple[str, ...]] = ("SwappedGemm",)
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("splits", "overlap", "prefetch")
+    swaps: ClassVar[bool] = True
 
     tile_m: int
     tile_n: int
@@ -47,13 +51,17 @@ class SwappedGemm(Config):
     splits: int = 1
     overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
     prefetch: int = 0  # Steps fetched into L2 during that wait.
+    pack_a: bool = False
+    pack_b: bool = False
+    in_parts: bool = False
 
     @property
     def shared_memory(self) -> Arena:
-        return _shared_memory(self.tile_m, self.tile_n, self.stages)
+        return _shared_memory(self.tile_m, self.tile_n, self.in_parts, self.stages)
 
     def _blocks(self, op: Product) -> int:
-        return op.extents["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
+        across = ceil_div(op.n * op.sums_per_output, self.tile_n)
+        return op.extents["batch"] * ceil_div(op.m, self.tile_m) * across * self.splits
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
@@ -67,11 +75,11 @@ class SwappedGemm(Config):
         parts = {ceil_div(op.m, height) for height in range(64, covering, 16)}
         shorter = {round_up(ceil_div(op.m, count), direct.height_unit(op)) for count in parts}
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
-        for tile_m, (tile_n, resident) in itertools.product(heights, _WIDTHS_AND_RESIDENTS):
-            stages = hopper.deepest_pipeline(partial(_shared_memory, tile_m, tile_n), _MAX_STAGES, resident)
-            if not stages:
+        for tile_m, (tile_n, resident), packing in itertools.product(heights, _WIDTHS_AND_RESIDENTS, cls.packings(op)):
+            layout = partial(_shared_memory, tile_m, tile_n, packing["in_parts"])
+            if not (stages := hopper.deepest_pipeline(layout, _MAX_STAGES, resident)):
                 continue
-            shape = cls(tile_m, tile_n, stages)
+            shape = cls(tile_m, tile_n, stages, **packing)
             for splits in _SPLITS:
                 # Splitting a problem that already fills the GPU several times over only adds work.
                 if splits == 1 or shape._blocks(op) * splits <= 4 * arch.multiprocessors:
@@ -84,7 +92,7 @@ class SwappedGemm(Config):
         multiple = direct.height_unit(op)
         if self.tile_m not in range(multiple, 257, multiple) or self.tile_n not in (64, 128):
             return f"needs a tile_m that is a multiple of {multiple} up to 256, and a tile_n of 64 or 128"
-        if op.promotes_accumulators and self.tile_m > 128:
+        if direct.promotes(op) and self.tile_m > 128:
             return "has more accumulators than fit in registers"
         # A stage is released only once the next one's products have been issued.
         if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
@@ -93,7 +101,7 @@ class SwappedGemm(Config):
             return f"needs from 1 to {_SPLITS[-1]} splits, each with some of k"
         if self._blocks(op) > MAX_BLOCKS:
             return "has too many blocks for one launch"
-        return None
+        return self.packing_rejection(op)
 
     def estimate(self, op: Product, arch: Arch) -> float:
         blocks, fit = self._blocks(op), hopper.blocks_that_fit(self.shared_memory.size)
@@ -103,18 +111,20 @@ class SwappedGemm(Config):
             places = max(self.splits, 16 * fit // self.splits * self.splits * arch.multiprocessors * 120 // (132 * 16))
         waves = ceil_div(blocks * fit, places)
         busy = blocks / (waves * arch.multiprocessors)
-        step = direct.step_clocks(self.tile_n, self.tile_m, busy, (self.stages - 1) * min(waves, fit))
-        epilogue = COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits
+        sides = direct.Side(self.tile_m), direct.Side(self.tile_n)
+        step = self.step_clocks(op, *sides, True, busy, (self.stages - 1) * min(waves, fit))
+        epilogue = COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits / op.sums_per_output
         each = COSTS["swapped_reduce_clocks"] + epilogue
         finish = COSTS["swapped_finish_clocks"] + self.tile_m * self.tile_n * each / 128
         clocks = waves * ceil_div(direct.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m)
         # Two wide blocks may land on one multiprocessor while others idle, and it cannot load for both.
         memory *= COSTS["swapped_memory_when_crowded"] if self.tile_n == 128 and fit > 1 else COSTS["swapped_memory"]
-        return direct.start_microseconds(2 * blocks <= places) + slowest(clocks / arch.clocks_per_us, memory)
+        start = direct.start_microseconds(2 * blocks <= places) + self.packing_microseconds(op, arch)
+        return start + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
-        width = vector_width(op.out, most=4)
+        width = vector_width(op.parts[2], most=4)
         return KernelPlan(
             constants={
                 "max_splits": _SPLITS[-1],
@@ -123,12 +133,13 @@ class SwappedGemm(Config):
                 "shared_memory": self.shared_memory,
             },
             alignments=op.operand_alignments(width)
-            | dict.fromkeys(op.main_inputs, hopper.TMA_ALIGNMENT)
+            | self.input_alignments(op)
             | {"out": op.output_type.bytes_for(width)},
+            workspace_size=self.packed_bytes(op),
         )
 
     @property
     def label(self) -> str:
         parts = [f"direct swapped {self.tile_m}x{self.tile_n}", f"{self.stages} stages"]
         parts += [f"{self.splits} splits"] * (self.splits > 1)
-        return ", ".join([*parts, direct.start_label(self.overlap, self.prefetch)])
+        return ", ".join([*parts, *self.packing_label, direct.start_label(self.overlap, self.prefetch)])

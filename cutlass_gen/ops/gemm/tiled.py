@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
@@ -12,10 +12,13 @@ from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
+from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm.packing import PackingGemm, line_bytes
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
+
+Tile = tuple[int, int, bool]  # Its height and width, and whether it is transposed.
 
 _ROWS = (64, 128, 192, 256)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
@@ -29,9 +32,9 @@ _EARLY_STARTS = tuple({"overlap": True, "prefetch": steps, "early": True} for st
 
 
 @cache
-def _shared_memory(tile_m: int, tile_n: int, warpgroups: int, store_bytes: int, stages: int) -> Arena:
+def _shared_memory(tile_m: int, tile_n: int, in_parts: bool, warpgroups: int, store_bytes: int, stages: int) -> Arena:
     return lay_out(
-        Buffer("stages", stages * (tile_m + tile_n) * LINE_BYTES, hopper.SWIZZLE_ALIGNMENT),
+        Buffer("stages", stages * (tile_m * LINE_BYTES + tile_n * line_bytes(in_parts)), hopper.SWIZZLE_ALIGNMENT),
         # Each multiplying warp alternates between two buffers of 16 rows.
         Buffer("staging", warpgroups * 4 * 2 * 16 * store_bytes, hopper.SWIZZLE_ALIGNMENT),
         Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
@@ -39,16 +42,17 @@ def _shared_memory(tile_m: int, tile_n: int, warpgroups: int, store_bytes: int, 
 
 
 @dataclass(frozen=True, eq=False)
-class TiledGemm(Config):
+class TiledGemm(PackingGemm):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
     headers: ClassVar[tuple[str, ...]] = ("gemm_tiled",)
     entries: ClassVar[tuple[str, ...]] = ("TiledGemm",)
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch", "early")
+    swaps: ClassVar[bool] = False
 
     tile_m: int
-    tile_n: int
+    tile_n: int  # In a gated product, half of these columns are the gate's.
     cluster_m: int
     cluster_n: int
     pingpong: bool  # Two warpgroups take whole tiles in turn, so one's epilogue hides behind the other's products.
@@ -59,6 +63,10 @@ class TiledGemm(Config):
     prefetch: int = 0  # Steps fetched into L2 during that wait.
     early: bool = False  # The next kernel may start as soon as this one has, not only after its last load.
     transposed: bool = False  # The instruction's rows run along n, so that tile_m can follow m closely.
+    plain_stores: bool = False  # Threads store the output, since TMA cannot address it.
+    pack_a: bool = False
+    pack_b: bool = False
+    in_parts: bool = False
 
     @cached_property
     def _sides(self) -> tuple[int, int]:
@@ -71,14 +79,14 @@ class TiledGemm(Config):
         return 2 if self.pingpong or rows == 256 else rows // MMA_ROWS
 
     def _accumulators_per_thread(self, op: Product) -> int:
-        """Promoted accumulators pass through registers of their own, 64 rows at a time."""
+        """Promoted accumulators pass through registers of their own, 64 rows at a time, and so do parts."""
         rows, columns = self._sides
         own_rows = rows if self.pingpong else rows // self.warpgroups
-        return (own_rows + MMA_ROWS * op.promotes_accumulators) * columns // 128
+        return (own_rows + MMA_ROWS * direct.promotes(op)) * columns // 128 + 32 * self.in_parts
 
     @cached_property
     def shared_memory(self) -> Arena:
-        return _shared_memory(self.tile_m, self.tile_n, self.warpgroups, self.store_bytes, self.stages)
+        return _shared_memory(self.tile_m, self.tile_n, self.in_parts, self.warpgroups, self.store_bytes, self.stages)
 
     def _could_share(self, op: Product, arch: Arch) -> bool:
         """Two blocks on a multiprocessor gain something only if the second is the next kernel's."""
@@ -88,25 +96,49 @@ class TiledGemm(Config):
         return self._could_share(op, arch) and hopper.blocks_that_fit(self.shared_memory.size) > 1
 
     def _cluster_grid(self, op: Product) -> tuple[int, int]:
-        return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(op.n, self.tile_n * self.cluster_n)
+        return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(direct.columns(op), self.tile_n * self.cluster_n)
 
     def _tiles(self, op: Product) -> int:
         return math.prod((op.batches, *self._cluster_grid(op), self.cluster_m, self.cluster_n))
 
+    def _steps(self, op: Product) -> int:
+        """Of one tile."""
+        return direct.steps(op)
+
+    @classmethod
+    def _stored(cls, op: Product) -> tuple[DType, int]:
+        """The type that it stores, and how many accumulators go into one element."""
+        return op.output_type, op.sums_per_output
+
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
-        return direct.rejection(op, arch) or direct.store_rejection(op)
+        return direct.rejection(op, arch)
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
-        for shape in (shape for tile in _tiles_for(op.m) for shape in _shapes(cls, *tile, op.output_type)):
-            if shape.config_rejection(op, arch) is None and shape._suits(op, arch):
-                for resident in (1, 2) if shape._could_share(op, arch) else (1,):
-                    yield from (next(config.variants(op, arch)) for config in _pipelines(shape, resident))
+        plain_stores = direct.store_rejection(op) is not None
+        for shape in cls._legal_shapes(op, arch, _tiles_for(op.m), (False, True), plain_stores):
+            for resident in (1, 2) if shape._could_share(op, arch) else (1,):
+                yield from (next(config.variants(op, arch)) for config in shape._pipelines(resident))
+
+    @classmethod
+    def _legal_shapes(
+        cls, op: Product, arch: Arch, tiles: Iterable[Tile], pingpongs: tuple[bool, ...], plain_stores: bool
+    ) -> Iterator[Self]:
+        stored = cls._stored(op)
+        for packing, tile in itertools.product(cls.packings(op), tiles):
+            for shape in _shapes(cls, tile, *stored, pingpongs, plain_stores=plain_stores, **packing):
+                if shape._suits(op, arch) and shape.config_rejection(op, arch) is None:
+                    yield shape
+
+    def _pipelines(self, resident: int) -> list[Self]:
+        return _pipelines(self, resident)
 
     def _suits(self, op: Product, arch: Arch) -> bool:
         # A tile or cluster that is half outside the matrix multiplies zeros.
-        if self.tile_m * self.cluster_m >= max(2 * op.m, 65) or self.tile_n * self.cluster_n >= max(2 * op.n, 17):
+        if self.tile_m * self.cluster_m >= max(2 * op.m, 65):
+            return False
+        if self.tile_n * self.cluster_n >= max(2 * direct.columns(op), 65):
             return False
         # An operand of the output's shape takes registers for two strips, so the largest tiles would spill.
         if self._accumulators_per_thread(op) > 160 and op.reads_matrix_operand:
@@ -131,16 +163,17 @@ class TiledGemm(Config):
         if rows not in _ROWS or columns not in range(unit, 257, unit):
             tall, wide = ("tile_n", "tile_m") if self.transposed else ("tile_m", "tile_n")
             return f"needs a {tall} of 64, 128, 192 or 256, and a {wide} that is a multiple of {unit} up to 256"
-        if self.transposed and op.output_type.bits != 16:
-            return "can be transposed only for a 16-bit out_dtype"
+        if op.gated and self.tile_n % 32:
+            return "needs a tile_n that is a multiple of 32 for a gated product"
         if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
             return "needs a cluster of 1x1, 2x1 or 1x2"
         # A thread has 232 registers, or 160 in a block of three warpgroups.
         if self._accumulators_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and rows > 128):
             return "has more accumulators than fit in registers"
-        strip = op.output_type.elements_in(self.store_bytes)
-        if self.store_bytes not in (32, 64, 128) or strip < 16 or self.tile_n % strip:
-            return "needs store_bytes of 32, 64 or 128 that hold at least 16 columns and divide tile_n"
+        stored, sums = self._stored(op)
+        strip, width = stored.elements_in(self.store_bytes), self.tile_n // (1 if self.transposed else sums)
+        if self.store_bytes not in (32, 64, 128) or not 16 <= strip <= 64 or width % strip:
+            return "needs store_bytes of 32, 64 or 128 that hold 16 to 64 columns and divide the tile"
         # A stage is released only once the next one's products have been issued.
         if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
@@ -148,22 +181,37 @@ class TiledGemm(Config):
             return "needs a band of at least 1"
         if self._tiles(op) > MAX_BLOCKS // 2:
             return "has too many tiles to count in 32 bits"
-        return None
+        return self._store_rejection(op) or self.packing_rejection(op)
+
+    def _store_rejection(self, op: Product) -> str | None:
+        if self.transposed and (op.output_type.bits != 16 or self.plain_stores or self.in_parts):
+            return "can be transposed only for a 16-bit out_dtype, without plain_stores and in_parts"
+        # Only TMA's interleaving gives a thread both halves on the instruction's 64-row side.
+        if self.transposed and op.gated and not (op.transpose_b or self.pack_b):
+            return "can be transposed for a gated product only with transpose_b or pack_b"
+        reason = None if self.plain_stores else direct.store_rejection(op)
+        return reason and f"{reason}, or plain_stores"
+
+    def _epilogue_clocks(self, op: Product) -> float:
+        """For 128 accumulators."""
+        each = COSTS["tiled_store_clocks"] + COSTS["tiled_strip_clocks"] * LINE_BYTES / self.store_bytes
+        each += COSTS["tiled_plain_store_clocks"] * self.plain_stores
+        each += COSTS["tiled_instruction_clocks"] * op.fused.instructions
+        if op.reads_matrix_operand:
+            each += COSTS["tiled_transposed_operand_clocks"] if self.transposed else COSTS["tiled_operand_clocks"]
+        return each / op.sums_per_output
 
     def estimate(self, op: Product, arch: Arch) -> float:
         tiles = self._tiles(op)
         waves = ceil_div(tiles, arch.multiprocessors)
         busy = tiles / (waves * arch.multiprocessors)
-        products = direct.steps(op) * direct.step_clocks(*self._sides, busy, self.stages - 1)
-        if op.promotes_accumulators:
+        sides = direct.Side(self.tile_m, self.cluster_n), direct.Side(self.tile_n, self.cluster_m)
+        products = self._steps(op) * self.step_clocks(op, *sides, self.transposed, busy, self.stages - 1)
+        if direct.promotes(op):
             # A warpgroup's additions hide only behind the products of another that shares its tile.
             is_alone = self.pingpong or self.warpgroups == 1
             products *= COSTS["tiled_promotion_alone"] if is_alone else COSTS["tiled_promotion_shared"]
-        each = COSTS["tiled_store_clocks"] + COSTS["tiled_strip_clocks"] * LINE_BYTES / self.store_bytes
-        each += COSTS["tiled_instruction_clocks"] * op.fused.instructions
-        if op.reads_matrix_operand:
-            each += COSTS["tiled_transposed_operand_clocks"] if self.transposed else COSTS["tiled_operand_clocks"]
-        finish = COSTS["tiled_finish_clocks"] + self.tile_m * self.tile_n * each / 128
+        finish = COSTS["tiled_finish_clocks"] + self.tile_m * self.tile_n * self._epilogue_clocks(op) / 128
         exposed = 1 + COSTS["tiled_pingpong_exposed"] * (waves - 1) if self.pingpong else waves
         clocks = waves * max(products, finish) + exposed * min(products, finish)
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m * self.cluster_m)
@@ -171,11 +219,12 @@ class TiledGemm(Config):
         leaves_room = 2 * tiles <= arch.multiprocessors
         start = COSTS["tiled_early_start_us"] if self._shares(op, arch) else direct.start_microseconds(leaves_room)
         start += COSTS["tiled_cluster_start_us"] * (self.cluster_m * self.cluster_n - 1)
-        return start + slowest(clocks / arch.clocks_per_us, memory)
+        return start + self.packing_microseconds(op, arch) + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
         # Registers move from the loader to the multipliers only between whole warpgroups.
         registers = {2: (40, 232), 3: (32, 160)}.get(self.warpgroups)
+        out = op.output_type.item_bytes if self.plain_stores else hopper.TMA_ALIGNMENT
         return KernelPlan(
             constants={
                 "warpgroups": self.warpgroups,
@@ -183,7 +232,8 @@ class TiledGemm(Config):
                 "registers": registers or (0, 0),
                 "shared_memory": self.shared_memory,
             },
-            alignments=op.operand_alignments(2) | dict.fromkeys((*op.main_inputs, "out"), hopper.TMA_ALIGNMENT),
+            alignments=op.operand_alignments(1 if self.plain_stores else 2) | self.input_alignments(op) | {"out": out},
+            workspace_size=self.packed_bytes(op),
         )
 
     @property
@@ -192,6 +242,7 @@ class TiledGemm(Config):
         parts += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster_m * self.cluster_n > 1)
         parts += ["ping-pong"] * self.pingpong + ["transposed"] * self.transposed
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
+        parts += ["plain stores"] * self.plain_stores + self.packing_label
         parts += [f"raster group {self.band}", direct.start_label(self.overlap, self.prefetch)]
         return ", ".join(parts + ["early"] * self.early)
 
@@ -200,18 +251,21 @@ def _even_group(rows: int, near: int) -> int:
     return max(1, ceil_div(rows, max(1, round(rows / max(1, near)))))
 
 
-def _tiles_for(m: int) -> Iterator[tuple[int, int, bool]]:
-    """Their heights and widths, and whether they are transposed. Those that are share m evenly."""
+def _tiles_for(m: int) -> Iterator[Tile]:
+    """Those that are transposed share m evenly."""
     yield from itertools.product(_ROWS, range(16, 257, 16), [False])
     even = {round_up(ceil_div(m, ceil_div(m, most)), unit) for unit in (8, 16) for most in range(32, 257, unit)}
     yield from itertools.product(sorted(even), _ROWS, [True])
 
 
 @cache
-def _shapes(kernel: Any, tile_m: int, tile_n: int, transposed: bool, output: DType) -> list[Any]:
-    store_bytes = math.gcd(LINE_BYTES, output.bytes_for(tile_n))
-    make = partial(kernel, tile_m, tile_n, stages=2, store_bytes=store_bytes, transposed=transposed)
-    return [make(*cluster, pingpong) for cluster in _CLUSTERS for pingpong in (False, True)]
+def _shapes(
+    kernel: Any, tile: Tile, stored: DType, sums: int, pingpongs: tuple[bool, ...], **fields: bool
+) -> list[Any]:
+    tile_m, tile_n, transposed = tile
+    store_bytes = math.gcd(LINE_BYTES, stored.bytes_for(64), stored.bytes_for(tile_n if transposed else tile_n // sums))
+    make = partial(kernel, tile_m, tile_n, stages=2, store_bytes=store_bytes, transposed=transposed, **fields)
+    return [make(*cluster, pingpong) for cluster in _CLUSTERS for pingpong in pingpongs]
 
 
 @lru_cache(maxsize=None, typed=True)
@@ -219,7 +273,7 @@ def _pipelines(shape: TiledGemm, resident: int) -> list[Any]:
     """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
 
     def deepest(store_bytes: int) -> int:
-        layout = partial(_shared_memory, shape.tile_m, shape.tile_n, shape.warpgroups, store_bytes)
+        layout = partial(_shared_memory, shape.tile_m, shape.tile_n, shape.in_parts, shape.warpgroups, store_bytes)
         return hopper.deepest_pipeline(layout, _MAX_STAGES, resident)
 
     wide = deepest(shape.store_bytes)

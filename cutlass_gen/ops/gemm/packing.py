@@ -1,0 +1,118 @@
+"""How the `direct` kernels get at inputs that TMA or the instruction cannot read: a first launch packs them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from cutlass_gen.core.sizes import round_up
+from cutlass_gen.core.target import Arch
+from cutlass_gen.core.tensor import BFLOAT16, DType
+from cutlass_gen.ops import hopper
+from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.gemm import direct
+from cutlass_gen.ops.gemm.description import AnyGemm
+from cutlass_gen.ops.gemm.product import Product
+from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
+
+_LONGEST_K = 2**29  # Three parts of each element are counted in 32 bits.
+_PRODUCTS_OF_PARTS = 3  # Six, each of half a step.
+
+
+def line_bytes(in_parts: bool) -> int:
+    """Of one row of the instruction's other side, for one step."""
+    return LINE_BYTES * 3 // 2 if in_parts else LINE_BYTES
+
+
+class PackingGemm(Config):
+    """Not a dataclass: each kernel has these fields last, as stored configurations lack them."""
+
+    swaps: ClassVar[bool]  # In float32, `b` is on the instruction's 64-row side.
+
+    pack_a: bool
+    pack_b: bool
+    in_parts: bool  # Exact float32, as sums of bfloat16.
+
+    @classmethod
+    def _obstacles(cls, op: Product) -> list[str | None]:
+        """Why `a` and why `b` must be packed."""
+        found: list[str | None] = []
+        layouts = (not op.transpose_a, op.transpose_b)
+        for matrix, k_is_contiguous, is_left in zip(op.matrices, layouts, (not cls.swaps, cls.swaps), strict=False):
+            if direct.needs_parts(op) and not is_left:
+                found.append("is cut into parts")
+            # The instructions transpose only 16-bit operands, and threads do it for those that they cut into parts.
+            elif not (k_is_contiguous or op.input_type.bits == 16 or direct.needs_parts(op)):
+                found.append("must have k contiguous")
+            elif op.gated and matrix.name == "b" and (op.n % 8 or matrix.span_bytes >= hopper.TMA_STRIDE_LIMIT):
+                found.append("has halves that TMA cannot interleave")
+            else:
+                found.append(direct.stride_rejection(matrix) and "has strides that TMA cannot address")
+        return found
+
+    @classmethod
+    def packings(cls, op: Product) -> Iterator[dict[str, Any]]:
+        """The values of these fields that are worth considering."""
+        pack_a, pack_b = map(bool, cls._obstacles(op))
+        yield {"pack_a": pack_a, "pack_b": pack_b, "in_parts": direct.needs_parts(op)}
+
+    @property
+    def packs(self) -> bool:
+        return self.pack_a or self.pack_b
+
+    def packing_rejection(self, op: Product) -> str | None:
+        if self.in_parts != direct.needs_parts(op):
+            return "needs in_parts for float32 without math tf32, and for nothing else"
+        if self.packs and not (isinstance(op, AnyGemm) and op.k <= _LONGEST_K):
+            return f"packs only the inputs of a GEMM whose k is at most {_LONGEST_K}"
+        for name, packs, obstacle in zip("ab", (self.pack_a, self.pack_b), self._obstacles(op), strict=True):
+            if obstacle and not packs:
+                return f"needs pack_{name}, since {name} {obstacle}"
+        return None
+
+    def packed_bytes(self, op: Product) -> int:
+        if not self.packs:
+            return 0
+        sides = ((self.pack_a, op.m, "a", self.swaps), (self.pack_b, direct.columns(op), "b", not self.swaps))
+        return sum(
+            (op.batches if op.strides[f"batch_stride_{name}"] else 1)
+            * rows
+            * round_up(direct.steps(op) * line_bytes(self.in_parts and is_right), LINE_BYTES)
+            for packs, rows, name, is_right in sides
+            if packs
+        )
+
+    def packing_microseconds(self, op: Product, arch: Arch) -> float:
+        if not self.packs:
+            return 0
+        return COSTS["gemm_pack_us"] + COSTS["gemm_pack_memory"] * self.packed_bytes(op) / arch.memory_bytes_per_us
+
+    def step_clocks(
+        self, op: Product, a: direct.Side, b: direct.Side, swapped: bool, busy: float, stages: int
+    ) -> float:
+        """For tiles of `a` and `b`, with so many stages in flight."""
+        penalties = [
+            1.0 if packs else own for packs, own in zip((self.pack_a, self.pack_b), direct.straddling(op), strict=True)
+        ]
+        if self.in_parts:
+            penalties[not swapped] *= COSTS["gemm_parts_lines"]
+        lines = a.rows * penalties[0] + b.rows * penalties[1]
+        from_l2 = a.rows * penalties[0] / a.sharers + b.rows * penalties[1] / b.sharers
+        passes = _PRODUCTS_OF_PARTS if self.in_parts else 1
+        rows, columns = (b.rows, a.rows) if swapped else (a.rows, b.rows)
+        return direct.step_clocks(rows, columns, busy, stages, passes, lines, from_l2)
+
+    def factor_type(self, op: Product) -> DType:
+        """What the instruction multiplies."""
+        return BFLOAT16 if self.in_parts else op.input_type
+
+    def input_alignments(self, op: Product) -> dict[str, int]:
+        packed = zip(op.main_inputs, (self.pack_a, self.pack_b), strict=True)
+        return {name: op.input_type.item_bytes if packs else hopper.TMA_ALIGNMENT for name, packs in packed}
+
+    @property
+    def optional_launches(self) -> Mapping[str, str]:
+        return {"PackInputs": "gemm_pack"} if self.packs else {}
+
+    @property
+    def packing_label(self) -> list[str]:
+        names = " and ".join(["a"] * self.pack_a + ["b"] * self.pack_b)
+        return [f"packs {names}"] * self.packs
