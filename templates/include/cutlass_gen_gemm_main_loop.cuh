@@ -13,7 +13,7 @@ struct Share {
 };
 
 // `index` counts the splits of all products. The first splits take what is left over.
-__device__ inline Share split_share(unsigned steps, unsigned splits, unsigned index) {
+__device__ inline Share split_share(unsigned steps, const Divisor& splits, unsigned index) {
   const unsigned split = index % splits, each = steps / splits, left_over = steps % splits;
   return {int(index / splits), int(split * each + min(split, left_over)), int(each + (split < left_over))};
 }

@@ -29,13 +29,15 @@ struct SwappedGemm {
     Arguments arguments;
     Shape shape;
     Schedule schedule;
+    Divisor splits, rows, columns;
   };
 
   static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
     if (const int status = prepare<SwappedGemm>(Config::kSharedBytes)) return status;
-    Problem problem{{}, {}, arguments, shape, schedule};
+    const int rows = ceil_div(shape.m, kTileM), columns = ceil_div(shape.n, kColumns);
+    Problem problem{{}, {}, arguments, shape, schedule, schedule.splits, rows, columns};
     if (const int status = Config::Inputs::template describe<SwappedGemm>(&problem, workspace, stream)) return status;
-    const int64_t tiles = int64_t(shape.batch) * ceil_div(shape.m, kTileM) * ceil_div(shape.n, kColumns);
+    const int64_t tiles = int64_t(shape.batch) * rows * columns;
     return enqueue<SwappedGemm>(problem, {tiles * schedule.splits, Config::kSharedBytes, schedule.splits, pdl_if(schedule.pdl)}, stream);
   }
 
@@ -98,10 +100,13 @@ struct SwappedGemm {
     extern __shared__ __align__(1024) char shared[];
     const Shape& shape = problem.shape;
     const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
-    const unsigned splits = problem.schedule.splits, split = blockIdx.x % splits, index = blockIdx.x / splits;
-    const unsigned rows = ceil_div(shape.m, kTileM), columns = ceil_div(shape.n, kColumns), steps = Loop::Step::count(shape);
+    const Divisor &splits = problem.splits, &rows = problem.rows, &columns = problem.columns;
+    const unsigned split = blockIdx.x % splits, index = blockIdx.x / splits, steps = Loop::Step::count(shape);
     const Place tile{int(index / rows / columns), int(index % rows * kTileM), int(index / rows % columns * kColumns)};
     const int first_step = steps * split / splits, count = steps * (split + 1) / splits - first_step;
+    const bool own_b = shape.batch_stride_b || shape.batch == 1;
+    const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && rows.value == 1};
+    const Source a{&problem.a, tile.row, shape.m - tile.row, shape.batch_stride_a ? tile.batch : 0, false};
     auto* partials = reinterpret_cast<Accumulator*>(shared + Config::kPartialsOffset);
     typename Loop::Stages stages(shared + Config::kBarriersOffset);
 
@@ -111,13 +116,6 @@ struct SwappedGemm {
 
     if (warp == kLoaderWarp) {
       if (cute::elect_one_sync()) {
-        const bool own_b = shape.batch_stride_b || shape.batch == 1;
-        const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && rows == 1};
-        const Source a{&problem.a, tile.row, shape.m - tile.row, shape.batch_stride_a ? tile.batch : 0, false};
-        if (const int ahead = min(count, problem.schedule.prefetch)) {
-          B::prefetch(b, first_step, ahead, tile.row / kTileM, rows, 0);
-          A::prefetch(a, first_step, ahead, tile.column / kColumns, columns, 0);
-        }
         wait_for_previous_kernel();
         Loop::load(stages, shared + Config::kStagesOffset, shape, b, a, first_step, count, 0);
         let_next_kernel_start();
@@ -125,6 +123,12 @@ struct SwappedGemm {
       __syncwarp();
       wait_for_previous_kernel();
     } else {
+      // Not the loader's job, since the previous kernel may have ended already.
+      if (const int ahead = min(count, problem.schedule.prefetch); warp < 2 && cute::elect_one_sync()) {
+        if (warp == 0) B::prefetch(b, first_step, ahead, tile.row / kTileM, rows.value, 0);
+        else A::prefetch(a, first_step, ahead, tile.column / kColumns, columns.value, 0);
+      }
+      __syncwarp();
       prefetch_operands(problem, tile, split, typename Config::Operands());
       wait_for_previous_kernel();
       Accumulator accumulators[1][kTileM / 2];

@@ -9,7 +9,8 @@ namespace cutlass_gen {
 
 // Clusters snake through raster groups of rows, column by column, so that neighbours in time share operands in L2.
 struct TileOrder {
-  int rows, columns, count, group;
+  int rows, columns, count;
+  Divisor of_matrix, of_group, height, last_height;
   int wave_rows, wave_columns;  // About what the clusters cover at one time.
 };
 
@@ -39,7 +40,7 @@ struct TiledGemm {
     Shape shape;
     Schedule schedule;
     TileOrder order;
-    int splits;
+    Divisor splits;
   };
 
   static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
@@ -55,11 +56,12 @@ struct TiledGemm {
 
     const Shape& shape = problem.shape;
     const int rows = ceil_div(shape.m, kTileM * kClusterM), columns = ceil_div(shape.n, kColumns * kClusterN);
-    if (int64_t(shape.batch) * rows * columns * kCluster > INT32_MAX / 2 / problem.splits) return kSizeOutOfRange;
-    const int matrices = shape.batch * problem.splits, count = matrices * rows * columns, group = min(problem.schedule.raster_group, rows);
+    if (int64_t(shape.batch) * rows * columns * kCluster > INT32_MAX / 2 / problem.splits.value) return kSizeOutOfRange;
+    const int matrices = shape.batch * problem.splits.value, count = matrices * rows * columns, group = min(problem.schedule.raster_group, rows);
     // The fewest clusters that finish in the fewest waves: idle multiprocessors leave power and bandwidth to the rest.
     const int clusters = ceil_div(count, ceil_div(count, multiprocessors / kCluster));
-    problem.order = {rows, columns, count, group, min(rows, max(group, clusters / columns)), min(columns, max(1, clusters / group))};
+    const int wave_rows = min(rows, max(group, clusters / columns)), wave_columns = min(columns, max(1, clusters / group));
+    problem.order = {rows, columns, count, rows * columns, group * columns, group, (rows - 1) % group + 1, wave_rows, wave_columns};
 
     const int box_columns = kTransposed ? 64 * kColumns / kTileN : Config::kStoreBytes / sizeof(T), box_rows = kTileM % 16 ? 8 : 16;
     if (!Stored::kPlainStores && !describe_tensor(&problem.out, results, {{width, 1, box_columns}, {shape.m, stride, box_rows}, {matrices, batch_stride, 1}})) {
@@ -75,9 +77,9 @@ struct TiledGemm {
   using Stages = typename Loop::Stages;
 
   __device__ static Place tile_at(const TileOrder& order, unsigned index, int rank) {
-    const unsigned batch = index / (order.rows * order.columns), in_batch = index % (order.rows * order.columns);
-    const unsigned group_index = in_batch / (order.group * order.columns), in_group = in_batch % (order.group * order.columns);
-    const unsigned first_row = group_index * order.group, height = min(order.group, order.rows - first_row);
+    const unsigned batch = index / order.of_matrix, in_batch = index % order.of_matrix;
+    const unsigned group_index = in_batch / order.of_group, in_group = in_batch % order.of_group, first_row = group_index * order.height.value;
+    const Divisor whole = order.height, last = order.last_height, height = first_row + whole.value < order.rows ? whole : last;
     const int row = first_row + in_group % height, across = in_group / height, back = order.columns - 1 - across;
     const int column = group_index % 2 ? back : across;
     return {int(batch), (row * kClusterM + rank % kClusterM) * kTileM, (column * kClusterN + rank / kClusterM) * kColumns};
@@ -89,25 +91,35 @@ struct TiledGemm {
     return kSplits ? split_share(steps, problem.splits, matrix) : Share{matrix, 0, steps};
   }
 
-  __device__ static void load_tiles(const Problem& problem, Stages stages, char* shared, int rank) {
-    const Shape& shape = problem.shape;
-    const auto& order = problem.order;
-    const int first = blockIdx.x / kCluster;
-    for (int index = first; index < order.count; index += gridDim.x / kCluster) {
-      const Place tile = tile_at(order, index, rank);
+  __device__ static Source source_of_a(const Problem& problem, Place tile, const Share& share) {
+    const bool is_own = problem.shape.batch_stride_a || problem.shape.batch == 1;
+    return {&problem.a, tile.row, problem.shape.m - tile.row, is_own ? share.batch : 0, is_own && problem.order.columns == 1};
+  }
+
+  __device__ static Source source_of_b(const Problem& problem, Place tile, const Share& share) {
+    const bool is_own = problem.shape.batch_stride_b || problem.shape.batch == 1;
+    return {&problem.b, tile.column, problem.shape.n - tile.column, is_own ? share.batch : 0, is_own && problem.order.rows == 1};
+  }
+
+  // The loader leaves this to warps that are idle anyway, since the previous kernel may have ended already.
+  __device__ static void prefetch(const Problem& problem, Place tile, int rank, int warp) {
+    const Share share = share_of(problem, tile.batch);
+    const int ahead = min(share.steps, problem.schedule.prefetch);
+    if (warp == 0) A::prefetch(source_of_a(problem, tile, share), share.first_step, ahead, tile.column / (kColumns * kClusterN), problem.order.wave_columns, rank);
+    else B::prefetch(source_of_b(problem, tile, share), share.first_step, ahead, tile.row / (kTileM * kClusterM), problem.order.wave_rows, rank);
+  }
+
+  __device__ static void load_tiles(const Problem& problem, Place tile, Stages stages, char* shared, int rank) {
+    for (int index = blockIdx.x / kCluster, is_first = true;; is_first = false) {
       const Share share = share_of(problem, tile.batch);
-      const bool own_a = shape.batch_stride_a || shape.batch == 1, own_b = shape.batch_stride_b || shape.batch == 1;
-      const Source a{&problem.a, tile.row, shape.m - tile.row, own_a ? share.batch : 0, own_a && order.columns == 1};
-      const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? share.batch : 0, own_b && order.rows == 1};
-      if (index == first) {
-        if (const int ahead = min(share.steps, problem.schedule.prefetch)) {
-          A::prefetch(a, share.first_step, ahead, tile.column / (kColumns * kClusterN), order.wave_columns, rank);
-          B::prefetch(b, share.first_step, ahead, tile.row / (kTileM * kClusterM), order.wave_rows, rank);
-        }
+      const Source a = source_of_a(problem, tile, share), b = source_of_b(problem, tile, share);
+      if (is_first) {
         wait_for_previous_kernel();
         if (problem.schedule.early) let_next_kernel_start();
       }
-      Loop::load(stages, shared + Config::kStagesOffset, shape, kTransposed ? b : a, kTransposed ? a : b, share.first_step, share.steps, rank);
+      Loop::load(stages, shared + Config::kStagesOffset, problem.shape, kTransposed ? b : a, kTransposed ? a : b, share.first_step, share.steps, rank);
+      if ((index += gridDim.x / kCluster) >= problem.order.count) break;
+      tile = tile_at(problem.order, index, rank);
     }
     // Otherwise only now, so that the next kernel's prefetches fill the time in which this one leaves memory idle.
     let_next_kernel_start();
@@ -164,12 +176,16 @@ struct TiledGemm {
       prefetch_maps(problem.a.whole, problem.b.whole);
       if constexpr (!Stored::kPlainStores) prefetch_maps(problem.out);
     }
+    // The first reads of a kernel's parameters are slow, so they run beside the set-up.
+    const Place tile = tile_at(problem.order, blockIdx.x / kCluster, rank);
     __syncthreads();
+    if (warp < 2 && problem.schedule.prefetch && cute::elect_one_sync()) prefetch(problem, tile, rank, warp);
+    __syncwarp();
     if constexpr (kCluster > 1) meet_cluster();
 
     if (warp >= kLoaderWarp) {
       if constexpr (Config::kLoaderRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<Config::kLoaderRegisters>();
-      if (warp == kLoaderWarp && cute::elect_one_sync()) load_tiles(problem, stages, shared, rank);
+      if (warp == kLoaderWarp && cute::elect_one_sync()) load_tiles(problem, tile, stages, shared, rank);
     } else {
       if constexpr (Config::kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<Config::kMathRegisters>();
       compute_tiles(problem, stages, shared, rank, warp, lane);

@@ -44,6 +44,20 @@ bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank], 
                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+// Divides numbers under 2^31 with one product. A real division takes as long as a load from L2.
+struct Divisor {
+  unsigned value, multiplier, shift;
+
+  Divisor() = default;
+  Divisor(unsigned value) : value(value), shift(0) {
+    while ((uint64_t(1) << shift) < value) ++shift;
+    multiplier = unsigned((((uint64_t(1) << shift) - value) << 32) / value + 1);
+  }
+
+  __device__ friend unsigned operator/(unsigned number, const Divisor& by) { return (unsigned(uint64_t(number) * by.multiplier >> 32) + number) >> by.shift; }
+  __device__ friend unsigned operator%(unsigned number, const Divisor& by) { return number - number / by * by.value; }
+};
+
 #ifdef __CUDACC__
 // Four registers of a WGMMA's accumulators, as operands of inline PTX.
 #define CUTLASS_GEN_FOUR(kind, i) kind(d[i]), kind(d[i + 1]), kind(d[i + 2]), kind(d[i + 3])
@@ -99,7 +113,10 @@ struct Pipeline {
 
   // For one whole warp. A stage is empty again after `readers` arrivals.
   __device__ void initialise(int readers, int lane) const {
-    for (int i = lane; i < Stages; i += 32) {
+    // The instruction takes one address for a warp, so sharing the stages among lanes would make a slow loop.
+    if (lane != 0) return;
+#pragma unroll
+    for (int i = 0; i < Stages; ++i) {
       full[i].init(1);
       empty[i].init(readers);
     }
