@@ -10,7 +10,7 @@ from cutlass_gen.codegen.source import Source, build_library, check_symbols
 from cutlass_gen.core.checks import flag
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import default_module_name, module_name
-from cutlass_gen.core.target import CPU
+from cutlass_gen.core.target import CPU, Arch, arch_of
 from cutlass_gen.graph import Graph, plan
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
@@ -48,20 +48,20 @@ def _returns(
     return lambda function: cast(Any, function)
 
 
-def _lower(what: object, fuse: bool) -> tuple[Graph | None, list[Operation]]:
+def _lower(what: object, fuse: bool, arch: Arch | None, backend: str | None) -> tuple[Graph | None, list[Operation]]:
     """The graph, if it is one, and the operations to tune, each with a name of its own."""
     if not isinstance(what, Graph):
         return None, named_operations(what)
-    graph = plan.lowered(what, flag("fuse", fuse))
+    graph = plan.lowered(what, flag("fuse", fuse), arch, backend)
     return graph, list(plan.operations(graph).values())
 
 
 def _source(what: object, arch: ArchName, name: str | None, fuse: bool, **selection: Any) -> Source:
-    graph, ops = _lower(what, fuse)
+    target = CPU if isinstance(what, Graph) and arch == CPU.name else target_arch(arch)
+    graph, ops = _lower(what, fuse, target, selection["backend"])
     functions = [graph.name] if graph else [op.name for op in ops]
     module = default_module_name(functions) if name is None else module_name(name)
     check_symbols(module, functions)
-    target = CPU if graph and arch == CPU.name else target_arch(arch)
     entries = select([] if target == CPU else ops, target, **selection)
     return graph_source(module, graph, target, entries) if graph else operations_source(module, entries)
 
@@ -102,9 +102,11 @@ def profile(
     gpu: str | None = None,
 ) -> Result | dict[str, Result]:
     """Compiles, checks and times candidates, and caches the best. `budget` is in seconds."""
-    _, ops = _lower(what, fuse)
+    graph, ops = _lower(what, fuse, None, backend)
     search = Search(effort, backend, jobs, budget)
     with executor_for(devices, ray, gpu) as executor:
+        if graph:  # Its operations depend on the architecture, which is known only now.
+            _, ops = _lower(what, fuse, arch_of(executor.gpu), backend)
         results = search.run(ops, executor)
     return results[ops[0].name] if isinstance(what, Operation) else results
 

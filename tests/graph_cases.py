@@ -235,6 +235,43 @@ class Offload(Cases):
         assert kinds(model) == ["gemm", "gemm_batched"]
         assert "(gelu(acc + bias) * operand2) + residual" in model.steps[0].summary
 
+    def test_the_halves_of_a_product_meet_in_a_gated_one(self):
+        def function(xp, x, w, columns, each, bias, row, residual):
+            w1, w3 = xp.split(w, 2)
+            value, gate = xp.split(x @ columns * row + bias, 2, -1)
+            both = (x @ each.mT).reshape(3, 11, 2, 200)
+            return {
+                "weights": xp.silu(x @ w1.T) * (x @ w3.T) + residual,
+                "sliced": value * xp.gelu(gate),
+                "batched": xp.relu(both[:, :, 1]) - both[:, :, 0] * bias[:200],
+            }
+
+        shapes = {"x": (3, 11, 64), "w": (400, 64), "columns": (64, 400), "each": (3, 400, 64), "bias": (400,)}
+        shapes |= {"row": (3, 11, 1), "residual": (3, 11, 200)}
+        model = self.run(function, **{name: normal(*shape, dtype="float16") / 2 for name, shape in shapes.items()})
+        assert sorted(kinds(model)) == ["gemm", "gemm", "gemm_batched"]
+        assert all("gated" in step.summary for step in model.steps)
+
+    def test_a_gated_product_of_ranged_sizes(self):
+        def function(xp, x, w):
+            return xp.silu(x @ w[0].T) * (x @ w[1].T)
+
+        declared = {"x": ((ROWS, 24), "float32"), "w": ((2, cg.Dim("n", 1, 70), 24), "float32")}
+        model = cg.build(graph_of(lambda **values: function(G, **values), **declared), self.arch, tune=False)
+        assert kinds(model) == ["gemm"]
+        for rows, n in ((0, 3), (1, 1), (77, 33), (300, 70)):
+            arrays = {"x": normal(rows, 24) / 2, "w": normal(2, n, 24) / 2}
+            assert_close(model(**arrays)["out"], function(graphs.NUMPY, **wide(arrays)))
+
+    def test_convolutions_with_groups(self):
+        def function(xp, x, depthwise, grouped, scale, bias):
+            x = xp.conv2d(x, depthwise, padding=1, groups=6) * scale + x
+            return xp.relu(xp.conv2d(x, grouped, stride=2, groups=2) + bias)
+
+        shapes = {"x": (2, 9, 8, 6), "depthwise": (6, 3, 3, 1), "grouped": (10, 2, 3, 3), "scale": (6,), "bias": (10,)}
+        model = self.run(function, **{name: normal(*shape) / 2 for name, shape in shapes.items()})
+        assert kinds(model) == ["conv2d", "conv2d"]
+
     def test_convolutions_take_their_epilogues_and_share_kernels(self):
         def function(xp, x, stem, first, second, bias):
             x = xp.relu(xp.conv2d(x.transpose(0, 2, 3, 1), stem, stride=2, padding=2) + bias)

@@ -36,7 +36,10 @@ def take(x, indices, axis):
     return padded.take(np.where((indices >= -extent) & (indices < extent), indices % extent, extent), axis)
 
 
-def conv2d(x, w, stride=1, padding=0):
+def conv2d(x, w, stride=1, padding=0, groups=1):
+    if groups > 1:
+        parts = zip(np.split(x, groups, -1), np.split(w, groups), strict=True)
+        return np.concatenate([conv2d(*part, stride, padding) for part in parts], -1)
     padded = np.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, w.shape[1:3], (1, 2))[:, ::stride, ::stride]
     return np.einsum("npqcrs,orsc->npqo", windows, w)
@@ -44,6 +47,7 @@ def conv2d(x, w, stride=1, padding=0):
 
 OWN_FORMS = {"softmax": softmax, "rms_norm": rms_norm, "layer_norm": layer_norm, "take": take, "erf": erf}
 OWN_FORMS |= {"conv2d": conv2d, "relu": lambda x: np.maximum(x, 0), "gelu": lambda x: x * (1 + erf(x / 2**0.5)) / 2}
+OWN_FORMS |= {"silu": lambda x: x / (1 + np.exp(-x))}
 NUMPY = types.SimpleNamespace(**{**vars(np), **OWN_FORMS})
 
 

@@ -17,7 +17,7 @@ from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
 from cutlass_gen.graph.kernels.schedule import Schedule
 from cutlass_gen.graph.naming import buffer_names, step_names
-from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded, in_order
+from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded
 from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep, most_bytes, operations
 from cutlass_gen.graph.printing import title
 from cutlass_gen.ops import FAMILIES
@@ -35,7 +35,7 @@ class _Launch(NamedTuple):
 
 
 def _summary(kernel: Fused) -> str:
-    titles = list(dict.fromkeys(title(node) for node in in_order(kernel.results) if node.inputs)) or ["copy"]
+    titles = list(dict.fromkeys(title(node) for node in kernel.body if node.inputs)) or ["copy"]
     return ", ".join(titles[:_MOST_TITLES] + ["..."] * (len(titles) > _MOST_TITLES))
 
 

@@ -210,10 +210,20 @@ def matmul(x1: object, x2: object, *, math: str | None = None) -> Value:
 
 
 def conv2d(
-    x: object, w: object, *, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1, math: str | None = None
+    x: object,
+    w: object,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    math: str | None = None,
 ) -> Value:
     """As `cg.Conv2d`, with sizes read from the shapes: `x` is NHWC and `w` is OHWI."""
-    node = products.convolve(*nodes_of_one_type(x, w), stride=stride, padding=padding, dilation=dilation, math=math)
+    images, weights = nodes_of_one_type(x, w)
+    node = products.convolve(
+        images, weights, stride=stride, padding=padding, dilation=dilation, groups=groups, math=math
+    )
     return derived(node, x, w)
 
 

@@ -151,6 +151,7 @@ class Convolve(Stored):
     stride: Pair
     padding: Pair
     dilation: Pair
+    groups: int
     math: str | None
 
 

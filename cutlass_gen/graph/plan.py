@@ -10,7 +10,7 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import module_name_from
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, bounds, dims_in
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import BLACKWELL, Arch
 from cutlass_gen.graph import passes
 from cutlass_gen.graph.graph import Graph, nodes_of
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
@@ -50,10 +50,12 @@ def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
     return [each.dtype.bytes_for(each.size) for each in (node.results if isinstance(node, Fused) else [node])]
 
 
-def lowered(graph: Graph, fuse: bool) -> Graph:
+def lowered(graph: Graph, fuse: bool, arch: Arch | None = None, backend: str | None = None) -> Graph:
     if not graph._results:
         raise InputError(f"what: the graph {graph.name} has no output")
-    return passes.partition(passes.offload(passes.simplify(graph), fuse), fuse)
+    # `collective` has no gated kernels, and nothing else is fast on Blackwell.
+    gated = backend != "collective" and (backend is not None or arch != BLACKWELL)
+    return passes.partition(passes.offload(passes.simplify(graph), fuse, gated=gated), fuse)
 
 
 def operations(graph: Graph) -> dict[Operation, Operation]:

@@ -38,18 +38,21 @@ def convolution_fields(x: Node, w: Node) -> dict[str, Any]:
 
 
 def convolve(x: Node, w: Node, **options: Any) -> Node:
-    if len(x.shape) != 4 or len(w.shape) != 4 or x.shape[3] != w.shape[3]:
-        raise InputError(
-            f"conv2d: expected NHWC and OHWI with the same last axis, got {text(x.shape)} and {text(w.shape)}"
-        )
+    if len(x.shape) != 4 or len(w.shape) != 4:
+        raise InputError(f"conv2d: expected NHWC and OHWI, got {text(x.shape)} and {text(w.shape)}")
     if x.dtype != w.dtype:
         raise InputError(f"conv2d: the types {x.dtype.name} and {w.dtype.name} differ; use astype")
     if dims := dims_in(*x.shape[1:], *w.shape):
         raise InputError(f"conv2d: only the batch may be a range, and {dims[0].name} is in another axis")
     with reading("conv2d"):
         like = Conv2d(batch=1, **convolution_fields(x, w), **options)
+    if w.shape[3] != like.group_channels:
+        raise InputError(
+            f"conv2d: with groups={like.groups}, w needs the same last axis as a group of x, {like.group_channels}; "
+            f"got {text(x.shape)} and {text(w.shape)}"
+        )
     shape = (x.shape[0], *like.out.shape[1:])
-    return Convolve((x, w), shape, x.dtype, like.stride, like.padding, like.dilation, like.math)
+    return Convolve((x, w), shape, x.dtype, like.stride, like.padding, like.dilation, like.groups, like.math)
 
 
 def attend(

@@ -9,7 +9,7 @@ import torch
 
 from cutlass_gen import ops
 from cutlass_gen.api import build
-from cutlass_gen.core.checks import check_format
+from cutlass_gen.core.checks import check_format, flag
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Dim, read_size
 from cutlass_gen.expression.syntax import parse, walk
@@ -18,6 +18,11 @@ from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.torch.operators import REGISTERED, operator_named, registered_name
 
 _LAYER_FORMAT = 1
+_BIASES = {False: ("bias",), True: ("gate_bias", "up_bias")}  # By `gated`: the names of the parts of a layer's bias.
+_OWN_EPILOGUES = {  # By `gated`, then by whether there is a bias.
+    False: ("acc", "acc + bias"),
+    True: ("silu(gate) * up", "silu(gate + gate_bias) * (up + up_bias)"),
+}
 _BUILT_FOR_LAYERS: dict[tuple[str, Any, int], tuple[str, tuple[tuple[str, Any], ...]]] = {}
 
 
@@ -62,11 +67,13 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
     """Stands in for `nn.Linear` and the elementwise work after it. Make one with `from_linear`."""
 
     __module__ = "cutlass_gen.torch"  # Where pickles look for it.
+    gated = False  # For pickles that are older than the attribute.
 
     def __init__(self, kernel: Kernel, weight: Any, bias: Any, *, tune: bool = True) -> None:
         super().__init__()
         assert isinstance(kernel.op, Gemm)
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = weight.shape[0] // kernel.op.sums_per_output, weight.shape[1]
+        self.gated = kernel.op.gated
         self.epilogue = kernel.op.fused.text
         self.weight = _shared(weight)
         self.bias = None if bias is None else _shared(bias)
@@ -84,22 +91,32 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         tokens: Dim | int | str = "?",
         *,
         operands: Mapping[str, str] | None = None,
+        gated: bool = False,
         tune: bool = True,
     ) -> "Linear":
-        """Shares the layer's weights. `tokens` bounds the product of the leading axes: a range, or the most."""
+        """Shares the layer's weights. `tokens` bounds the product of the leading axes: a range, or the most.
+
+        With `gated`, the first half of the layer's outputs is the gate and the second the up projection.
+        """
         _check_is_plain(linear)
+        if flag("gated", gated) and linear.out_features % 2:
+            raise InputError(f"gated: the layer's {linear.out_features} outputs do not make two halves")
         has_bias = linear.bias is not None
-        epilogue = ("acc + bias" if has_bias else "acc") if epilogue is None else epilogue
-        if ("bias" in walk(parse(epilogue))) != has_bias:
-            problem = "leaves out the layer's bias" if has_bias else "uses a bias, and the layer has none"
-            raise InputError(f"epilogue: {problem}")
+        epilogue = _OWN_EPILOGUES[gated][has_bias] if epilogue is None else epilogue
+        for name in _BIASES[gated]:
+            if (name in walk(parse(epilogue))) != has_bias:
+                problem = f"leaves out the layer's {name}" if has_bias else "uses a bias, and the layer has none"
+                raise InputError(f"epilogue: {problem}")
+        if gated and has_bias and isinstance(operands, Mapping | None):  # Gemm refuses any other.
+            operands = {**dict.fromkeys(_BIASES[gated], "n"), **(operands or {})}
         rows = read_size("tokens", tokens, Gemm.largest_size)
         op = Gemm(
             name="linear",
             m=rows if isinstance(rows, Dim) else Dim("tokens", 0, rows),
-            n=linear.out_features,
+            n=linear.out_features // 2 if gated else linear.out_features,
             k=linear.in_features,
             dtype=str(linear.weight.dtype).removeprefix("torch."),
+            gated=gated,
             epilogue=epilogue,
             operands=operands,
         )
@@ -119,7 +136,8 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
                 named[name] = value.reshape(-1, *row)
         named |= {"a": x.reshape(-1, self.in_features), "b": self.weight.detach()}
         if self.bias is not None:
-            named["bias"] = self.bias.detach()
+            bias = self.bias.detach()
+            named |= dict(zip(_BIASES[self.gated], bias.chunk(2) if self.gated else (bias,), strict=True))
         is_autocast = torch.is_autocast_enabled("cuda")
         dtype = torch.get_autocast_dtype("cuda") if is_autocast else self.weight.dtype
         operator, types = _layer_operator(self._recipe, dtype, self.weight.get_device())

@@ -62,8 +62,6 @@ def _gemm(row: Cells) -> Fields:
 
 
 def _conv2d(row: Cells) -> Fields:
-    if _number(row, "g", 1) != 1:
-        raise InputError("g: convolutions with groups are not supported")
     for given, side, kernel in ("phr", "qws"):
         columns = (side, kernel, f"stride_{side}", f"pad_{side}", f"dilation_{side}")
         axis = Axis(*(whole(column, row[column]) for column in columns))
@@ -74,7 +72,7 @@ def _conv2d(row: Cells) -> Fields:
     stems = {"stride": "stride", "padding": "pad", "dilation": "dilation"}
     fields = _arithmetic(row, x, w, out, out, "mn") | {field: row[column] for field, column in sizes.items()}
     fields |= {field: f"{row[f'{stem}_h']}x{row[f'{stem}_w']}" for field, stem in stems.items()}
-    return fields | {"op": "conv2d", "kernel": f"{row['r']}x{row['s']}"}
+    return fields | {"op": "conv2d", "kernel": f"{row['r']}x{row['s']}", "groups": row.get("g") or 1}
 
 
 def problem(header: Sequence[str], cells: Sequence[str]) -> Fields:

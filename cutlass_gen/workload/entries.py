@@ -53,7 +53,7 @@ class Entry:
         kind = {"op": spelling.keyword(given.pop("op"))} if "op" in given else _implied_kind(given)
         description = ops.description_of(kind)
         types, values, problems = _field_types(description), dict[str, Any](), []
-        # The epilogue comes last, since the declared operands decide how its names are read.
+        # The epilogue comes last, since `gated` and the declared operands decide how its names are read.
         for name in sorted(given, key=lambda name: name == "epilogue"):
             try:
                 if name not in types:

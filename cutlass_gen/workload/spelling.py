@@ -10,7 +10,7 @@ from cutlass_gen.core.names import function_name
 from cutlass_gen.core.sizes import Size, read_size
 from cutlass_gen.core.tensor import DTYPES, dtype_named
 from cutlass_gen.expression import syntax
-from cutlass_gen.expression.epilogue import STANDARD_OPERANDS
+from cutlass_gen.expression.epilogue import GATED, STANDARD_OPERANDS
 from cutlass_gen.expression.functions import CALLABLE_NAMES
 
 Value = TypeVar("Value")
@@ -139,12 +139,13 @@ def _operands(given: object) -> object:
     }
 
 
-def _epilogue(given: object, declared: object) -> object:
+def _epilogue(given: object, declared: object, gated: bool) -> object:
     """The language's own words may have any case. Users' names are C identifiers, and keep theirs."""
+    words = _EPILOGUE_WORDS.union(GATED if gated else ())
 
     def standard(word: re.Match[str]) -> str:
         is_declared = isinstance(declared, Mapping) and word[0] in declared
-        return word[0].lower() if word[0].lower() in _EPILOGUE_WORDS and not is_declared else word[0]
+        return word[0].lower() if word[0].lower() in words and not is_declared else word[0]
 
     text = re.sub(r"\w+", standard, given) if isinstance(given, str) and len(given) <= syntax.MAX_LENGTH else given
     syntax.parse(text)
@@ -163,7 +164,7 @@ def value(
     if field == "operands":
         return _operands(given)
     if field == "epilogue":
-        return _epilogue(given, earlier.get("operands"))
+        return _epilogue(given, earlier.get("operands"), earlier.get("gated", False))
     if int in types or Size in types:
         return _size(field, given, types, decimal_comma)
     if float in types:

@@ -1,4 +1,5 @@
 // A kernel round one of CUTLASS's classic main loops, `Config::Loop`, with any epilogue and with split-K.
+// For a gated product a block runs the loop once for each half of b, so it has the plain product's tiles.
 #pragma once
 
 #include "cutlass_gen_cutlass_types.cuh"
@@ -15,10 +16,13 @@ namespace cutlass_gen {
 template <class Config>
 using StockOutput = cutlass::epilogue::thread::LinearCombination<typename Config::Staged, Config::kVector, typename Config::Accumulator, typename Config::Accumulator>;
 
-// Partial sums are packed as [split, batch, m, n].
-template <class Shape>
-__device__ inline int64_t partial_index(const Shape& shape, int split, Place place) {
-  return ((int64_t(split) * shape.batch + place.batch) * shape.m + place.row) * shape.n + place.column;
+template <class Config>
+constexpr int kHalvesOfB = Config::kGated ? 2 : 1;
+
+// Partial sums are packed as [split, half, batch, m, n].
+template <class Config>
+__device__ inline int64_t partial_index(const typename Config::Shape& shape, int split, int half, Place place) {
+  return (((int64_t(split) * kHalvesOfB<Config> + half) * shape.batch + place.batch) * shape.m + place.row) * shape.n + place.column;
 }
 
 // Adds the splits in a fixed order, so that every run gives the same bits.
@@ -39,9 +43,13 @@ struct ReduceSplits {
     const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kVector, line = index / shape.n;
     const Place place{int(line / shape.m), int(line % shape.m), int(index % shape.n)};
     if (place.batch >= shape.batch) return;
-    typename Epilogue::Accumulators total{};
-    for (int split = 0; split < problem.splits; ++split) Epilogue::add(total, load<kVector>(problem.partials + partial_index(shape, split, place)));
-    Epilogue::store(problem.arguments, shape, place, total);
+    const auto total_of = [&](int half) {
+      typename Epilogue::Accumulators total{};
+      for (int split = 0; split < problem.splits; ++split) Epilogue::add(total, load<kVector>(problem.partials + partial_index<Config>(shape, split, half, place)));
+      return total;
+    };
+    if constexpr (Config::kGated) Epilogue::store(problem.arguments, shape, place, total_of(0), total_of(1));
+    else Epilogue::store(problem.arguments, shape, place, total_of(0));
   }
 };
 
@@ -55,6 +63,9 @@ struct ClassicGemm {
   using OutputIterator = typename Stock::Epilogue::OutputTileIterator;
   static constexpr int kTileM = Config::Tile::kM, kTileN = Config::Tile::kN, kVector = Config::kVector;
   static constexpr int kThreads = Stock::kThreadCount, kBlocksAtOnce = 0;
+  using Accumulators = Vector<Accumulator, kVector>;
+  // A thread's gates, for each step of the epilogue. They wait in local memory, and leave the registers to the second loop.
+  using Gates = Accumulators[OutputIterator::kIterations][Loop::Mma::FragmentC::kElements / (OutputIterator::kIterations * kVector)];
 
   // CUTLASS passes the accumulators through shared memory and hands them over a few columns at a time.
   struct Visitor {
@@ -63,20 +74,25 @@ struct ClassicGemm {
     const Arguments& arguments;
     const Shape& shape;
     Accumulator* partials;
-    int batch, split;
+    Gates& gates;
+    int batch, split, half;
     OutputIterator position;
 
-    __device__ void visit(int, int, int, int fragment, const cutlass::Array<Accumulator, kVector>& values) {
+    __device__ void visit(int step, int, int, int fragment, const cutlass::Array<Accumulator, kVector>& values) {
       const cutlass::MatrixCoord at = position.thread_start() + OutputIterator::ThreadMap::iteration_offset(fragment);
       if (at.row() >= shape.m || at.column() >= shape.n) return;
       const Place place{batch, at.row(), at.column()};
-      Vector<Accumulator, kVector> accumulators;
+      Accumulators accumulators;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) accumulators.at[i] = values[i];
       if (partials) {
-        *reinterpret_cast<Vector<Accumulator, kVector>*>(partials + partial_index(shape, split, place)) = accumulators;
-      } else {
+        *reinterpret_cast<Accumulators*>(partials + partial_index<Config>(shape, split, half, place)) = accumulators;
+      } else if constexpr (!Config::kGated) {
         VectorEpilogue<Config, kVector>::store(arguments, shape, place, accumulators);
+      } else if (half == 0) {
+        gates[step][fragment] = accumulators;
+      } else {
+        VectorEpilogue<Config, kVector>::store(arguments, shape, place, gates[step][fragment], accumulators);
       }
     }
     __device__ void end_step(int) { ++position; }
@@ -139,13 +155,22 @@ struct ClassicGemm {
     const int tiles = gridDim.x / problem.splits, split = blockIdx.x / tiles;
     const Place tile = tile_at(shape, blockIdx.x % tiles);
 
-    typename Loop::Mma::FragmentC accumulators;
-    accumulators.clear();
-    problem.loop.multiply(problem.arguments, shape, tile, split, problem.splits, memory.main_loop, warp, accumulators);
+    Gates gates;
+#pragma unroll
+    for (int half = 0; half < kHalvesOfB<Config>; ++half) {
+      Arguments factors = problem.arguments;
+      if (half) {
+        factors.b += shape.n * (Config::kTransposeB ? shape.ldb : 1);
+        __syncthreads();  // The first half's epilogue reads the memory that the loop is about to fill.
+      }
+      typename Loop::Mma::FragmentC accumulators;
+      accumulators.clear();
+      problem.loop.multiply(factors, shape, tile, split, problem.splits, memory.main_loop, warp, accumulators);
 
-    const OutputIterator position({}, nullptr, {shape.m, shape.n}, thread, {tile.row, tile.column});
-    Visitor visitor{problem.arguments, shape, problem.partials, tile.batch, split, position};
-    Epilogue(memory.epilogue, thread, warp, lane)(visitor, accumulators);
+      const OutputIterator position({}, nullptr, {shape.m, shape.n}, thread, {tile.row, tile.column});
+      Visitor visitor{problem.arguments, shape, problem.partials, gates, tile.batch, split, half, position};
+      Epilogue(memory.epilogue, thread, warp, lane)(visitor, accumulators);
+    }
   }
 };
 

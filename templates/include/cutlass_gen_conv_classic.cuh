@@ -1,4 +1,5 @@
 // The main loop of CUTLASS's implicit GEMM. Its own kernel reads one epilogue operand, and addresses x in 32 bits.
+// A group is a convolution of its own, whose pixels lie `lda` elements apart.
 #pragma once
 
 #include "cutlass_gen_classic.cuh"
@@ -31,8 +32,11 @@ struct FlatWindows {
 
   struct Params {
     cutlass::FastDivmod channels, kernel_x, out_width, out_height;
+    int pixel_stride;
   };
-  __host__ __device__ static Params getParams(const ConvProblem& problem, const Nhwc&) { return {problem.C, problem.S, problem.Q, problem.P}; }
+  __host__ __device__ static Params getParams(const ConvProblem& problem, const Nhwc& layout) {
+    return {problem.C, problem.S, problem.Q, problem.P, layout.stride()[0]};
+  }
 
   // A window's corner, or a tap's place within a window.
   struct Offset {
@@ -55,7 +59,7 @@ struct FlatWindows {
       params.out_width(line, x, tile.row() + first.strided() + i * ThreadMap::Delta::kStrided);
       params.out_height(image, y, line);
       y = y * problem.stride_h - problem.pad_h, x = x * problem.stride_w - problem.pad_w;
-      corners[i] = {image < problem.N ? y : kOutside, x, ((int64_t(image) * problem.H + y) * problem.W + x) * problem.C};
+      corners[i] = {image < problem.N ? y : kOutside, x, ((int64_t(image) * problem.H + y) * problem.W + x) * params.pixel_stride};
     }
     k = tile.column() + first.contiguous();
     find_taps();
@@ -69,7 +73,7 @@ struct FlatWindows {
       params.kernel_x(y, x, tap);
       const bool is_inside = y < problem.R;
       y *= problem.dilation_h, x *= problem.dilation_w;
-      taps[i] = {y, is_inside ? x : kOutside, (int64_t(y) * problem.W + x) * problem.C + channel};
+      taps[i] = {y, is_inside ? x : kOutside, (int64_t(y) * problem.W + x) * params.pixel_stride + channel};
     }
   }
 
@@ -125,7 +129,8 @@ struct WindowLoop {
               shape.dilation_y, shape.dilation_x, cutlass::conv::Mode::kCrossCorrelation, splits),
         weights(whole) {
     if constexpr (Flat) weights.C = shape.k, weights.R = weights.S = 1;
-    of_x = Mma::IteratorA::getParams(whole, Nhwc::packed(whole.activation_extent()));
+    const cutlass::Tensor4DCoord all_groups(shape.images, shape.height, shape.width, int(shape.lda));
+    of_x = Mma::IteratorA::getParams(whole, Nhwc::packed(all_groups));
     of_w = {weights, Nhwc::packed(weights.filter_extent())};
   }
 
@@ -138,9 +143,9 @@ struct WindowLoop {
     const int pixels = shape.out_height * shape.out_width, image = tile.row / pixels;
     ConvProblem problem = whole;
     problem.N -= image;
-    const auto* first_image = arguments.a + int64_t(image) * shape.height * shape.width * shape.channels;
+    const auto* first_image = arguments.a + int64_t(image) * shape.height * shape.width * shape.lda + tile.batch * shape.batch_stride_a;
     typename Mma::IteratorA x(of_x, problem, for_cutlass(first_image), thread, {tile.row % pixels, split * kTileK});
-    typename Mma::IteratorB w(of_w, weights, for_cutlass(arguments.b), thread, {split * kTileK, tile.column});
+    typename Mma::IteratorB w(of_w, weights, for_cutlass(arguments.b + tile.batch * shape.batch_stride_b), thread, {split * kTileK, tile.column});
     Mma(shared, thread, warp, thread % 32)(steps, accumulators, x, w, accumulators);
   }
 };

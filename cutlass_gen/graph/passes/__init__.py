@@ -9,12 +9,15 @@ def simplify(graph: Graph) -> Graph:
     return rewritten(rewritten(graph, rules.merging_equals()), rules.recognise_gelu)
 
 
-def offload(graph: Graph, fuse: bool = True) -> Graph:
-    """Turns products, convolutions and attention into tuned operations, with the work around them if `fuse`."""
+def offload(graph: Graph, fuse: bool = True, *, gated: bool = True) -> Graph:
+    """Turns products, convolutions and attention into tuned operations, with the work around them if `fuse`.
+
+    With `gated`, two halves of a product that meet in an elementwise expression become one gated product.
+    """
     if fuse:
         graph = replaced(graph, attention.spelled_out(graph))
     graph = rewritten(graph, attention.offloaded)
-    return replaced(graph, gemm.offloaded(graph, fuse))
+    return replaced(graph, gemm.offloaded(graph, fuse, gated))
 
 
 def partition(graph: Graph, fuse: bool = True) -> Graph:

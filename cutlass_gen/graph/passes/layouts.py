@@ -16,6 +16,7 @@ class Ranges:
     """A description takes a Dim where a graph may have any expression, so one stands in for each."""
 
     def __init__(self, description: type[Operation], **sizes: Size) -> None:
+        self.sizes = sizes
         dims: dict[Size, Dim] = {}
         for field, size in sizes.items():
             if isinstance(size, Symbolic):

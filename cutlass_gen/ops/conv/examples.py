@@ -24,4 +24,14 @@ def examples() -> list[Operation]:
         small(in_channels=136, out_channels=24, kernel=1, out_dtype="float32", epilogue="alpha * acc + residual"),
         small(in_channels=5, out_channels=7, kernel=(1, 33), padding=(0, 16), dtype="float32"),
         small(in_channels=32, out_channels=12, kernel=3, padding=4, dtype="float32", math="tf32"),
+        small(in_channels=40, out_channels=40, groups=40, kernel=3, padding=1, epilogue="bias_relu"),
+        small(
+            in_channels=12,
+            out_channels=20,
+            groups=4,
+            kernel=(2, 3),
+            stride=2,
+            epilogue="(acc + bias) * weight + residual",
+            operands={"weight": "m:float32"},
+        ),
     ]

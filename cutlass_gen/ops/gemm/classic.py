@@ -51,7 +51,7 @@ def _unit(op: Product, arch: Arch) -> MathUnit:
 
 
 def _input_widths(op: Product, unit: MathUnit) -> tuple[int, int]:
-    return (1, 1) if unit.is_scalar else (vector_width(op.matrices[0]), vector_width(op.matrices[1]))
+    return (1, 1) if unit.is_scalar else (vector_width(op.parts[0]), vector_width(op.parts[1]))
 
 
 def _stage_counts(op: Product, arch: Arch, unit: MathUnit, widths: tuple[int, int]) -> tuple[int, ...]:
@@ -88,15 +88,15 @@ class ClassicGemm(Config):
         return op.extents["batch"] * ceil_div(op.m, self.tile_m) * ceil_div(op.n, self.tile_n) * self.splits
 
     def _steps(self, op: Product) -> int:
-        """Of one block."""
+        """Of one block, for each half of a gated b."""
         return op.steps(self.tile_k * self.splits)
 
     def _workspace_size(self, op: Product) -> int:
-        return 0 if self.splits == 1 else self.splits * op.accumulator_type.bytes_for(op.out.size)
+        return 0 if self.splits == 1 else self.splits * op.accumulator_type.bytes_for(op.sums_per_output * op.out.size)
 
     @staticmethod
     def _output_width(op: Product, unit: MathUnit) -> int:
-        return 1 if unit.is_scalar else vector_width(op.out, most=4 if op.input_type.is_integer else 8)
+        return 1 if unit.is_scalar else vector_width(op.parts[2], most=4 if op.input_type.is_integer else 8)
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
@@ -154,7 +154,7 @@ class ClassicGemm(Config):
         accesses = (self.tile_m / self.align_a + self.tile_n / self.align_b) * self.tile_k
         step = max(products, accesses / 2, 900 / (self.stages - 1) / together) + accesses / 16 + 30
         finish = self.tile_m * self.tile_n * (4 + op.fused.instructions + 16 / self.align_out) / 64
-        clocks = waves * (self._steps(op) * step + (finish + 1000) / together)
+        clocks = waves * op.sums_per_output * (self._steps(op) * step + (finish + 1000) / together)
         moved = op.bytes_moved + 2 * self._workspace_size(op)
         # Without TMA, a block's loads and stores take turns, and reach only part of the memory's rate.
         times = (clocks / arch.clocks_per_us, moved / (0.65 * arch.memory_bytes_per_us))

@@ -53,4 +53,17 @@ def examples() -> list[Operation]:
             m=72, n=64, k=64, epilogue="where(bias > 0 and not residual <= 0, acc, rsqrt(1 + acc * acc)) + (bias != 0)"
         ),
         Gemm(m=9, n=24, k=0, epilogue="bias"),
+        Gemm(m=70, n=200, k=520, gated=True),
+        GemmBatched(
+            batch=2,
+            m=33,
+            n=44,
+            k=72,
+            dtype="bfloat16",
+            transpose_b=False,
+            gated=True,
+            epilogue="gelu(gate + bias) * (up - row) + residual",
+            operands={"row": "bm:float32"},
+        ),
+        Gemm(m=50, n=47, k=272, dtype="int8", gated=True, epilogue="max(gate, 0) - 2 * up"),
     ]

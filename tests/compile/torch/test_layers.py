@@ -37,6 +37,20 @@ def test_a_layer_that_does_more_than_its_product_is_refused():
     assert converted(linear(torch.nn.modules.linear.NonDynamicallyQuantizableLinear)).out_features == 64
 
 
+def test_a_gated_layer_has_half_the_outputs_and_must_use_both_halves_of_its_bias():
+    def gated(layer, epilogue=None):
+        return cg.torch.Linear.from_linear(layer, epilogue, tokens=8, gated=True, tune=False)
+
+    biased = torch.nn.Linear(64, 80, dtype=torch.float16)
+    layer = gated(biased)
+    assert (layer.out_features, layer.epilogue) == (40, "silu(gate + gate_bias) * (up + up_bias)")
+    assert layer.weight is biased.weight and layer.bias is biased.bias
+    with pytest.raises(ValueError, match=r"^epilogue: leaves out the layer's up_bias"):
+        gated(biased, "relu(gate + gate_bias) * up")
+    with pytest.raises(ValueError, match=r"^gated: the layer's 7 outputs"):
+        gated(torch.nn.Linear(64, 7))
+
+
 def test_a_tied_head_stays_tied_through_casts_and_pickles():
     embedding, head = torch.nn.Embedding(64, 64, dtype=torch.float16), linear()
     head.weight = embedding.weight

@@ -1,5 +1,7 @@
 """The files that cutlass_profiler and PyTorch's TunableOp write."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,7 @@ def test_a_convolution(table):
     sizes = {"batch": 8, "height": 20, "width": 30, "in_channels": 16, "out_channels": 24}
     expected = cg.Conv2d(**sizes, kernel=(3, 5), padding=(1, 2), stride=(2, 1), out_dtype="float32")
     assert cg.read_workload(table(CONV, CONV)) == [expected]
+    assert cg.read_workload(table(CONV | {"g": 4})) == [dataclasses.replace(expected, groups=4)]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def test_a_convolution(table):
     [
         (CONV, {"h": 224, "pad_h": 0, "p": 112}, "p: is 112, but equal padding on both sides gives 111"),
         (CONV, {"q": 29}, "q: is 29"),
-        (CONV, {"g": 2}, "g: "),
+        (CONV, {"g": 5}, "groups: 5 does not divide"),
         (CONV, {"conv_kind": "dgrad"}, "conv_kind: "),
         (CONV, {"conv_mode": "conv"}, "conv_mode: "),
         (CONV, {"Filter": "f16:c32rsk32"}, "filter: "),
