@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import cutlass_gen as cg
-from profiler.benchmark import describe_machine, race, with_spread
+from profiler.benchmark import describe_machine
+from profiler.race import PEER, race
+from profiler.rows import with_spread
 from profiler.tables import table
 
 BACKENDS = ("direct", "collective")
@@ -38,20 +40,21 @@ def main(write: Callable[[str], None], workload: str) -> None:
         costs = [pool.submit(compile_cost, workload, backend) for backend in BACKENDS]
         modules = dict(zip(BACKENDS, pool.map(lambda backend: cg.build(ops, backend=backend), BACKENDS), strict=True))
 
-    write(f"{describe_machine()}\n")
+    write(f"{describe_machine()} Timed apart.\n")
     write("| Name | cuBLAS, µs | `direct`, µs | `collective`, µs | `direct` is faster by | Best `collective` |")
     write("|---|--:|--:|--:|--:|---|")
     medians = []
     for op in ops:
-        samples = race(op, {backend: module[op.name] for backend, module in modules.items()}, keep_all=True)
+        kernels = {backend: module[op.name] for backend, module in modules.items()}
+        samples = race(op, kernels, ways=["apart"]).samples["apart"]
         medians.append(own := {name: statistics.median(times) for name, times in samples.items()})
-        times = " | ".join(with_spread(samples[name]) for name in ("cuBLAS", *BACKENDS))
+        times = " | ".join(with_spread(samples[name]) for name in (PEER, *BACKENDS))
         label = modules["collective"][op.name].config.label
         write(f"| {op.name} | {times} | **{own['collective'] / own['direct']:.2f}** | {label} |")
 
     write("\n| Back end | Against cuBLAS | Worst row | One kernel compiles in | Memory |\n|---|--:|--:|--:|--:|")
     for backend, cost in zip(BACKENDS, costs, strict=True):
-        ratios = [own["cuBLAS"] / own[backend] for own in medians]
+        ratios = [own[PEER] / own[backend] for own in medians]
         write(f"| `{backend}` | {statistics.geometric_mean(ratios):.3f} | {min(ratios):.3f} | {cost.result()} |")
 
 

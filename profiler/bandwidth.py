@@ -10,9 +10,10 @@ from torch.nn import functional
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.profiler.peers.comparison import OURS, measure
+from cutlass_gen.profiler.peers.comparison import OURS, Stopwatch
 from cutlass_gen.runtime.module import Model
-from profiler.benchmark import PUBLISHED, describe_machine
+from profiler.benchmark import describe_machine
+from profiler.race import PUBLISHED
 from profiler.tables import table
 
 ELEMENTS = 2**26
@@ -50,7 +51,7 @@ def compare(model: Model, case: str, dtype: str, width: int) -> str:
 
     expected = function(functional, *(tensor.float() for tensor in inputs))
     torch.testing.assert_close(ours({}), expected.to(result.dtype))
-    samples = measure({OURS: ours, "copy": lambda _: copy.copy_(source)}, [{}], PUBLISHED)
+    samples = Stopwatch([{}]).measure({OURS: ours, "copy": lambda _: copy.copy_(source)}, PUBLISHED)
     own, peer = (statistics.median(samples[name]) for name in (OURS, "copy"))
     cells = (
         case,

@@ -1,86 +1,35 @@
-"""Compares tuned kernels with their peers: python -m profiler.benchmark WORKLOAD..."""
+"""Compares tuned kernels with their peers: python -m profiler.benchmark [--drawn SEED] [WORKLOAD...]"""
 
+import dataclasses
 import importlib.metadata
 import itertools
-import math
 import operator
 import random
-import statistics
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+import click
 import torch
 
 import cutlass_gen as cg
+from cutlass_gen.core.errors import ProfileError
 from cutlass_gen.core.target import HOPPER
-from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.intervals import FINE, intervals
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import RangedConfig, Sizes
-from cutlass_gen.profiler.peers.comparison import OURS, measure, operand_sets, peers_of, with_workspace
+from cutlass_gen.profiler.peers.comparison import OURS
 from cutlass_gen.profiler.timing import Round
 from cutlass_gen.report.rates import rates_of
 from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
-from profiler.checks import CHECKS
+from profiler.drawn import drawn_shapes
+from profiler.race import PUBLISHED, WAYS, plain_product, race
+from profiler.rows import Row, failed_row, heading, summary
 from profiler.tables import table
 
-PUBLISHED = Round(25, 20_000)
 SIZES_IN_A_RANGE = 12
-# The fields that a row shows, by their headings.
-COLUMNS = {
-    "gemm": {field: field for field in ("batch", "m", "n", "k")},
-    "attention": {
-        "batch": "batch",
-        "queries": "seq_q",
-        "keys": "seq_kv",
-        "heads": "heads",
-        "key heads": "kv_heads",
-        "width": "head_dim",
-    },
-    "conv": {
-        "batch": "batch",
-        "height": "height",
-        "width": "width",
-        "in": "in_channels",
-        "out": "out_channels",
-        "kernel": "kernel",
-        "stride": "stride",
-    },
-}
-
-
-def with_spread(samples: Sequence[float]) -> str:
-    lower, median, upper = statistics.quantiles(samples, n=4)
-    return f"{median:.1f} ±{(upper - lower) / 2:.1f}"
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    op: Operation  # Of fixed sizes.
-    config: Config
-    samples: Mapping[str, Sequence[float]]
-
-    def median(self, candidate: str) -> float:
-        return statistics.median(self.samples[candidate])
-
-    @property
-    def peer(self) -> str:
-        return min((name for name in self.samples if name != OURS), key=self.median)
-
-    @property
-    def speedup(self) -> float:
-        return self.median(self.peer) / self.median(OURS)
-
-    def markdown(self) -> str:
-        floor = f"{rates_of(torch.cuda.get_device_name(), HOPPER).floor(self.op):.1f}"
-        sizes = ", ".join(str(getattr(self.op, field, 1)) for field in COLUMNS[self.op.family].values())
-        times = (with_spread(self.samples[OURS]), with_spread(self.samples[self.peer]))
-        cells = (self.name, sizes, floor, *times, f"**{self.speedup:.2f}**", self.peer, self.config.label)
-        return f"| {' | '.join(cells)} |"
 
 
 def unmeasured_sizes(op: Operation) -> list[Sizes]:
@@ -97,38 +46,47 @@ def unmeasured_sizes(op: Operation) -> list[Sizes]:
     return found
 
 
-def race(op: Operation, kernels: Mapping[str, Kernel], keep_all: bool = False) -> dict[str, list[float]]:
-    """Checks the kernels and their peers, then times them all."""
-    sets = operand_sets(op)
-    with peers_of(op, sets[0]) as peers:
-        candidates = {name: with_workspace(kernel) for name, kernel in kernels.items()} | peers
-        for name, candidate in candidates.items():
-            sets[0]["out"].fill_(math.nan)
-            CHECKS[op.family](op, sets[0], candidate(sets[0]), is_peer=name in peers)
-        return measure(candidates, sets, PUBLISHED, keep_all)
+def tuned(ops: Sequence[Operation]) -> tuple[Mapping[str, Kernel], Mapping[str, str]]:
+    """The kernels, and why each of the others has none."""
+    failures: Mapping[str, str] = {}
+    try:
+        cg.profile(ops)
+    except ProfileError as error:
+        failures = error.failures
+    passed = [op for op in ops if op.name not in failures]
+    return cg.build(passed, name="benchmark") if passed else {}, failures
 
 
-def compare(kernel: Kernel, sizes: Sizes) -> Row:
-    op = kernel.op.at(sizes)
-    config = kernel.config
+def compare(kernel: Kernel, sizes: Sizes, length: Round, plain: Kernel | None) -> Row:
+    op, config = kernel.op.at(sizes), kernel.config
     if isinstance(config, RangedConfig):
         config = next(own for upper, own in config if all(map(operator.le, sizes, upper)))
-    return Row(kernel.name, op, config, race(op, {OURS: kernel}))
+    rates = rates_of(torch.cuda.get_device_name(), HOPPER)
+    return Row(op, config.label, race(op, {OURS: kernel}, length, plain=plain), rates)
 
 
-def report(workload: Path, write: Callable[[str], None]) -> None:
-    write(f"{describe_machine()}\n")
-    ops = cg.read_workload(workload)
-    sizes = ", ".join(COLUMNS[ops[0].family])
-    write(f"| Name | {sizes} | Floor, µs | Ours, µs | Peer, µs | Speed-up | Fastest peer | Winner |")
-    write("|---|---|--:|--:|--:|--:|---|---|")
-    rows = []
-    for kernel in cg.build(ops, name=workload.stem).values():
-        for unmeasured in unmeasured_sizes(kernel.op):
-            rows.append(compare(kernel, unmeasured))
+def report(ops: Sequence[Operation], length: Round, write: Callable[[str], None]) -> int:
+    """Returns how many rows failed."""
+    write(f"{describe_machine()} Medians of {length.samples} samples of {length.sample_microseconds / 1000:g} ms.\n")
+    write(heading(ops[0].family))
+    plains = {op.name: own for op in ops if (own := plain_product(op))}
+    kernels, failures = tuned([*ops, *plains.values()])
+    rows, wanted = [], [(op, sizes) for op in ops for sizes in unmeasured_sizes(op)]
+    for op, sizes in wanted:
+        try:
+            if op.name in failures:
+                raise RuntimeError(failures[op.name])
+            plain = kernels[plains[op.name].name] if op.name in plains else None
+            rows.append(compare(kernels[op.name], sizes, length, plain))
             write(rows[-1].markdown())
-    worst, mean = min(rows, key=lambda row: row.speedup), statistics.geometric_mean(row.speedup for row in rows)
-    write(f"\nGeometric mean **{mean:.3f}**; worst row {worst.speedup:.3f} (`{worst.name}`).")
+        except Exception as error:  # The other rows took minutes to tune.
+            traceback.print_exc()
+            write(failed_row(op.at(sizes), f"{type(error).__name__}: {error}"))
+    for way in WAYS if rows else ():
+        write(f"\n{summary(rows, way)}")
+    if failed := len(wanted) - len(rows):
+        write(f"\n{failed} of {len(wanted)} rows failed, and are not in the means.")
+    return failed
 
 
 def describe_machine() -> str:
@@ -138,12 +96,23 @@ def describe_machine() -> str:
     return f"{torch.cuda.get_device_name()}, nvcc {find_nvcc().version}, {peers}."
 
 
-def main(workloads: Sequence[str]) -> None:
+@click.command()
+@click.argument("workloads", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--drawn", "seeds", type=int, multiple=True, metavar="SEED", help="GEMM shapes drawn from this seed.")
+@click.option("--samples", type=click.IntRange(min=2), default=PUBLISHED.samples, help="Fewer give a quick look.")
+def main(workloads: Sequence[Path], seeds: Sequence[int], samples: int) -> None:
+    """Writes a table for each seed and each workload into docs/results."""
+    lists = {f"gemm_drawn_{seed}": drawn_shapes(seed) for seed in seeds}
+    lists |= {workload.stem: cg.read_workload(workload) for workload in workloads}
+    if not lists:
+        raise click.UsageError("expected a workload, or --drawn")
     torch.manual_seed(0)
-    for workload in workloads:
-        with table(Path(workload).stem) as write:
-            report(Path(workload), write)
+    failed = 0
+    for name, ops in lists.items():
+        with table(name) as write:
+            failed += report(ops, dataclasses.replace(PUBLISHED, samples=samples), write)
+    sys.exit(f"{failed} row(s) failed" if failed else 0)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

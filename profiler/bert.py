@@ -10,11 +10,13 @@ import transformers
 from torch.nn import functional
 
 import cutlass_gen as cg
-from cutlass_gen.profiler.peers.comparison import OURS, measure
+from cutlass_gen.profiler.peers.comparison import OURS, Stopwatch
 from cutlass_gen.profiler.peers.epilogue import Peer
 from cutlass_gen.runtime.module import Model
 from examples import bert
-from profiler.benchmark import PUBLISHED, describe_machine, with_spread
+from profiler.benchmark import describe_machine
+from profiler.race import PUBLISHED
+from profiler.rows import with_spread
 from profiler.tables import table
 
 SHAPES = ((1, 128), (8, 384), (32, 512))
@@ -66,7 +68,7 @@ def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: 
     expected = reference(ids, attention_mask=mask, token_type_ids=segments)[0]
     workspace = torch.full((model.workspace_size,), 0xFF, dtype=torch.uint8, device="cuda")
     out = {"hidden": torch.full_like(expected, torch.nan, dtype=torch.half)}
-    # The graph that `measure` captures takes the place of the one that "max-autotune" would.
+    # The graph that the stopwatch captures takes the place of the one that "max-autotune" would.
     compiled = torch.compile(forward, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
     candidates: dict[str, Peer] = {
         OURS: lambda _: model(ids, segments, mask, **weights, out=out, workspace=workspace)["hidden"],
@@ -77,8 +79,8 @@ def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: 
     if not errors[OURS] < min(0.01, 2 * errors["eager"]) or not errors[COMPILED] < 0.01:
         raise AssertionError(f"relative errors against transformers in float32: {errors}")
     launches = count_launches(lambda: candidates[OURS]({}))
-    samples = measure(candidates, [{}], PUBLISHED, keep_all=True)
-    speedup = statistics.median(samples[COMPILED]) / statistics.median(samples[OURS])
+    samples = Stopwatch([{}]).measure(candidates, PUBLISHED)
+    speedup = min(statistics.median(samples[peer]) for peer in (COMPILED, "eager")) / statistics.median(samples[OURS])
     cells = [f"{batch} x {length}", *map(with_spread, samples.values()), f"**{speedup:.2f}**", str(launches)]
     return f"| {' | '.join(cells)} | {errors[OURS]:.1e}; {errors[COMPILED]:.1e} |"
 

@@ -7,7 +7,9 @@ from collections.abc import Callable
 import torch
 
 import cutlass_gen as cg
-from profiler.benchmark import describe_machine, race, with_spread
+from profiler.benchmark import describe_machine
+from profiler.race import race
+from profiler.rows import with_spread
 from profiler.tables import table
 
 
@@ -22,12 +24,13 @@ def main(write: Callable[[str], None], workload: str) -> None:
         configs[effort] = {name: result.config for name, result in results.items()}
     modules = {way: cg.build(ops, config=config) for way, config in configs.items()}
 
-    write(f"{describe_machine()}\n")
+    write(f"{describe_machine()} Timed apart.\n")
     write("| Name | Unmeasured, µs | `default`, µs | `max`, µs | Unmeasured of `default` | `default` of `max` |")
     write("|---|--:|--:|--:|--:|--:|")
     shares = []
     for op in ops:
-        samples = race(op, {way: module[op.name] for way, module in modules.items()}, keep_all=True)
+        kernels = {way: module[op.name] for way, module in modules.items()}
+        samples = race(op, kernels, ways=["apart"]).samples["apart"]
         guess, default, widest = (statistics.median(samples[way]) for way in modules)
         shares.append((default / guess, widest / default))
         cells = (op.name, *(with_spread(samples[way]) for way in modules), *(f"{share:.1%}" for share in shares[-1]))

@@ -8,15 +8,28 @@ from typing import Any
 
 import torch
 
+from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.profiler.peers import attention, conv, gemm
+from cutlass_gen.profiler.peers import algorithms, attention, conv, gemm
+from cutlass_gen.profiler.peers.compiled import compiled
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
-from cutlass_gen.profiler.timing import FINAL, Round, TimedGraph, launch_count, operand_set_count, time_interleaved
+from cutlass_gen.profiler.timing import (
+    FINAL,
+    SPACERS_A_GRAPH,
+    Round,
+    TimedGraph,
+    launch_count,
+    operand_set_count,
+    spacer_microseconds,
+    time_interleaved,
+)
 from cutlass_gen.runtime import driver
 from cutlass_gen.runtime.module import Kernel
 
 OURS = "cutlass-gen"
-HOPELESS = 1.5  # A peer that is this much slower than another is not timed again.
+# Each round's length, and how many peers it leaves. The second is long enough to show what power draw costs.
+_SCREENING = ((Round(3, 1000), 3), (Round(5, 6000), 1))
+_CLEARLY_SLOWER = 1.12
 _PEERS: dict[str, Callable[[Any], dict[str, Peer]]] = {
     "gemm": gemm.peers,
     "attention": attention.peers,
@@ -24,19 +37,37 @@ _PEERS: dict[str, Callable[[Any], dict[str, Peer]]] = {
 }
 
 
+class Peers(dict[str, Peer]):
+    """Those that take a case, by name. Each returns its result."""
+
+    def __init__(self, offered: Mapping[str, Peer], sample: Arguments) -> None:
+        super().__init__(offered)
+        self.failed: dict[str, str] = {}  # The others, with their reasons.
+        for name, peer in offered.items():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    peer(sample)
+            except (RuntimeError, ValueError) as error:
+                self.drop(name, str(error))
+
+    def drop(self, name: str, reason: str) -> None:
+        del self[name]
+        self.failed[name] = reason.strip().partition("\n")[0]
+
+
 @contextlib.contextmanager
-def peers_of(op: Operation, sample: Arguments) -> Iterator[dict[str, Peer]]:
-    """Those that take the case. Each returns its result. cuDNN times its own candidates, and tf32 is as described."""
+def peers_of(op: Operation, sample: Arguments, compiling: bool = False) -> Iterator[Peers]:
+    """cuDNN times its own candidates, and tf32 is as described. `compiling` adds torch.compile, which takes seconds."""
     use_tf32, matmul = getattr(op, "math", None) == "tf32", torch.backends.cuda.matmul
     before, matmul.allow_tf32 = matmul.allow_tf32, use_tf32
     try:
         with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=use_tf32):
-            found = {}
-            for name, peer in (_PEERS[op.family](op) if op.family in _PEERS else {}).items():
-                with contextlib.suppress(RuntimeError, ValueError), warnings.catch_warnings(action="ignore"):
-                    peer(sample)
-                    found[name] = peer
-            yield found
+            offered = _PEERS[op.family](op) if op.family in _PEERS else {}
+            if isinstance(op, AnyGemm):
+                offered |= algorithms.peers(op, sample)
+                if compiling and (calls := gemm.to_compile(op)):
+                    offered["torch.compile"] = compiled(calls)
+            yield Peers(offered, sample)
     finally:
         matmul.allow_tf32 = before
 
@@ -59,28 +90,46 @@ def operand_sets(op: Operation) -> list[Arguments]:
     return [{t.name: fill(t, op.typical_magnitude(t)) for t in op.tensors} | scalars for _ in range(count)]
 
 
-def _timed_graph(call: Peer, sets: Sequence[Arguments], stream: int) -> TimedGraph:
-    """PyTorch captures it, since its allocator must know."""
+class Stopwatch:
+    """Times calls on the same operands, chained or apart. PyTorch captures them, since its allocator must know."""
 
-    def captured(launches: int) -> TimedGraph:
+    def __init__(self, sets: Sequence[Arguments], apart: bool = False) -> None:
+        self._sets, self._apart, self._stream = sets, apart, torch.cuda.current_stream().cuda_stream
+        self._graphs: dict[Peer, TimedGraph] = {}
+        self._element, self._spacer = torch.zeros(1, device="cuda").add_(1), 0.0
+        if apart:
+            self._spacer = spacer_microseconds(self._captured(lambda _: None, SPACERS_A_GRAPH), self._stream)
+
+    def _captured(self, call: Peer, launches: int) -> TimedGraph:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             for index in range(launches):
-                call(sets[index % len(sets)])
-        return TimedGraph(graph.replay, launches, stream)
+                call(self._sets[index % len(self._sets)])
+                if self._apart:
+                    self._element.add_(1)
+        return TimedGraph(graph.replay, launches, self._stream, self._spacer)
 
-    once = captured(len(sets))
-    launches = launch_count(once.rough_microseconds, len(sets))
-    return once if launches == once.launches else captured(launches)
+    def _graph(self, call: Peer) -> TimedGraph:
+        if call not in self._graphs:
+            once = self._captured(call, len(self._sets))
+            launches = launch_count(once.rough_microseconds, len(self._sets))
+            self._graphs[call] = once if launches == once.launches else self._captured(call, launches)
+        return self._graphs[call]
 
+    def measure(self, calls: Mapping[str, Peer], length: Round = FINAL) -> dict[str, list[float]]:
+        graphs = list(map(self._graph, calls.values()))
+        return dict(zip(calls, time_interleaved(graphs, length, self._stream), strict=True))
 
-def measure(
-    calls: Mapping[str, Peer], sets: Sequence[Arguments], length: Round = FINAL, keep_all: bool = False
-) -> dict[str, list[float]]:
-    stream = torch.cuda.current_stream().cuda_stream
-    graphs = {name: _timed_graph(call, sets, stream) for name, call in calls.items()}
-    limit = HOPELESS * min(graph.rough_microseconds for name, graph in graphs.items() if name != OURS)
-    kept = {name: own for name, own in graphs.items() if keep_all or name == OURS or own.rough_microseconds < limit}
-    return dict(zip(kept, time_interleaved(list(kept.values()), length, stream), strict=True))
+    def medians(self, calls: Mapping[str, Peer], length: Round = FINAL) -> dict[str, float]:
+        return {name: statistics.median(own) for name, own in self.measure(calls, length).items()}
+
+    def fastest(self, peers: Mapping[str, Peer]) -> str:
+        """From short rounds. Its time is then taken afresh, so luck in these does not flatter it."""
+        for length, count in _SCREENING:
+            if len(peers) > 1:
+                times = self.medians(peers, length)
+                close = (name for name in times if times[name] <= _CLEARLY_SLOWER * min(times.values()))
+                peers = {name: peers[name] for name in sorted(close, key=times.__getitem__)[:count]}
+        return next(iter(peers))
 
 
 def beside_fastest_peer(kernel: Kernel, op: Operation, device: int) -> tuple[float, str, float] | None:
@@ -88,8 +137,7 @@ def beside_fastest_peer(kernel: Kernel, op: Operation, device: int) -> tuple[flo
     with torch.cuda.device(device), peers_of(op, (sets := operand_sets(op))[0]) as peers:
         if not peers:
             return None
-        times = {
-            name: statistics.median(own) for name, own in measure({OURS: with_workspace(kernel)} | peers, sets).items()
-        }
-    ours, fastest = times.pop(OURS), min(times, key=times.__getitem__)
-    return ours, fastest, times[fastest]
+        stopwatch = Stopwatch(sets)
+        fastest = stopwatch.fastest(peers)
+        times = stopwatch.medians({OURS: with_workspace(kernel), fastest: peers[fastest]})
+    return times[OURS], fastest, times[fastest]

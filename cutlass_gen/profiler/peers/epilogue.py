@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from cutlass_gen.core.tensor import FLOAT32
 from cutlass_gen.expression.syntax import Call, Node, parse, walk
 from cutlass_gen.ops.gemm.product import Product
 
@@ -16,6 +17,10 @@ _TORCH_NAMES = {"subtract": "sub", "multiply": "mul", "divide": "div", "negate":
 _TORCH_NAMES |= {"min": "clamp_max", "max": "clamp_min", "power": "pow", "equal": "eq"}
 
 
+def is_gated(op: object) -> bool:
+    return getattr(op, "gated", False)
+
+
 def starts_with_bias(op: Product) -> bool:
     """Whether a library's own bias can do the epilogue's first step."""
     nodes = list(walk(op.fused.expression))
@@ -23,22 +28,38 @@ def starts_with_bias(op: Product) -> bool:
     return is_usual and nodes.count(WITH_BIAS) == nodes.count("acc") == 1
 
 
+def scaled_part(op: Product) -> tuple[Node, tuple[str, ...]]:
+    """The part of the epilogue that `_scaled_mm` does itself, and the scales of its two inputs."""
+    nodes, operands = list(walk(op.fused.expression)), [own for own in op.fused.operands if own.dtype == FLOAT32]
+    pairs = ((a.name, b.name) for a in operands for b in operands if (a.axes, b.axes) in (("m", "n"), ("", "")))
+    for a, b in pairs if nodes.count("acc") == 1 else ():
+        for text in (f"acc * {a} * {b}", f"acc * {b} * {a}", f"{a} * {b} * acc", f"acc * ({a} * {b})"):
+            if (part := parse(text)) in nodes:
+                return part, (a, b)
+    return "acc", ()
+
+
 def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc") -> Any:
     """`product` holds the value of the subexpression `done`, and is updated in place where nothing else needs it."""
     is_free = product.is_floating_point() and list(walk(op.fused.expression)).count("acc") == 1
     shapes = {operand.name: op.broadcast_shape(operand) for operand in op.fused.operands}
+    known: dict[Node, Any] = (
+        dict(zip(("gate", "up"), product.chunk(2, -1), strict=True)) if is_gated(op) else {done: product}
+    )
 
     def as_tensor(value: Any) -> Any:
         return value if torch.is_tensor(value) else torch.full((), value, device=product.device)
 
     def evaluate(node: Node) -> Any:
-        if node == done:
-            return product
+        if node in known:
+            return known[node]
         if isinstance(node, str):
             return arguments[node].reshape(shapes[node]) if node in shapes else arguments[node]
         if not isinstance(node, Call):
             return node
         first, *others = map(evaluate, node.arguments)
+        if node.function.name == "negate" and not torch.is_tensor(first):
+            return -first  # As a tensor it would cost a launch, and clamp takes no mix of the two.
         name = _TORCH_NAMES.get(node.function.name, node.function.name)
         if node.function.kind == "choice":
             return torch.where(as_tensor(first) != 0, *others)

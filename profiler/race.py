@@ -1,0 +1,94 @@
+"""Checks kernels and their peers, then times them side by side."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from cutlass_gen import ops
+from cutlass_gen.core.tensor import FLOAT8
+from cutlass_gen.ops.gemm.description import AnyGemm
+from cutlass_gen.ops.operation import Operation
+from cutlass_gen.profiler.peers import algorithms
+from cutlass_gen.profiler.peers.comparison import Peers, Stopwatch, operand_sets, peers_of, with_workspace
+from cutlass_gen.profiler.peers.epilogue import Arguments, Peer, is_gated
+from cutlass_gen.profiler.timing import Round
+from cutlass_gen.runtime.module import Kernel
+from profiler.checks import CHECKS
+
+PUBLISHED = Round(25, 20_000)
+WAYS = ("chained", "apart")
+PEER = "fastest peer"
+# These compute less than the operation does, so they are timed beside it but are no peers.
+PLAIN = "plain product"  # Ours, of a gated product's 2n columns.
+CEILING = "ceiling"  # cuBLASLt's float8 product, which has one scale for each tensor.
+
+
+@dataclass(frozen=True)
+class Race:
+    samples: Mapping[str, Mapping[str, Sequence[float]]]  # By way, then by name.
+    peers: Mapping[str, str]  # The fastest, by way.
+    failed: Mapping[str, str]  # Peers, with their reasons.
+
+    def median(self, way: str, name: str) -> float:
+        return statistics.median(self.samples[way][name])
+
+
+def plain_product(op: Operation) -> Operation | None:
+    if not (isinstance(op, AnyGemm) and is_gated(op) and isinstance(op.n, int)):
+        return None
+    dropped = ("gated", "epilogue", "operands", "ldd", "batch_stride_d")
+    fields = {name: value for name, value in op.to_dict().items() if name not in dropped}
+    return ops.from_dict(fields | {"name": f"{op.name}_plain", "n": 2 * op.n})
+
+
+def _with_own_outputs(plain: Kernel, sets: Sequence[Arguments]) -> Peer:
+    call = with_workspace(plain)
+    outs = {id(own): plain(own["a"], own["b"]) for own in sets}
+    return lambda arguments: call({"a": arguments["a"], "b": arguments["b"], "out": outs[id(arguments)]})
+
+
+def _ceilings(op: Operation, sample: Arguments) -> Peers:
+    if not isinstance(op, AnyGemm) or op.input_type != FLOAT8 or is_gated(op):
+        return Peers({}, sample)
+    offered = algorithms.peers(dataclasses.replace(op, epilogue="acc", operands=None), sample)
+    return Peers({f"{CEILING} {name}": peer for name, peer in offered.items()}, sample)
+
+
+def _check(op: Operation, sample: Arguments, ours: Mapping[str, Peer], peers: Peers) -> None:
+    """A wrong kernel is an error, and a wrong peer is dropped."""
+    check, out = CHECKS[op.family](op, sample), sample["out"]
+    for name, call in {**ours, **peers}.items():
+        out.fill_(math.nan if out.is_floating_point() else torch.iinfo(out.dtype).min)
+        try:
+            check(call(sample), name in peers)
+        except AssertionError:
+            if name in ours:
+                raise
+            peers.drop(name, "too far from float64")
+
+
+def race(
+    op: Operation,
+    kernels: Mapping[str, Kernel],
+    length: Round = PUBLISHED,
+    ways: Collection[str] = WAYS,
+    plain: Kernel | None = None,
+) -> Race:
+    sets, ours = operand_sets(op), {name: with_workspace(kernel) for name, kernel in kernels.items()}
+    with peers_of(op, sets[0], compiling=True) as peers:
+        _check(op, sets[0], ours, peers)
+        if not peers:
+            raise RuntimeError(f"no peer takes it: {peers.failed}")
+        ceilings, samples, fastest = _ceilings(op, sets[0]), {}, {}
+        ours |= {PLAIN: _with_own_outputs(plain, sets)} if plain else {}
+        for way in ways:
+            stopwatch = Stopwatch(sets, apart=way == "apart")
+            fastest[way] = stopwatch.fastest(peers)
+            calls = ours | {PEER: peers[fastest[way]]}
+            calls |= {CEILING: ceilings[stopwatch.fastest(ceilings)]} if ceilings else {}
+            samples[way] = stopwatch.measure(calls, length)
+    return Race(samples, fastest, peers.failed | ceilings.failed)
