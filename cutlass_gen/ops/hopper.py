@@ -38,6 +38,14 @@ def blocks_that_fit(shared_memory: int) -> int:
     return (HOPPER.shared_memory + 1024) // (shared_memory + 1024)
 
 
+def places_for_clusters(arch: Arch, size: int, resident: int = 1) -> int:
+    """How many blocks run at once. A cluster stays within one group of multiprocessors."""
+    if size <= 2:
+        return arch.multiprocessors * resident
+    # Of Hopper's 132, about 120 lie in groups of 16.
+    return max(size, 16 * resident // size * size * arch.multiprocessors * 120 // (132 * 16))
+
+
 def instruction_clocks(columns: int) -> float:
     """Each instruction rereads both operands from shared memory, which limits narrow ones."""
     return max(columns / 2, 16 + columns / 4)

@@ -38,9 +38,9 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
   int x, y, image;  // Where the first window that this block loads begins.
   int dilation_x, dilation_y;
 
-  __device__ WindowTile(const Shape& shape, const Source& source, int rank)
-      : Matrix(shape, source, rank), dilation_x(shape.dilation_x), dilation_y(shape.dilation_y) {
-    const unsigned pixel = source.row + (Sharers > 1 ? rank * Matrix::kBoxLines : 0), line = pixel / shape.out_width;
+  __device__ WindowTile(const Shape& shape, const Source& source)
+      : Matrix(shape, source), dilation_x(shape.dilation_x), dilation_y(shape.dilation_y) {
+    const unsigned pixel = source.row + (Sharers > 1 ? source.part * Matrix::kBoxLines : 0), line = pixel / shape.out_width;
     x = int(pixel % shape.out_width) * shape.stride_x - shape.padding_x;
     y = int(line % shape.out_height) * shape.stride_y - shape.padding_y;
     image = line / shape.out_height;
@@ -66,9 +66,9 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
 #ifdef __CUDACC__
   __device__ void load(const WindowStep<Op>& step, char* tile, uint64_t* barrier) const {
     const uint16_t right = step.tap_x * dilation_x, down = step.tap_y * dilation_y;
-    Matrix::for_each_box(this->source, step.channel, this->rank, [&](const CUtensorMap* map, int offset, int channel, int) {
+    Matrix::for_each_box(this->source, step.channel, [&](const CUtensorMap* map, int offset, int channel, int) {
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_IM2COL_MULTICAST_4D::copy(map, barrier, (1 << Sharers) - 1, tile + offset, channel, x, y, image, right, down);
+        cute::SM90_TMA_LOAD_IM2COL_MULTICAST_4D::copy(map, barrier, this->source.sharers, tile + offset, channel, x, y, image, right, down);
       } else {
         cute::SM90_TMA_LOAD_IM2COL_4D::copy(map, barrier, tile + offset, channel, x, y, image, right, down);
       }
@@ -76,7 +76,7 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
   }
 
   // Only weights are worth fetching early: x is usually what the previous kernel is still writing.
-  __device__ static void prefetch(const Source&, int, int, unsigned, unsigned, int) {}
+  __device__ static void prefetch(const Source&, int, int, unsigned, unsigned) {}
 #endif
 };
 

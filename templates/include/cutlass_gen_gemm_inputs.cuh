@@ -21,6 +21,8 @@ struct Source {
   const InputMaps* maps;
   int row, rows_left, batch;
   bool read_once;  // Then it should not push anything else out of L2.
+  int part = 0;          // Of the blocks that share the tile, which one this is,
+  uint16_t sharers = 1;  // and a bit for the rank of each.
 };
 
 // How a tile holds float32: as tf32, as it is, or as three bfloat16 that add up to it.
@@ -43,9 +45,8 @@ struct InputTile {
   static constexpr int kBoxLines = (KContiguous ? Rows : kStepK) / Sharers;
 
   const Source& source;
-  int rank;
 
-  __device__ InputTile(const Shape&, const Source& source, int rank) : source(source), rank(rank) {}
+  __device__ InputTile(const Shape&, const Source& source) : source(source) {}
 
   // The tile's row for an output. If it is gated, the up projection's follows one run later.
   __host__ __device__ static constexpr int row_for(int output) { return Gated ? output / kRun * 2 * kRun + output % kRun : output; }
@@ -72,8 +73,8 @@ struct InputTile {
 
   // Calls visit(map, offset in the tile, position in a line, line) for each box that this block loads.
   template <class Visit>
-  __device__ static void for_each_box(const Source& source, int k, int rank, Visit visit) {
-    const int first_line = Sharers > 1 ? rank * kBoxLines : 0;
+  __device__ static void for_each_box(const Source& source, int k, Visit visit) {
+    const int first_line = Sharers > 1 ? source.part * kBoxLines : 0;
     const int lines_left = KContiguous ? lines_for(source.rows_left) - first_line : kBoxLines;
     if (lines_left <= 0) return;
     const CUtensorMap* map = lines_left < kBoxLines ? &source.maps->last : &source.maps->whole;
@@ -96,17 +97,17 @@ struct InputTile {
   __device__ void load(const Step& step, char* tile, uint64_t* barrier) const {
     using Hint = cute::TMA::CacheHintSm90;
     const auto hint = uint64_t(source.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-    for_each_box(source, step.k(), rank, [&](const CUtensorMap* map, int offset, int x, int y) {
-      if constexpr (Sharers > 1) copy_box<cute::SM90_TMA_LOAD_MULTICAST>(source, x, y, map, barrier, (1 << Sharers) - 1, hint, tile + offset);
+    for_each_box(source, step.k(), [&](const CUtensorMap* map, int offset, int x, int y) {
+      if constexpr (Sharers > 1) copy_box<cute::SM90_TMA_LOAD_MULTICAST>(source, x, y, map, barrier, source.sharers, hint, tile + offset);
       else copy_box<cute::SM90_TMA_LOAD>(source, x, y, map, barrier, hint, tile + offset);
     });
   }
 
   // Brings `count` steps into L2. Their readers take turns, because many prefetches of one line are very slow.
-  __device__ static void prefetch(const Source& source, int first, int count, unsigned reader, unsigned readers, int rank) {
+  __device__ static void prefetch(const Source& source, int first, int count, unsigned reader, unsigned readers) {
 #pragma unroll 1
     for (int step = reader % readers; step < count; step += readers) {
-      for_each_box(source, (first + step) * kStepK, rank, [&](const CUtensorMap* map, int, int x, int y) { copy_box<cute::SM90_TMA_LOAD::PREFETCH>(source, x, y, map); });
+      for_each_box(source, (first + step) * kStepK, [&](const CUtensorMap* map, int, int x, int y) { copy_box<cute::SM90_TMA_LOAD::PREFETCH>(source, x, y, map); });
     }
   }
 

@@ -29,10 +29,9 @@ struct MainLoop {
   static constexpr bool kPromotes = Config::kPromotes || Config::Inputs::kInParts;
   static constexpr int kNextRows = 64 * 128 >> 4;  // Moves a descriptor on by 64 rows, in either layout.
 
-  __device__ static void load(
-      Stages& stages, char* tiles, const typename Config::Shape& shape, const Source& left, const Source& right, int first, int count, int rank) {
-    const Left left_tile(shape, left, rank);
-    const Right right_tile(shape, right, rank);
+  __device__ static void load(Stages& stages, char* tiles, const typename Config::Shape& shape, const Source& left, const Source& right, int first, int count) {
+    const Left left_tile(shape, left);
+    const Right right_tile(shape, right);
 #pragma unroll 1
     for (Step step(shape, first); step.index < first + count; step.advance(shape), stages.advance()) {
       stages.wait_until_empty();
@@ -45,9 +44,11 @@ struct MainLoop {
 
   // Each warp speaks for itself, because its wait does not cover the other warps of its warpgroup.
   __device__ static void release(const Stages& stages, int stage, int lane) {
-    constexpr int kLoaders = Left::kSharers * Right::kSharers;
-    if constexpr (kLoaders > 1) {
-      stages.empty[stage].arrive(lane, lane < kLoaders);
+    if constexpr (constexpr int kCluster = Left::kSharers * Right::kSharers; kCluster > 1) {
+      // It tells the blocks that load for this one: those in its row and its column of the cluster.
+      constexpr unsigned kRows = Config::kClusterM;
+      const unsigned rank = blockIdx.x % kCluster, other = lane;
+      stages.empty[stage].arrive(lane, lane < kCluster && (other % kRows == rank % kRows || other / kRows == rank / kRows));
     } else if (lane == 0) {
       stages.empty[stage].arrive();
     }

@@ -117,7 +117,7 @@ struct SwappedGemm {
     if (warp == kLoaderWarp) {
       if (cute::elect_one_sync()) {
         wait_for_previous_kernel();
-        Loop::load(stages, shared + Config::kStagesOffset, shape, b, a, first_step, count, 0);
+        Loop::load(stages, shared + Config::kStagesOffset, shape, b, a, first_step, count);
         let_next_kernel_start();
       }
       __syncwarp();
@@ -125,8 +125,8 @@ struct SwappedGemm {
     } else {
       // Not the loader's job, since the previous kernel may have ended already.
       if (const int ahead = min(count, problem.schedule.prefetch); warp < 2 && cute::elect_one_sync()) {
-        if (warp == 0) B::prefetch(b, first_step, ahead, tile.row / kTileM, rows.value, 0);
-        else A::prefetch(a, first_step, ahead, tile.column / kColumns, columns.value, 0);
+        if (warp == 0) B::prefetch(b, first_step, ahead, tile.row / kTileM, rows.value);
+        else A::prefetch(a, first_step, ahead, tile.column / kColumns, columns.value);
       }
       __syncwarp();
       prefetch_operands(problem, tile, split, typename Config::Operands());

@@ -91,39 +91,43 @@ struct TiledGemm {
     return kSplits ? split_share(steps, problem.splits, matrix) : Share{matrix, 0, steps};
   }
 
-  __device__ static Source source_of_a(const Problem& problem, Place tile, const Share& share) {
+  __device__ static Source source_of_a(const Problem& problem, Place tile, const Share& share, int rank) {
+    constexpr int kFirstRow = ((1 << kCluster) - 1) / ((1 << kClusterM) - 1);
     const bool is_own = problem.shape.batch_stride_a || problem.shape.batch == 1;
-    return {&problem.a, tile.row, problem.shape.m - tile.row, is_own ? share.batch : 0, is_own && problem.order.columns == 1};
+    return {&problem.a, tile.row, problem.shape.m - tile.row, is_own ? share.batch : 0, is_own && problem.order.columns == 1,
+            rank / kClusterM, uint16_t(kFirstRow << rank % kClusterM)};
   }
 
-  __device__ static Source source_of_b(const Problem& problem, Place tile, const Share& share) {
+  __device__ static Source source_of_b(const Problem& problem, Place tile, const Share& share, int rank) {
+    constexpr int kFirstColumn = (1 << kClusterM) - 1;
     const bool is_own = problem.shape.batch_stride_b || problem.shape.batch == 1;
-    return {&problem.b, tile.column, problem.shape.n - tile.column, is_own ? share.batch : 0, is_own && problem.order.rows == 1};
+    return {&problem.b, tile.column, problem.shape.n - tile.column, is_own ? share.batch : 0, is_own && problem.order.rows == 1,
+            rank % kClusterM, uint16_t(kFirstColumn << rank / kClusterM * kClusterM)};
   }
 
   // The loader leaves this to warps that are idle anyway, since the previous kernel may have ended already.
   __device__ static void prefetch(const Problem& problem, Place tile, int rank, int warp) {
     const Share share = share_of(problem, tile.batch);
     const int ahead = min(share.steps, problem.schedule.prefetch);
-    if (warp == 0) A::prefetch(source_of_a(problem, tile, share), share.first_step, ahead, tile.column / (kColumns * kClusterN), problem.order.wave_columns, rank);
-    else B::prefetch(source_of_b(problem, tile, share), share.first_step, ahead, tile.row / (kTileM * kClusterM), problem.order.wave_rows, rank);
+    if (warp == 0) A::prefetch(source_of_a(problem, tile, share, rank), share.first_step, ahead, tile.column / (kColumns * kClusterN), problem.order.wave_columns);
+    else B::prefetch(source_of_b(problem, tile, share, rank), share.first_step, ahead, tile.row / (kTileM * kClusterM), problem.order.wave_rows);
   }
 
   __device__ static void load_tiles(const Problem& problem, Place tile, Stages stages, char* shared, int rank) {
     for (int index = blockIdx.x / kCluster, is_first = true;; is_first = false) {
       const Share share = share_of(problem, tile.batch);
-      const Source a = source_of_a(problem, tile, share), b = source_of_b(problem, tile, share);
+      const Source a = source_of_a(problem, tile, share, rank), b = source_of_b(problem, tile, share, rank);
       if (is_first) {
         wait_for_previous_kernel();
         if (problem.schedule.early) let_next_kernel_start();
       }
-      Loop::load(stages, shared + Config::kStagesOffset, problem.shape, kTransposed ? b : a, kTransposed ? a : b, share.first_step, share.steps, rank);
+      Loop::load(stages, shared + Config::kStagesOffset, problem.shape, kTransposed ? b : a, kTransposed ? a : b, share.first_step, share.steps);
       if ((index += gridDim.x / kCluster) >= problem.order.count) break;
       tile = tile_at(problem.order, index, rank);
     }
     // Otherwise only now, so that the next kernel's prefetches fill the time in which this one leaves memory idle.
     let_next_kernel_start();
-    // The other block still arrives on these barriers, so this one must outlive its last arrival.
+    // Other blocks still arrive on these barriers, so this one must outlive their last arrival.
     if constexpr (kCluster > 1) {
       for (int i = 0; i < Config::kStages; ++i, stages.advance()) stages.wait_until_empty();
     }
@@ -168,10 +172,10 @@ struct TiledGemm {
     extern __shared__ __align__(1024) char shared[];
     constexpr int kLoaderWarp = 4 * Config::kWarpgroups;
     const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
-    const int rank = kCluster > 1 ? cute::block_rank_in_cluster() : 0;
+    const int rank = blockIdx.x % kCluster;
     const Stages stages(shared + Config::kBarriersOffset);
 
-    if (warp == 0) stages.initialise((kPingPong ? 4 : kLoaderWarp) * kCluster, lane);
+    if (warp == 0) stages.initialise((kPingPong ? 4 : kLoaderWarp) * (kClusterM + kClusterN - 1), lane);
     if (warp == kLoaderWarp && lane == 0) {
       prefetch_maps(problem.a.whole, problem.b.whole);
       if constexpr (!Stored::kPlainStores) prefetch_maps(problem.out);

@@ -101,15 +101,14 @@ def straddling(op: Product) -> list[float]:
 
 
 def step_clocks(
-    rows: int, columns: int, busy: float, stages_in_flight: int, passes: int = 1, lines: float = 0, from_l2: float = 0
+    rows: int, columns: int, busy: float, stages_in_flight: int, passes: int = 1, lines: float = 0, requests: float = 0
 ) -> float:
     """For one stage. The card's clock falls as the share of its multiprocessors that are `busy` grows."""
     products = passes * (rows // hopper.MMA_ROWS) * _INSTRUCTIONS_A_STEP * hopper.instruction_clocks(columns)
     products *= COSTS["gemm_clock"] + COSTS["gemm_clock_when_busy"] * busy
     loads = COSTS["gemm_line_clocks"] * (lines or rows + columns)
-    return slowest(
-        products, loads, COSTS["gemm_l2_clocks"] * from_l2 * busy, COSTS["gemm_latency_clocks"] / stages_in_flight
-    )
+    requests *= COSTS["gemm_request_clocks"] + COSTS["gemm_request_clocks_when_busy"] * busy
+    return slowest(products, loads, requests, COSTS["gemm_latency_clocks"] / stages_in_flight)
 
 
 def memory_microseconds(op: Product, arch: Arch, busy: float, rereads_b: bool) -> float:

@@ -92,13 +92,12 @@ class PackingGemm(Config):
         penalties = [
             1.0 if packs else own for packs, own in zip((self.pack_a, self.pack_b), direct.straddling(op), strict=True)
         ]
-        if self.in_parts:
-            penalties[not swapped] *= COSTS["gemm_parts_lines"]
-        lines = a.rows * penalties[0] + b.rows * penalties[1]
-        from_l2 = a.rows * penalties[0] / a.sharers + b.rows * penalties[1] / b.sharers
+        lines = [float(a.rows), float(b.rows)]
+        lines[not swapped] *= COSTS["gemm_parts_lines"] if self.in_parts else 1
+        requests = lines[0] * penalties[0] / a.sharers + lines[1] * penalties[1] / b.sharers
         passes = _PRODUCTS_OF_PARTS if self.in_parts else 1
         rows, columns = (b.rows, a.rows) if swapped else (a.rows, b.rows)
-        return direct.step_clocks(rows, columns, busy, stages, passes, lines, from_l2)
+        return direct.step_clocks(rows, columns, busy, stages, passes, sum(lines), requests)
 
     def factor_type(self, op: Product) -> DType:
         """What the instruction multiplies."""

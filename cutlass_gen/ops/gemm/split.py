@@ -54,7 +54,7 @@ class SplitGemm(TiledGemm):
             return
         tiles = itertools.product(_ROWS, _COLUMNS, [False])
         for shape in cls._legal_shapes(op, arch, tiles, pingpongs=(False,), plain_stores=False):
-            if (splits := min(most, arch.multiprocessors // shape._tiles(op))) > 1:
+            if (splits := min(most, shape._places(arch) // shape._tiles(op))) > 1:
                 for config in shape._pipelines(resident=1):
                     yield next(config.replace(splits=splits).variants(op, arch))
 

@@ -105,10 +105,7 @@ class SwappedGemm(PackingGemm):
 
     def estimate(self, op: Product, arch: Arch) -> float:
         blocks, fit = self._blocks(op), hopper.blocks_that_fit(self.shared_memory.size)
-        places = arch.multiprocessors * fit
-        if self.splits > 2:
-            # A cluster stays within one group of multiprocessors. Of Hopper's 132, about 120 lie in groups of 16.
-            places = max(self.splits, 16 * fit // self.splits * self.splits * arch.multiprocessors * 120 // (132 * 16))
+        places = hopper.places_for_clusters(arch, self.splits, fit)
         waves = ceil_div(blocks * fit, places)
         busy = blocks / (waves * arch.multiprocessors)
         sides = direct.Side(self.tile_m), direct.Side(self.tile_n)

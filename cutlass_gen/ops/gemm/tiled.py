@@ -21,7 +21,8 @@ from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
 Tile = tuple[int, int, bool]  # Its height and width, and whether it is transposed.
 
 _ROWS = (64, 128, 192, 256)
-_CLUSTERS = ((1, 1), (1, 2), (2, 1))
+_PAIRS = ((1, 1), (1, 2), (2, 1))
+_CLUSTERS = (*_PAIRS, (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 _MAX_STAGES = 12
 _SHORT_STEPS = 32  # Only a shorter kernel gains by leaving room for the next.
 _LATE_STARTS = (
@@ -101,6 +102,9 @@ class TiledGemm(PackingGemm):
     def _tiles(self, op: Product) -> int:
         return math.prod((op.batches, *self._cluster_grid(op), self.cluster_m, self.cluster_n))
 
+    def _places(self, arch: Arch) -> int:
+        return hopper.places_for_clusters(arch, self.cluster_m * self.cluster_n)
+
     def _steps(self, op: Product) -> int:
         """Of one tile."""
         return direct.steps(op)
@@ -125,9 +129,11 @@ class TiledGemm(PackingGemm):
     def _legal_shapes(
         cls, op: Product, arch: Arch, tiles: Iterable[Tile], pingpongs: tuple[bool, ...], plain_stores: bool
     ) -> Iterator[Self]:
-        stored = cls._stored(op)
+        stored, columns = cls._stored(op), direct.columns(op)
         for packing, tile in itertools.product(cls.packings(op), tiles):
-            for shape in _shapes(cls, tile, *stored, pingpongs, plain_stores=plain_stores, **packing):
+            # Larger clusters leave multiprocessors out, so they pay only where one wave does not need them all.
+            clusters = _CLUSTERS if op.batches * op.m * columns < tile[0] * tile[1] * arch.multiprocessors else _PAIRS
+            for shape in _shapes(cls, tile, *stored, clusters, pingpongs, plain_stores=plain_stores, **packing):
                 if shape._suits(op, arch) and shape.config_rejection(op, arch) is None:
                     yield shape
 
@@ -139,6 +145,8 @@ class TiledGemm(PackingGemm):
         if self.tile_m * self.cluster_m >= max(2 * op.m, 65):
             return False
         if self.tile_n * self.cluster_n >= max(2 * direct.columns(op), 65):
+            return False
+        if self.cluster_m * self.cluster_n > 2 and self._tiles(op) > self._places(arch):
             return False
         # An operand of the output's shape takes registers for two strips, so the largest tiles would spill.
         if self._accumulators_per_thread(op) > 160 and op.reads_matrix_operand:
@@ -158,15 +166,16 @@ class TiledGemm(PackingGemm):
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         rows, columns = self._sides
-        # A block loads whole swizzle patterns of `a`, and an upright tile is stored 16 columns at a time.
-        unit = max(direct.height_unit(op), 8 * self.cluster_n) if self.transposed else 16
+        # An upright tile is stored 16 columns at a time.
+        unit = direct.height_unit(op) if self.transposed else 16
         if rows not in _ROWS or columns not in range(unit, 257, unit):
             tall, wide = ("tile_n", "tile_m") if self.transposed else ("tile_m", "tile_n")
             return f"needs a {tall} of 64, 128, 192 or 256, and a {wide} that is a multiple of {unit} up to 256"
-        if op.gated and self.tile_n % 32:
-            return "needs a tile_n that is a multiple of 32 for a gated product"
         if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
-            return "needs a cluster of 1x1, 2x1 or 1x2"
+            return "needs a cluster of at most 8 blocks, with sides of 1, 2 or 4"
+        # A block loads whole swizzle patterns, and of a gated product as many for the gate as for the up projection.
+        if self.tile_m % (8 * self.cluster_n) or self.tile_n % (op.sums_per_output * max(16, 8 * self.cluster_m)):
+            return "needs tiles of which each block of the cluster loads a multiple of 8 rows, or 16 of a gated b"
         # A thread has 232 registers, or 160 in a block of three warpgroups.
         if self._accumulators_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and rows > 128):
             return "has more accumulators than fit in registers"
@@ -203,7 +212,7 @@ class TiledGemm(PackingGemm):
 
     def estimate(self, op: Product, arch: Arch) -> float:
         tiles = self._tiles(op)
-        waves = ceil_div(tiles, arch.multiprocessors)
+        waves = ceil_div(tiles, self._places(arch))
         busy = tiles / (waves * arch.multiprocessors)
         sides = direct.Side(self.tile_m, self.cluster_n), direct.Side(self.tile_n, self.cluster_m)
         products = self._steps(op) * self.step_clocks(op, *sides, self.transposed, busy, self.stages - 1)
@@ -218,7 +227,7 @@ class TiledGemm(PackingGemm):
         memory *= COSTS["tiled_transposed_memory"] if self.transposed else 1
         leaves_room = 2 * tiles <= arch.multiprocessors
         start = COSTS["tiled_early_start_us"] if self._shares(op, arch) else direct.start_microseconds(leaves_room)
-        start += COSTS["tiled_cluster_start_us"] * (self.cluster_m * self.cluster_n - 1)
+        start += COSTS["tiled_cluster_start_us"] * math.log2(self.cluster_m * self.cluster_n)
         return start + self.packing_microseconds(op, arch) + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
@@ -260,12 +269,18 @@ def _tiles_for(m: int) -> Iterator[Tile]:
 
 @cache
 def _shapes(
-    kernel: Any, tile: Tile, stored: DType, sums: int, pingpongs: tuple[bool, ...], **fields: bool
+    kernel: Any,
+    tile: Tile,
+    stored: DType,
+    sums: int,
+    clusters: Iterable[tuple[int, int]],
+    pingpongs: tuple[bool, ...],
+    **fields: bool,
 ) -> list[Any]:
     tile_m, tile_n, transposed = tile
     store_bytes = math.gcd(LINE_BYTES, stored.bytes_for(64), stored.bytes_for(tile_n if transposed else tile_n // sums))
     make = partial(kernel, tile_m, tile_n, stages=2, store_bytes=store_bytes, transposed=transposed, **fields)
-    return [make(*cluster, pingpong) for cluster in _CLUSTERS for pingpong in pingpongs]
+    return [make(*cluster, pingpong) for cluster in clusters for pingpong in pingpongs]
 
 
 @lru_cache(maxsize=None, typed=True)
