@@ -180,12 +180,14 @@ struct TiledGemm {
       prefetch_maps(problem.a.whole, problem.b.whole);
       if constexpr (!Stored::kPlainStores) prefetch_maps(problem.out);
     }
+    __syncwarp();
+    if constexpr (kCluster > 1) cute::cluster_arrive_relaxed();
     // The first reads of a kernel's parameters are slow, so they run beside the set-up.
     const Place tile = tile_at(problem.order, blockIdx.x / kCluster, rank);
-    __syncthreads();
+    if constexpr (kCluster == 1) __syncthreads();
     if (warp < 2 && problem.schedule.prefetch && cute::elect_one_sync()) prefetch(problem, tile, rank, warp);
     __syncwarp();
-    if constexpr (kCluster > 1) meet_cluster();
+    if constexpr (kCluster > 1) cute::cluster_wait();
 
     if (warp >= kLoaderWarp) {
       if constexpr (Config::kLoaderRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<Config::kLoaderRegisters>();

@@ -69,7 +69,7 @@ def ragged(fields, chance, row_multiple=16):
 
 def seeds(fields, less=0):
     return [
-        cg.GemmBatched(batch=2, m=m - less, n=2048 - less, k=1024 - less, **fields) for m in (16, 48, 96, 416, 4096)
+        cg.GemmBatched(batch=2, m=m - less, n=2048 - less, k=2048 - less, **fields) for m in (16, 48, 96, 416, 4096)
     ]
 
 
