@@ -12,7 +12,9 @@ from profiler.tables import FOLDER
 CHART = FOLDER.with_suffix(".svg")
 # By the file of each table.
 LANES = {
-    "gemm": "GEMM",
+    "gemm_drawn_1": "Drawn GEMMs",
+    "gemm_awkward": "Awkward GEMMs",
+    "gemm": "Model GEMMs",
     "gemm_fused": "GEMM with an epilogue",
     "llama3_8b": "GEMM at untuned sizes",
     "gemm_fp8": "Float8 GEMM",
@@ -24,10 +26,23 @@ LANES = {
 }
 
 
+def speedups(table: str) -> dict[str, list[float]]:
+    """The bold figures of each column, by its heading."""
+    headings, *rows = (line.split("|") for line in table.splitlines() if line.startswith("| "))
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for heading, cell in zip(headings, row, strict=True):
+            if bold := re.fullmatch(r" \*\*([0-9.]+)\*\* ", cell):
+                columns.setdefault(heading.strip(), []).append(float(bold[1]))
+    return columns
+
+
 def render() -> str:
-    texts = {label: (FOLDER / f"{name}.md").read_text() for name, label in LANES.items()}
-    lanes = {label: list(map(float, re.findall(r"\| \*\*([0-9.]+)\*\* \|", text))) for label, text in texts.items()}
-    x = LogScale.around((ratio for ratios in lanes.values() for ratio in ratios), 180, 740)
+    lanes = {}
+    for name, label in LANES.items():
+        columns = speedups((FOLDER / f"{name}.md").read_text())
+        lanes |= {f"{label}, {way.lower()}" if len(columns) > 1 else label: own for way, own in columns.items()}
+    x = LogScale.around((ratio for ratios in lanes.values() for ratio in ratios), 230, 740)
     source = Path(__file__).with_name("chart.svg.j2").read_text()
     template = jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     return str(template.render(lanes=lanes, x=x, mean=statistics.geometric_mean))
