@@ -62,7 +62,7 @@ def _source(what: object, arch: ArchName, name: str | None, fuse: bool, **select
     module = default_module_name(functions) if name is None else module_name(name)
     check_symbols(module, functions)
     target = CPU if graph and arch == CPU.name else target_arch(arch)
-    entries = select([] if target == CPU else ops, target, **selection)
+    entries = select([] if target == CPU else ops, target, apart=graph is None, **selection)
     return graph_source(module, graph, target, entries) if graph else operations_source(module, entries)
 
 
@@ -102,8 +102,8 @@ def profile(
     gpu: str | None = None,
 ) -> Result | dict[str, Result]:
     """Compiles, checks and times candidates, and caches the best. `budget` is in seconds."""
-    _, ops = _lower(what, fuse)
-    search = Search(effort, backend, jobs, budget)
+    graph, ops = _lower(what, fuse)
+    search = Search(effort, backend, jobs, budget, apart=graph is None)
     with executor_for(devices, ray, gpu) as executor:
         results = search.run(ops, executor)
     return results[ops[0].name] if isinstance(what, Operation) else results

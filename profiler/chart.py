@@ -38,7 +38,7 @@ def speedups(table: str) -> dict[str, list[float]]:
 
 
 def render() -> str:
-    lanes = {}
+    lanes: dict[str, list[float]] = {}
     for name, label in LANES.items():
         columns = speedups((FOLDER / f"{name}.md").read_text())
         lanes |= {f"{label}, {way.lower()}" if len(columns) > 1 else label: own for way, own in columns.items()}

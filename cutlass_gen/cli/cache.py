@@ -24,7 +24,13 @@ def list_winners() -> None:
     rows, compiler = [], records.compiler_version()
     for record in records.all_records(with_trials=False):
         result, is_stale = record.result, record.is_stale_for(compiler)
-        notes = (result.effort, record.backend, not result.complete and "cut short", is_stale and "stale")
+        notes = (
+            result.effort,
+            result.timing,
+            record.backend,
+            not result.complete and "cut short",
+            is_stale and "stale",
+        )
         search = ", ".join(note for note in notes if note)
         operation = f"{result.op.kind} {result.op.summary}"
         rows.append((result.op.name, operation, result.gpu, result.config.label, f"{result.microseconds:.1f}", search))

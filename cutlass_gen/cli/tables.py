@@ -56,7 +56,11 @@ def print_results(
 ) -> None:
     def search(result: Result) -> str:
         timed = sum(trial.error is None for trial in result.trials)
-        notes = {f"{timed} timed": True, "cut short": not result.complete, "cached": result.cached and show_cached}
+        notes = {
+            f"{timed} timed {result.timing}": True,
+            "cut short": not result.complete,
+            "cached": result.cached and show_cached,
+        }
         return ", ".join(note for note, applies in notes.items() if applies)
 
     def row(result: Result) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Narrows one operation's candidates down to a winner, in rounds of fewer and fewer."""
 
+import math
 import statistics
 import threading
 import time
@@ -42,6 +43,11 @@ _LONG_MICROSECONDS = 60
 _CLEARLY_SLOWER = 1.12
 _MOST_FAVOURED = 2
 
+# A kernel that is tuned apart may still be launched back to back, so one short chained round settles near ties.
+_TIE_BREAK = _Stage(Round(4, 1500), 6)
+_TIED = 1.02
+_OVERLAP_MATTERS_MICROSECONDS = 100  # Chaining saves about 2, which a short round cannot see in a longer kernel.
+
 
 @dataclass(frozen=True)
 class Compiling:
@@ -58,9 +64,18 @@ class SuccessiveHalving:
     """All workers screen. Only the first runs the later rounds, since two cards of one model differ a little."""
 
     def __init__(
-        self, op: Operation, arch: Arch, effort: str, team: Team, deadline: float | None, screened: Iterable[Trial] = ()
+        self,
+        op: Operation,
+        arch: Arch,
+        effort: str,
+        team: Team,
+        deadline: float | None,
+        screened: Iterable[Trial] = (),
+        *,
+        apart: bool,
     ) -> None:
         self._op, self._arch, self._effort, self._team, self._deadline = op, arch, effort, team, deadline
+        self._apart = apart
         self._screened = {trial.config: trial.microseconds for trial in screened}  # By an earlier search.
         self._binaries: dict[object, Binary] = {}
         self._warnings: dict[object, tuple[str, ...]] = {}
@@ -126,7 +141,7 @@ class SuccessiveHalving:
                 if microseconds := self._screened.get(config):
                     self._times[config] = microseconds
                 else:
-                    self._times.update(self._medians([config], _SCREENING, worker))
+                    self._times.update(self._medians([config], _SCREENING, worker, self._apart))
 
     def _narrow(self, rounds: Sequence[_Stage], favoured: Sequence[Config] = ()) -> dict[Config, float]:
         """The times of the last round. The fastest `favoured` candidates enter every round, unless clearly slower."""
@@ -138,7 +153,21 @@ class SuccessiveHalving:
             kept += [config for leader in kept[:with_variants] for config in self._groups.get(leader, ())]
             near = {config: ranking[config] for config in favoured if ranking.get(config, close) < close}
             ranking = self._time(kept + _fastest(near, _MOST_FAVOURED), length)
-        return ranking
+        return self._with_ties_broken(ranking) if self._apart and ranking else ranking
+
+    def _with_ties_broken(self, ranking: dict[Config, float]) -> dict[Config, float]:
+        """Those close to the fastest rank by the geometric mean of their times apart and chained, relative to its."""
+        (leader,) = _fastest(ranking, 1)
+        # Variants that only help a chained launch tie apart, so some of them left in an earlier round.
+        close = {config: own for config, own in self._times.items() if own <= _TIED * ranking[leader]}
+        if len(close) < 2 or ranking[leader] > _OVERLAP_MATTERS_MICROSECONDS or self._seconds_left() == 0:
+            return ranking
+        tied = [leader, *_fastest(close, _TIE_BREAK.entrants)]
+        chained = self._medians(tied, _TIE_BREAK.length, self._team[0], apart=False)
+        if leader in chained:
+            scale = ranking[leader] / chained[leader]
+            ranking = ranking | {config: math.sqrt(close[config] * own * scale) for config, own in chained.items()}
+        return {config: own for config, own in ranking.items() if config not in self._errors}
 
     def _failure(self) -> ProfileError:
         reasons = "".join(f"\n  {count} x {reason}" for reason, count in Counter(self._errors.values()).most_common(5))
@@ -150,13 +179,16 @@ class SuccessiveHalving:
         for winner in _fastest(finalists) + _fastest(self._times):
             if fresh := self._time([winner], FINAL):
                 trials = (*self.trials(winner), *self.dropped)
-                return Result(self._op, gpu, winner, fresh[winner], trials, self._effort, self.complete)
+                return Result(
+                    self._op, gpu, winner, fresh[winner], trials, self._effort, self.complete, apart=self._apart
+                )
         raise self._failure()
 
     def so_far(self, gpu: str) -> Result:
         """After an interruption, and with a winner."""
         trials = tuple(self.trials(best := _fastest(self._times)[0]))
-        return Result(self._op, gpu, best, self._times[best], trials, self._effort, complete=False, interrupted=True)
+        state = {"complete": False, "interrupted": True, "apart": self._apart}
+        return Result(self._op, gpu, best, self._times[best], trials, self._effort, **state)
 
     def finalists(self, favoured: Sequence[Config]) -> dict[Config, float]:
         """Times from short rounds, for a caller that makes the choice itself."""
@@ -199,22 +231,24 @@ class SuccessiveHalving:
                 self._passed[config] = launch
         return config in self._passed
 
-    def _medians(self, configs: Sequence[Config], length: Round, worker: Supervisor) -> dict[Config, float]:
+    def _medians(
+        self, configs: Sequence[Config], length: Round, worker: Supervisor, apart: bool
+    ) -> dict[Config, float]:
         """Of those that pass their check, taken interleaved."""
         passing = [config for config in dict.fromkeys(configs) if self._passes(config, worker)]
         try:
-            samples = worker.time([self._passed[config] for config in passing], length) if passing else []
+            samples = worker.time([self._passed[config] for config in passing], length, apart) if passing else []
         except CandidateError as error:
             if len(passing) == 1:
                 self._drop(passing[0], str(error))
                 return {}
             # One at a time, to find the culprit.
-            return {c: median for own in passing for c, median in self._medians([own], length, worker).items()}
+            return {c: median for own in passing for c, median in self._medians([own], length, worker, apart).items()}
         return dict(zip(passing, map(statistics.median, samples), strict=True))
 
     def _time(self, configs: Sequence[Config], length: Round) -> dict[Config, float]:
         """Longer samples run at a lower clock, so the times of those left out move as the times of these did."""
-        medians = self._medians(configs, length, self._team[0])
+        medians = self._medians(configs, length, self._team[0], self._apart)
         if changes := [median / self._times[config] for config, median in medians.items() if config in self._times]:
             change = statistics.median_high(changes)
             self._times = {config: earlier * change for config, earlier in self._times.items()}

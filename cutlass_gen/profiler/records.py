@@ -1,11 +1,11 @@
-"""The cache of winners: one JSON record for each operation, GPU model and choice of back end."""
+"""The cache of winners: one JSON record for each operation, GPU model, choice of back end and way of timing."""
 
 import contextlib
 import dataclasses
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from cutlass_gen.ops.ranged import RangedConfig, cases
 from cutlass_gen.profiler.results import EFFORTS, Result, Trial
 from cutlass_gen.toolchain.discovery import find_nvcc
 
-FORMAT = 1
+FORMAT = 2
 MAX_EXPORT_BYTES = 2**30
 
 
@@ -70,6 +70,11 @@ class Record:
         """An interrupted search ranks with "first": it promises a correct kernel and no more."""
         return EFFORTS.index(self.result.effort) if self.result.complete else 0
 
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it, so that earlier releases still read what they can understand."""
+        return 2 if self.result.apart else 1
+
     def answers(self, effort: str) -> bool:
         return self.width >= EFFORTS.index(effort) and not self.stale
 
@@ -87,7 +92,7 @@ class Record:
     def to_dict(self) -> dict[str, Any]:
         result = self.result
         return {
-            "format": FORMAT,
+            "format": self.format,
             "op": result.op.to_dict(),
             "gpu": result.gpu,
             "arch": self.arch.name,
@@ -95,6 +100,7 @@ class Record:
             "effort": result.effort,
             "complete": result.complete,
             **({"interrupted": True} if result.interrupted else {}),
+            **({"apart": True} if result.apart else {}),
             "templates": self.templates,
             "compiler": self.compiler,
             "config": result.config,
@@ -111,8 +117,8 @@ class Record:
             raise InputError(f"gpu: expected the name of a model, got {gpu!r}")
         effort, complete = one_of("effort", fields["effort"], EFFORTS), flag("complete", fields["complete"])
         config, microseconds = read_config(op, fields["config"]), _duration(fields["microseconds"])
-        interrupted = flag("interrupted", fields.get("interrupted", False))
-        result = Result(op, gpu, config, microseconds, trials, effort, complete, interrupted, cached=True)
+        interrupted, apart = (flag(name, fields.get(name, False)) for name in ("interrupted", "apart"))
+        result = Result(op, gpu, config, microseconds, trials, effort, complete, interrupted, cached=True, apart=apart)
         backend = None if fields["backend"] is None else one_of("backend", fields["backend"], BACKENDS)
         return cls(result, parse_arch(fields["arch"]), backend, str(fields["templates"]), str(fields["compiler"]))
 
@@ -141,10 +147,11 @@ def folder() -> Path:
     return cache_root() / "winners"
 
 
-def _path(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Path:
+def _path(op: Operation, arch: Arch, gpu: str, backend: str | None, apart: bool) -> Path:
     if backends(op, arch) == [backend]:
         backend = None
-    return folder() / arch.name / digest(gpu) / f"{digest(json.dumps([op.key, backend], sort_keys=True))}.json"
+    key = [op.key, backend, "apart"] if apart else [op.key, backend]
+    return folder() / arch.name / digest(gpu) / f"{digest(json.dumps(key, sort_keys=True))}.json"
 
 
 def _read(path: Path, with_trials: bool = True) -> Record | None:
@@ -164,11 +171,17 @@ def _is_from_a_later_release(path: Path) -> bool:
     return False
 
 
-def find(op: Operation, arch: Arch, gpu: str, backend: str | None) -> Record | None:
+def _find_timed(op: Operation, arch: Arch, gpu: str, backend: str | None, apart: bool) -> Record | None:
     """The best informed record. A search of all back ends also answers for the one that won it."""
-    found = (_read(path) for path in {_path(op, arch, gpu, scope) for scope in (backend, None)})
+    found = (_read(path) for path in {_path(op, arch, gpu, scope, apart) for scope in (backend, None)})
     usable = [own for own in found if own and own.legal and backend in (None, own.backend, own.result.config.backend)]
-    best = max(usable, key=lambda record: (not record.stale, record.width, record.backend is None), default=None)
+    return max(usable, key=lambda record: (not record.stale, record.width, record.backend is None), default=None)
+
+
+def find(op: Operation, arch: Arch, gpu: str, backend: str | None, apart: bool = True) -> Record | None:
+    """One that was timed as asked, unless only the other compared candidates, or only the other is fresh."""
+    found = filter(None, (_find_timed(op, arch, gpu, backend, way) for way in (apart, not apart)))
+    best = max(found, key=lambda record: (record.width > 0, not record.stale), default=None)
     return best and dataclasses.replace(best, result=dataclasses.replace(best.result, op=op))
 
 
@@ -180,7 +193,7 @@ def _locked() -> Iterator[None]:
 
 def store(record: Record) -> bool:
     """Keeps the record unless a better informed one is there."""
-    path = _path(record.result.op, record.arch, record.result.gpu, record.backend)
+    path = _path(record.result.op, record.arch, record.result.gpu, record.backend, record.result.apart)
     with _locked():
         old = _read(path)
         if (old and old.legal and not record.replaces(old)) or (old is None and _is_from_a_later_release(path)):
@@ -189,20 +202,20 @@ def store(record: Record) -> bool:
     return True
 
 
-def _progress_path(op: Operation, arch: Arch, gpu: str, backend: str | None, effort: str) -> Path:
-    return _path(op, arch, gpu, backend).with_suffix(f".{effort}.interrupted")
+def _progress_path(op: Operation, arch: Arch, gpu: str, backend: str | None, apart: bool, effort: str) -> Path:
+    return _path(op, arch, gpu, backend, apart).with_suffix(f".{effort}.interrupted")
 
 
-def progress(op: Operation, arch: Arch, gpu: str, backend: str | None, effort: str) -> tuple[Trial, ...]:
+def progress(op: Operation, arch: Arch, gpu: str, backend: str | None, apart: bool, effort: str) -> tuple[Trial, ...]:
     """What an interrupted search of just this width has measured."""
-    record = _read(_progress_path(op, arch, gpu, backend, effort))
+    record = _read(_progress_path(op, arch, gpu, backend, apart, effort))
     return record.result.trials if record and record.legal and not record.stale else ()
 
 
 def _note_progress(record: Record) -> None:
     """Apart from the winner, which may be from a narrower search that ended, and so stay."""
     result = record.result
-    search = (result.op, record.arch, result.gpu, record.backend, result.effort)
+    search = (result.op, record.arch, result.gpu, record.backend, result.apart, result.effort)
     path = _progress_path(*search)
     with _locked():
         if not result.interrupted:
@@ -235,8 +248,9 @@ def cached_models(arch: Arch) -> list[str]:
     return sorted(record.result.gpu for record in firsts if record)
 
 
-def export_text(records: Iterable[Record]) -> str:
-    return json.dumps({"format": FORMAT, "records": [record.to_dict() for record in records]}) + "\n"
+def export_text(records: Collection[Record]) -> str:
+    newest = max((record.format for record in records), default=1)
+    return json.dumps({"format": newest, "records": [record.to_dict() for record in records]}) + "\n"
 
 
 def is_export(contents: bytes) -> bool:

@@ -37,6 +37,11 @@ class Result:
     complete: bool  # False if a budget or a lack of memory cut the search short.
     interrupted: bool = False  # Then it is incomplete too, and the next search goes on from its trials.
     cached: bool = False
+    apart: bool = False  # Whether another kernel ran between the launches that were timed.
+
+    @property
+    def timing(self) -> str:
+        return "apart" if self.apart else "chained"
 
     @property
     def measured_op(self) -> Operation:

@@ -44,6 +44,7 @@ class Search:
     backend: str | None = None
     jobs: int | None = None
     budget: float | None = None
+    apart: bool = True  # As a kernel runs in someone else's program. A graph's run chained.
 
     def __post_init__(self) -> None:
         one_of("effort", self.effort, EFFORTS)
@@ -65,13 +66,14 @@ class Search:
         unknown: dict[str, _Unknown] = {}
         with _ONE_AT_A_TIME:
             for key, op in distinct.items():
-                record = records.find(op, arch, executor.gpu.model, self.backend)
+                record = records.find(op, arch, executor.gpu.model, self.backend, self.apart)
                 if record and record.answers(self.effort):
                     outcomes[key] = record.result
                 elif is_measurable(op):
                     unknown[key] = op, record.result.config if record else None
                 else:
-                    guess = Result(op, executor.gpu.model, best_guess(op, arch, self.backend), 0, (), self.effort, True)
+                    config = best_guess(op, arch, self.backend)
+                    guess = Result(op, executor.gpu.model, config, 0, (), self.effort, True, apart=self.apart)
                     outcomes[key] = guess if op.dims else records.remember(guess, arch, self.backend)
             if unknown:
                 outcomes |= self._measure(unknown, executor, arch, deadline)
@@ -95,11 +97,11 @@ class Search:
             for worker in workers:
                 stack.callback(worker.stop)
             stack.callback(stopped.set)
-            tuner = Tuner(model, arch, self.effort, self.backend, compiler, stopped)
+            tuner = Tuner(model, arch, self.effort, self.backend, self.apart, compiler, stopped)
             tasks: dict[str, Task] = {}
             for key, (op, old_winner) in unknown.items():
                 plans = plan_search(op, arch, self.backend, self.effort, old_winner)
-                tasks[key] = Task(op, plans, records.progress(op, arch, model, self.backend, self.effort))
+                tasks[key] = Task(op, plans, records.progress(op, arch, model, self.backend, self.apart, self.effort))
                 if len(tasks) == 1 and deadline is None:  # It compiles while the others are planned.
                     tuner.start_compiling(tasks.values(), best_guesses_first=False)
             total = tuner.start_compiling(tasks.values(), best_guesses_first=deadline is not None)

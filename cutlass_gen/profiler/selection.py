@@ -94,6 +94,7 @@ def select(
     config: object,
     gpu: str | None,
     require_tuned: bool,
+    apart: bool,
     tune: bool = False,
     jobs: int | None = None,
 ) -> list[EntryPoint]:
@@ -104,12 +105,13 @@ def select(
     entries = {op.name: EntryPoint(op, given[op.name], arch) for op in ops if op.name in given}
     open_ops = [op for op in ops if op.name not in entries]
     present, model = (_present_gpu(arch), winners_model(arch, gpu)) if open_ops else (None, None)
-    found = {op.name: records.find(op, arch, model, backend) if model else None for op in open_ops}
+    found = {op.name: records.find(op, arch, model, backend, apart) if model else None for op in open_ops}
 
     if tune and present and present.model == model:
         unsettled = [op for op in open_ops if (own := found[op.name]) is None or own.stale or own.result.interrupted]
         if unmeasured := [op for op in unsettled if not _only_guessed(op)]:
-            for result in Search(backend=backend, jobs=jobs).run(unmeasured, local_executor([present])).values():
+            search = Search(backend=backend, jobs=jobs, apart=apart)
+            for result in search.run(unmeasured, local_executor([present])).values():
                 entries[result.op.name] = EntryPoint(result.op, result.config, arch, tuned=True)
 
     for op in (op for op in open_ops if op.name not in entries):

@@ -76,11 +76,11 @@ class Supervisor:
             self._discard()  # A wrong kernel may also have overwritten the inputs or the bounds.
         return problem
 
-    def time(self, launches: Sequence[KernelLaunch], length: Round) -> list[list[float]]:
+    def time(self, launches: Sequence[KernelLaunch], length: Round, apart: bool) -> list[list[float]]:
         expected = self._expected_microseconds
         request = {"time": list(map(dataclasses.asdict, launches)), "expected": expected, "round": vars(length)}
         duration = len(launches) * (length.samples + 3) * max(length.sample_microseconds, 2 * expected)
-        times: list[list[float]] = self._ask(request, duration)
+        times: list[list[float]] = self._ask(request | {"apart": apart}, duration)
         return times
 
     def _ask(self, request: dict[str, object], expected_microseconds: float, retries: int = _RETRIES) -> Any:

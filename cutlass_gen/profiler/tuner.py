@@ -42,6 +42,7 @@ class Tuner:
     arch: Arch
     effort: str
     backend: str | None
+    apart: bool
     compiler: Compiler
     stopped: threading.Event  # Once it is set, workers and compiles fail, and what was measured is the result.
     advance: Advance = lambda activity, steps: None
@@ -76,7 +77,7 @@ class Tuner:
     def measure(self, task: Task, team: Team, deadline: float | None) -> Result:
         if (plan := task.plans.get(())) is None:
             return self._measure_ranges(task, team, deadline)
-        halving = SuccessiveHalving(task.op, self.arch, self.effort, team, deadline, task.measured)
+        halving = SuccessiveHalving(task.op, self.arch, self.effort, team, deadline, task.measured, apart=self.apart)
         try:
             self._screen(halving, team, plan)
             return halving.decide(self.gpu)
@@ -92,7 +93,7 @@ class Tuner:
         # A schedule that suited smaller sizes may not suit these, so each also brings the ones that it would have now.
         earlier = [Candidate((tuple(own.variants(plan.op, self.arch)), (own,))) for own in choices.usable_in(upper)]
         carried = sorted(earlier, key=lambda own: own.best_guess.estimate(plan.op, self.arch))[:_MOST_CARRIED]
-        halving = SuccessiveHalving(plan.op, self.arch, self.effort, team, deadline)
+        halving = SuccessiveHalving(plan.op, self.arch, self.effort, team, deadline, apart=self.apart)
         self._screen(halving, team, plan, carried)
         times = halving.finalists([group[0] for own in carried for group in own.groups])
         winner = choices.best(times, _NEW_KERNEL_MUST_WIN_BY)
@@ -132,4 +133,5 @@ class Tuner:
             shipped = {upper: trials[0].config for upper, trials in measured.items()}
             choices.pairs = list((dict(choices.pairs) | shipped).items())
         trials, last = tuple(chain(*measured.values())), [*measured.values()][-1][0].microseconds or 0
-        return Result(op, self.gpu, choices.finish(), last, trials, self.effort, complete and not left, bool(left))
+        state = {"complete": complete and not left, "interrupted": bool(left), "apart": self.apart}
+        return Result(op, self.gpu, choices.finish(), last, trials, self.effort, **state)

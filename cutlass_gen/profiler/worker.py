@@ -37,8 +37,8 @@ class Worker:
                 self._bench = Bench(ops.from_dict(fields), Binary(**checker), self._stream, is_timed=True)
             case {"check": launch} if self._bench:
                 return self._bench.check(_launch(launch))
-            case {"time": launches, "expected": expected, "round": length} if self._bench:
-                return self._bench.time([_launch(launch) for launch in launches], expected, Round(**length))
+            case {"time": launches, "expected": expected, "round": length, "apart": apart} if self._bench:
+                return self._bench.time(list(map(_launch, launches)), expected, Round(**length), apart=apart)
         return None
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from cutlass_gen.profiler.results import Result
 
 @dataclass(frozen=True)
 class Baseline:
-    """Times taken side by side."""
+    """Times taken side by side, chained or apart as the winner's search took them."""
 
     peer: str
     microseconds: float
@@ -43,7 +43,7 @@ def measure_baselines(results: Mapping[str, Result], arch: str, device: int) -> 
     baselines = {}
     for name, result in measured.items():
         try:
-            if found := beside_fastest_peer(module[name], result.measured_op, device):
+            if found := beside_fastest_peer(module[name], result.measured_op, device, result.apart):
                 baselines[name] = Baseline(found[1], found[2], found[0])
         except RuntimeError as error:  # Such as a lack of memory, which should not lose the search's results.
             log.warning("%s has no baseline: %s", name, str(error).partition("\n")[0])

@@ -44,6 +44,7 @@ def serve(device):
             event |= {
                 "launches": [f"{own['binary']['scope']} {own['schedule']}" for own in launches],
                 "pid": os.getpid(),
+                "apart": request.get("apart"),
             }
             log.write(json.dumps(event | request.get("round", {}) | {"model": os.environ.get("PRETEND_MODEL")}) + "\n")
         while is_stuck and (folder / "hold").exists():

@@ -9,7 +9,7 @@ import torch
 from cutlass_gen.core.tensor import FLOAT8, FLOAT32, INT32, Tensor
 from cutlass_gen.expression.syntax import Node, parse, walk
 from cutlass_gen.ops.gemm.description import AnyGemm
-from cutlass_gen.profiler.peers.cublaslt import Algorithm, Attribute, Fusion, Matmul
+from cutlass_gen.profiler.peers.cublaslt import Algorithm, Attribute, Fusion, LtMatmul
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer, finished, is_gated, scaled_part
 
 _SUMS = ("acc + bias + residual", "acc + residual + bias", "acc + bias", "acc + residual", "acc")
@@ -52,7 +52,7 @@ def fused_part(op: AnyGemm) -> FusedPart:
 
 def _offered(op: AnyGemm, sample: Arguments, part: FusedPart, name: str) -> dict[str, Peer]:
     product, (a, b, _) = product_tensor(op), op.matrices
-    matmul = Matmul(a, b, product, (op.transpose_a, op.transpose_b), op.math, part.fusion)
+    matmul = LtMatmul(a, b, product, (op.transpose_a, op.transpose_b), op.math, part.fusion)
     pointed = dict(zip((Attribute.SCALE_OF_A, Attribute.SCALE_OF_B), part.scales, strict=False))
     pointed |= {Attribute.BIAS: "bias"} if Fusion.BIAS in part.fusion else {}
 
@@ -79,6 +79,8 @@ def _failing(reason: str, arguments: Arguments) -> None:
 
 def peers(op: AnyGemm, sample: Arguments) -> dict[str, Peer]:
     """Numbered in the heuristic's order. If there is none, one peer stands for them and fails with the reason."""
+    if not op.flops:  # With an empty axis there is no product, and no valid layout.
+        return {}
     part = fused_part(op)
     name = "cuBLASLt{}" + " fused" * (part.node != "acc") + " + separate" * (part.node != op.fused.expression)
     try:

@@ -132,12 +132,12 @@ class Stopwatch:
         return next(iter(peers))
 
 
-def beside_fastest_peer(kernel: Kernel, op: Operation, device: int) -> tuple[float, str, float] | None:
+def beside_fastest_peer(kernel: Kernel, op: Operation, device: int, apart: bool) -> tuple[float, str, float] | None:
     """The kernel's microseconds at the sizes of `op`, and that peer's name and microseconds, if there is one."""
     with torch.cuda.device(device), peers_of(op, (sets := operand_sets(op))[0]) as peers:
         if not peers:
             return None
-        stopwatch = Stopwatch(sets)
+        stopwatch = Stopwatch(sets, apart)
         fastest = stopwatch.fastest(peers)
         times = stopwatch.medians({OURS: with_workspace(kernel), fastest: peers[fastest]})
     return times[OURS], fastest, times[fastest]

@@ -96,7 +96,7 @@ def _layout(matrix: Tensor, batches: int) -> _Descriptor:
     return layout
 
 
-class Matmul:
+class LtMatmul:
     """out = fusion(a @ b + residual), on the current device. Without `transposes`, a is [m, k] and b is [k, n]."""
 
     def __init__(

@@ -1,8 +1,10 @@
 import json
+import re
 
 import pytest
 
 import cutlass_gen as cg
+from cutlass_gen.profiler.timing import Round
 from tests.gpu.harness import random_arguments
 from tests.support import all_examples, run_cli
 
@@ -14,6 +16,8 @@ USUAL = [
         m=64, n=64, k=64, dtype="float8_e4m3", epilogue="relu(acc * s * t)", operands=dict.fromkeys("st", ":float32")
     ),
     cg.Gemm(m=64, n=64, k=64, dtype="float8_e4m3", epilogue="acc * alpha"),
+    cg.Gemm(m=64, n=64, k=64, epilogue="gelu_tanh(acc + bias + residual)"),
+    cg.GemmBatched(batch=3, m=64, n=72, k=80, broadcast="b", epilogue="bias"),
     cg.Gemm(m=64, n=64, k=64, dtype="int8", out_dtype="float16", epilogue="acc / 1000"),
     cg.Conv2d(batch=2, height=9, width=8, in_channels=8, out_channels=16, kernel=3, epilogue="bias_relu"),
     cg.Attention(batch=2, seq_q=64, heads=4, head_dim=64, layout="stacked", causal=True),
@@ -35,10 +39,13 @@ def test_every_peer_computes_the_same(op):
     expected = op.reference(**arguments)
     arrays = arguments | {"out": expected * 0}
     sample = arguments | {tensor.name: on_gpu(tensor, arrays[tensor.name]) for tensor in op.tensors}
-    with peers_of(op, sample) as peers:
+    with peers_of(op, sample, compiling=op == USUAL[1]) as peers:
         if not peers and op not in USUAL:
             pytest.skip("PyTorch has no form of it")
         assert peers
+        if op in USUAL and op.family == "gemm":
+            assert not peers.failed and any(name.startswith("cuBLASLt #1") for name in peers)
+            assert ("torch.compile" in peers) == (op == USUAL[1])
         for peer in peers.values():
             difference = abs(peer(sample).double().cpu().numpy() - expected)
             assert difference.max() <= 0.03 * abs(expected).max()
@@ -55,6 +62,24 @@ def test_the_command_times_a_baseline_beside_each_winner(tmp_path):
     done = run_cli(*words, "--json", "--report", tmp_path / "report.html")
     assert done.returncode == 0, done.stderr
     layer, cache = (result["baseline"] for result in json.loads(done.stdout).values())
-    assert cache is None and layer["peer"] == "cuBLAS" and min(layer["microseconds"], layer["winner_microseconds"]) > 0
+    assert cache is None and layer["peer"].startswith(("torch.mm", "cuBLASLt #"))
+    assert min(layer["microseconds"], layer["winner_microseconds"]) > 0
     assert f">{layer['microseconds'] / layer['winner_microseconds']:.2f}x<" in (tmp_path / "report.html").read_text()
-    assert "cuBLAS" in run_cli(*words).stdout
+    assert re.search("(torch.mm|cuBLASLt #).* timed apart", run_cli(*words).stdout)
+
+
+def test_a_peer_that_fails_is_named():
+    from cutlass_gen.profiler.peers.comparison import operand_sets, peers_of
+
+    op = cg.Gemm(m=8, n=64, k=64, dtype="int8")  # PyTorch wants more than 16 rows.
+    with peers_of(op, operand_sets(op)[0]) as peers:
+        assert "cuBLASLt #1" in peers and list(peers.failed) == ["torch.mm"]
+
+
+def test_the_spacer_is_subtracted():
+    """PyTorch's kernels never overlap, so one takes as long apart as chained. The spacer takes about 1 us."""
+    from cutlass_gen.profiler.peers.comparison import Stopwatch
+
+    calls, sets = {"add": lambda arguments: arguments["x"].add_(1)}, [{"x": torch.zeros(1, device="cuda")}]
+    chained, apart = (Stopwatch(sets, apart).medians(calls, Round(25, 300))["add"] for apart in (False, True))
+    assert apart == pytest.approx(chained, rel=0.5)

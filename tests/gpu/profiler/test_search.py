@@ -88,7 +88,7 @@ def test_efforts_widen_and_the_winner_ships():
     hurried = cg.profile(OP, budget=0)
     assert not hurried.complete
     default = cg.profile(OP)
-    assert default.complete and not default.cached and len(default.trials) > 8
+    assert default.complete and default.apart and not default.cached and len(default.trials) > 8
     assert 1 < default.microseconds < 1e5
     renamed = cg.profile(dataclasses.replace(OP, name="other"), effort="first")
     assert renamed.cached and renamed.config == default.config
@@ -96,6 +96,14 @@ def test_efforts_widen_and_the_winner_ships():
     kernel, arguments = cg.build(OP, require_tuned=True), random_arguments(OP)
     assert kernel.config == default.config
     assert_close(OP, kernel(**arguments), arguments)
+
+
+def test_a_graph_is_tuned_chained_and_its_winner_serves_the_lone_operation():
+    g = cg.graph.Graph()
+    g.output("y", g.input("x", (300, 520), "float16") @ g.input("w", (520, 264), "float16"))
+    (chained,) = cg.profile(g, effort="first").values()
+    alone = cg.profile(chained.op, effort="first")
+    assert not chained.apart and alone.cached and alone.config == chained.config
 
 
 def test_two_workers_share_a_search(gpu):

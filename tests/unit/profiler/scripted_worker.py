@@ -1,4 +1,7 @@
-"""A worker without a GPU. A binary's path says how it behaves: a time in microseconds, or a way to fail."""
+"""A worker without a GPU. A binary's path says how it behaves: a time in microseconds, or a way to fail.
+
+Two with a slash between them are for launches apart, and chained.
+"""
 
 import json
 import os
@@ -13,7 +16,7 @@ for line in sys.stdin:
         script = request["check"]["binary"]["path"]
         result = "outputs are wrong" if script == "wrong" else FAILURES.get(script, lambda: None)()
     if "time" in request:
-        scripts = [launch["binary"]["path"] for launch in request["time"]]
+        scripts = [launch["binary"]["path"].split("/")[0 if request["apart"] else -1] for launch in request["time"]]
         if "late crash" in scripts and len(scripts) > 1:
             os.abort()
         times = [{"wrong": 0.1, "late crash": 50.0}.get(script) or float(script) for script in scripts]

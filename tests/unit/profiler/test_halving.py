@@ -28,7 +28,7 @@ def scripted_worker(monkeypatch):
     assert set(psutil.Process().children()) <= before
 
 
-def hold(*scripts, effort="default", deadline=None):
+def hold(*scripts, effort="default", deadline=None, apart=True):
     compiles = []
     for config, script in zip(CONFIGS, scripts, strict=False):
         library = Future()
@@ -36,7 +36,7 @@ def hold(*scripts, effort="default", deadline=None):
         compiles.append(Compiling(Candidate(((config,),)), "scope", library))
     with supervisor.Supervisor(partial(WorkerProcess, "tests.unit.profiler.scripted_worker", 0, "")) as worker:
         worker.turn_to(OP, Binary("", ""), 1.0)
-        halving = SuccessiveHalving(OP, HOPPER, effort, [worker], deadline)
+        halving = SuccessiveHalving(OP, HOPPER, effort, [worker], deadline, apart=apart)
         halving.screen(compiles, lambda activity, steps: None)
         return halving.decide("Test card")
 
@@ -65,3 +65,24 @@ def test_a_spent_budget_still_gives_a_checked_kernel():
 
 def test_a_compile_killed_for_memory_leaves_the_search_open():
     assert not hold(CompilerKilledError("killed"), 9).complete
+
+
+@pytest.mark.parametrize(
+    ("scripts", "winner"),
+    [
+        (("10/9", "10.1/7", "10.5/5"), 1),  # The last is not close.
+        (("10/9", "10.15/8.95"), 0),  # It gains less chained than it loses apart.
+        (("10/9", *["10.01/9"] * 4, "10.1/7"), 5),  # It was no finalist.
+        (("500/500", "501/450"), 0),  # Too long for a short round to judge.
+        (("10/late crash", "10.1/9"), 1),
+    ],
+)
+def test_the_chained_time_settles_near_ties_apart(scripts, winner):
+    result = hold(*scripts)
+    assert result.apart and result.config == CONFIGS[winner]
+    assert result.microseconds == float(scripts[winner].partition("/")[0])
+
+
+def test_a_chained_search_ignores_the_times_apart():
+    result = hold("10/9", "20/7", apart=False)
+    assert (result.config, result.microseconds, result.apart) == (CONFIGS[1], 7, False)

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 import pytest
 
 import cutlass_gen as cg
+from cutlass_gen import api
 from cutlass_gen.cli.tables import print_results
 from cutlass_gen.core.target import HOPPER, Gpu
 from cutlass_gen.ops.candidates import ranked
@@ -193,3 +194,22 @@ def test_long_kernels_get_samples_long_enough_to_show_their_power_draw(slowdown,
 
     profile(dataclasses.replace(OP, m="1..16", k=64), Slow())
     assert max(lengths) == longest_sample
+
+
+def test_lone_operations_are_timed_apart_and_those_of_a_graph_chained(monkeypatch):
+    ways = []
+
+    class Noting(Machine):
+        def ask(self, request, seconds):
+            ways.extend([request["apart"]] if "time" in request else [])
+            return super().ask(request, seconds)
+
+    monkeypatch.setattr(api, "executor_for", lambda *where: Noting())
+    g = cg.graph.Graph()
+    g.output("y", g.input("x", (24, 64), "float16") @ g.input("w", (64, 256), "float16"))
+    (chained,) = cg.profile(g).values()
+    assert not chained.apart and set(ways) == {False}
+    assert cg.profile(chained.op).cached and set(ways) == {False}
+    ways.clear()
+    assert cg.profile(dataclasses.replace(OP, m="1..16", k=64)).apart
+    assert ways[0] and ways[-1] and ways.count(False) <= 2  # One tie break for each interval.

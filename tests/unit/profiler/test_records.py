@@ -29,8 +29,10 @@ def no_compiler(monkeypatch):
     monkeypatch.setattr(records, "find_nvcc", missing)
 
 
-def record(config=CONFIGS[1], effort="default", complete=True, op=OP, gpu=GPU, backend=None, templates=None):
-    result = Result(op, gpu, config, 3.0, (Trial(config, 3.0),), effort, complete)
+def record(
+    config=CONFIGS[1], effort="default", complete=True, op=OP, gpu=GPU, backend=None, templates=None, apart=False
+):
+    result = Result(op, gpu, config, 3.0, (Trial(config, 3.0),), effort, complete, apart=apart)
     return records.Record(result, HOPPER, backend, templates or records.templates_digest(result), "13.0.0")
 
 
@@ -140,6 +142,46 @@ def test_an_export_with_one_bad_record_is_refused_whole(tmp_path):
     (tmp_path / "export.json").write_text(json.dumps(fields))
     with pytest.raises(ValueError, match="record 2: config: stages"):
         records.read_export(tmp_path / "export.json")
+
+
+def test_winners_of_both_timings_coexist_and_stand_in_for_each_other(tmp_path):
+    def found():
+        return [records.find(OP, HOPPER, GPU, None, apart).result.config for apart in (False, True)]
+
+    both = [record(CONFIGS[1]), record(CONFIGS[2], apart=True)]
+    for only in both:
+        records.clear()
+        records.store(only)
+        assert found() == [only.result.config] * 2
+    records.store(both[0])
+    (tmp_path / "export.json").write_text(records.export_text(records.all_records()))
+    records.clear()
+    assert all(map(records.store, records.read_export(tmp_path / "export.json")))
+    assert found() == CONFIGS[1:3]
+    assert cg.emit(OP, 90, gpu=GPU).code == cg.emit(OP, 90, config=CONFIGS[2]).code
+
+
+@pytest.mark.parametrize("flaw", [{"effort": "first"}, {"complete": False}, {"templates": "older"}])
+def test_a_better_informed_winner_of_the_other_timing_comes_first(flaw):
+    records.store(record(CONFIGS[1]))
+    records.store(record(CONFIGS[2], apart=True, **flaw))
+    assert winner() == CONFIGS[1]
+
+
+def test_only_what_an_earlier_release_would_misread_has_the_later_format():
+    exports = (records.export_text(own) for own in ([record()], [record(), record(apart=True)]))
+    formats = [[own["format"] for own in (export, *export["records"])] for export in map(json.loads, exports)]
+    assert formats == [[1, 1], [2, 1, 2]]
+
+
+def test_exports_and_caches_of_format_2_open_whole(empty_cache):
+    shutil.copytree(FIXTURES / "winners_2", empty_cache / "winners")
+    found = records.read_export(FIXTURES / "export_2.json")
+    assert json.loads(records.export_text(found)) == json.loads((FIXTURES / "export_2.json").read_text())
+    assert {own.result.apart for own in found} == {False, True}
+    for stored in found:
+        result = stored.result
+        assert records.find(result.op, stored.arch, result.gpu, stored.backend, result.apart) == stored
 
 
 def test_exports_of_format_1_open_whole():

@@ -6,6 +6,7 @@ import statistics
 
 import pytest
 
+from cutlass_gen.profiler import timing
 from cutlass_gen.profiler.timing import steadied
 
 
@@ -31,3 +32,22 @@ def test_swings_distort_the_comparison_less(seed):
 @pytest.mark.parametrize("times", [[7], [7, 9], [7, 9, 30, 8]])
 def test_a_steady_card_changes_nothing(times):
     assert steadied(*race(times, rounds=3, swing=0, seed=0)) == [pytest.approx([time] * 3) for time in times]
+
+
+def test_a_spacer_counts_only_for_the_length_of_a_sample(monkeypatch):
+    clock = [0.0]
+
+    class Event:
+        def __init__(self, stream):
+            self.time = clock[0]
+
+        def microseconds_since(self, earlier):
+            return self.time - earlier.time
+
+    def graph(each, spacer):
+        return timing.TimedGraph(lambda: clock.__setitem__(0, clock[0] + 10 * each), 10, 0, spacer)
+
+    monkeypatch.setattr(timing, "Event", Event)
+    spacer = timing.spacer_microseconds(graph(1.5, 0), 0)
+    samples = timing.time_interleaved([graph(7, 0), graph(7, spacer), graph(1, spacer)], timing.Round(2, 500), 0)
+    assert samples[:2] == [pytest.approx([7, 7]), pytest.approx([5.5, 5.5])] and min(samples[2]) > 0
