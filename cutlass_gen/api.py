@@ -62,7 +62,7 @@ def _source(what: object, arch: ArchName, name: str | None, fuse: bool, **select
     functions = [graph.name] if graph else [op.name for op in ops]
     module = default_module_name(functions) if name is None else module_name(name)
     check_symbols(module, functions)
-    entries = select([] if target == CPU else ops, target, **selection)
+    entries = select([] if target == CPU else ops, target, apart=graph is None, **selection)
     return graph_source(module, graph, target, entries) if graph else operations_source(module, entries)
 
 
@@ -103,7 +103,7 @@ def profile(
 ) -> Result | dict[str, Result]:
     """Compiles, checks and times candidates, and caches the best. `budget` is in seconds."""
     graph, ops = _lower(what, fuse, None, backend)
-    search = Search(effort, backend, jobs, budget)
+    search = Search(effort, backend, jobs, budget, apart=graph is None)
     with executor_for(devices, ray, gpu) as executor:
         if graph:  # Its operations depend on the architecture, which is known only now.
             _, ops = _lower(what, fuse, arch_of(executor.gpu), backend)

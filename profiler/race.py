@@ -14,7 +14,7 @@ from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.peers import algorithms
 from cutlass_gen.profiler.peers.comparison import Peers, Stopwatch, operand_sets, peers_of, with_workspace
-from cutlass_gen.profiler.peers.epilogue import Arguments, Peer, is_gated
+from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
 from cutlass_gen.profiler.timing import Round
 from cutlass_gen.runtime.module import Kernel
 from profiler.checks import CHECKS
@@ -38,7 +38,7 @@ class Race:
 
 
 def plain_product(op: Operation) -> Operation | None:
-    if not (isinstance(op, AnyGemm) and is_gated(op) and isinstance(op.n, int)):
+    if not (isinstance(op, AnyGemm) and op.gated and isinstance(op.n, int)):
         return None
     dropped = ("gated", "epilogue", "operands", "ldd", "batch_stride_d")
     fields = {name: value for name, value in op.to_dict().items() if name not in dropped}
@@ -52,7 +52,7 @@ def _with_own_outputs(plain: Kernel, sets: Sequence[Arguments]) -> Peer:
 
 
 def _ceilings(op: Operation, sample: Arguments) -> Peers:
-    if not isinstance(op, AnyGemm) or op.input_type != FLOAT8 or is_gated(op):
+    if not isinstance(op, AnyGemm) or op.input_type != FLOAT8 or op.gated:
         return Peers({}, sample)
     offered = algorithms.peers(dataclasses.replace(op, epilogue="acc", operands=None), sample)
     return Peers({f"{CEILING} {name}": peer for name, peer in offered.items()}, sample)

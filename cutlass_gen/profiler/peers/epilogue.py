@@ -17,10 +17,6 @@ _TORCH_NAMES = {"subtract": "sub", "multiply": "mul", "divide": "div", "negate":
 _TORCH_NAMES |= {"min": "clamp_max", "max": "clamp_min", "power": "pow", "equal": "eq"}
 
 
-def is_gated(op: object) -> bool:
-    return getattr(op, "gated", False)
-
-
 def starts_with_bias(op: Product) -> bool:
     """Whether a library's own bias can do the epilogue's first step."""
     nodes = list(walk(op.fused.expression))
@@ -44,7 +40,7 @@ def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc"
     is_free = product.is_floating_point() and list(walk(op.fused.expression)).count("acc") == 1
     shapes = {operand.name: op.broadcast_shape(operand) for operand in op.fused.operands}
     known: dict[Node, Any] = (
-        dict(zip(("gate", "up"), product.chunk(2, -1), strict=True)) if is_gated(op) else {done: product}
+        dict(zip(("gate", "up"), product.chunk(2, -1), strict=True)) if op.gated else {done: product}
     )
 
     def as_tensor(value: Any) -> Any:

@@ -14,7 +14,6 @@ from cutlass_gen.profiler.peers.epilogue import (
     Arguments,
     Peer,
     finished,
-    is_gated,
     scaled_part,
     starts_with_bias,
 )
@@ -31,7 +30,7 @@ def _separate(op: AnyGemm, arguments: Arguments, uses_out: bool = True) -> Any:
     if op.input_type.is_integer:
         return finished(op, arguments, torch._int_mm(*factors(op, arguments)))
     multiply = torch.mm if op.kind == "gemm" else torch.matmul if getattr(op, "broadcast", None) else torch.bmm
-    out = arguments["out"] if uses_out and op.dtype == op.out_dtype and not is_gated(op) else None
+    out = arguments["out"] if uses_out and op.dtype == op.out_dtype and not op.gated else None
     return finished(op, arguments, multiply(*factors(op, arguments), out=out))
 
 
@@ -51,7 +50,7 @@ def _scaled_mm(op: AnyGemm, uses_out: bool = True) -> Peer:
     def run(arguments: Arguments) -> Any:
         a, b = [arguments[name] for name in names] or (one, one)
         options = {"out_dtype": arguments["out"].dtype, "use_fast_accum": not op.promotes_accumulators}
-        options |= {"out": arguments["out"]} if uses_out and not is_gated(op) else {}
+        options |= {"out": arguments["out"]} if uses_out and not op.gated else {}
         product = torch._scaled_mm(*factors(op, arguments), a.reshape(-1, 1), b.reshape(1, -1), **options)
         return finished(op, arguments, product, part)
 
