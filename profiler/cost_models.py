@@ -1,15 +1,16 @@
-"""Gives the `direct` kernels' cost models their constants: python -m profiler.cost_models measure|fit
+"""Gives the `direct` kernels' cost models their constants: python -m profiler.cost_models measure|fit [FAMILY]
 
 `measure` needs a Hopper GPU, and times candidates of drawn shapes. `fit` needs SciPy, and rewrites ops/costs.toml.
 """
 
+import argparse
 import ctypes
 import json
 import math
 import random
 import re
 import statistics
-import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -35,14 +36,21 @@ Kinds = Sequence[tuple[dict[str, object], int]]  # Fields, and how many shapes t
 Times = Mapping[Operation, Mapping[Config, float]]
 
 MEASUREMENTS = Path(__file__).with_name("cost_measurements.jsonl")
-LEADERS, OTHERS = 28, 12  # For each shape: the best estimates, and a draw from those within twice the best.
+# For each shape: the best estimates, those of each sort of kernel, and a draw from those within twice the best.
+LEADERS, OF_A_SORT, OTHERS = 20, 2, 10
 LONGEST_MICROSECONDS = 400
 FOLDS = 3
+FAMILIES = ("gemm", "attention")
 GEMMS: Kinds = (
-    ({}, 70),
-    ({"epilogue": "bias_gelu"}, 16),
-    ({"epilogue": "acc + bias + residual"}, 16),
-    ({"dtype": "float8_e4m3"}, 12),
+    ({}, 130),
+    ({"transpose_b": False}, 12),
+    ({"transpose_a": True, "transpose_b": False}, 6),
+    ({"epilogue": "bias_gelu"}, 14),
+    ({"epilogue": "acc + bias + residual"}, 14),
+    ({"gated": True}, 8),
+    ({"dtype": "float8_e4m3"}, 10),
+    ({"dtype": "int8"}, 4),
+    ({"dtype": "float32"}, 10),
 )
 ATTENTIONS: Kinds = (
     ({"head_dim": 64}, 8),
@@ -53,41 +61,52 @@ ATTENTIONS: Kinds = (
 )
 
 
-def drawn_operations(chance: random.Random) -> Iterator[Operation]:
+def drawn_operations(family: str, chance: random.Random) -> Iterator[Operation]:
     """Spread over the logarithms of their sizes."""
 
     def size(low: int, high: int, unit: int = 1) -> int:
         return max(1, round(low * (high / low) ** chance.random() / unit)) * unit
 
     def gemm(**fields: object) -> Operation:
-        n, k = (size(256, 16384, chance.choice((64, 256))) for _ in "nk")
-        return ops.from_dict({"op": "gemm", "m": size(chance.choice((1, 64, 256)), 16384), "n": n, "k": k} | fields)
+        units = chance.choices(((64, 256), (8,), (1,)), (13, 6, 1))[0]
+        n, k = (
+            size(256, 16384, chance.choice(units)),
+            size(256, chance.choice((16384, 16384, 65536)), chance.choice(units)),
+        )
+        m = size(chance.choice((1, 1, 64, 256)), 16384, 8 if fields.get("transpose_a") else 1)
+        return ops.from_dict({"op": "gemm", "m": m, "n": n, "k": k} | fields)
 
     def attention(**fields: object) -> Operation:
         keys = size(128, 16384, 8)
         sizes = {"batch": size(1, 64), "seq_q": keys, "seq_kv": keys, "heads": size(8, 32, 4)}
         return ops.from_dict({"op": "attention"} | sizes | fields)
 
-    for draw, kinds in ((gemm, GEMMS), (attention, ATTENTIONS)):
-        for fields, count in kinds:
-            while count:
-                if min(ranked(op := draw(**fields), HOPPER).values()) < LONGEST_MICROSECONDS:
-                    count -= 1
-                    yield op
+    draw, kinds = {"gemm": (gemm, GEMMS), "attention": (attention, ATTENTIONS)}[family]
+    for fields, count in kinds:
+        while count:
+            if min(ranked(op := draw(**fields), HOPPER).values()) < LONGEST_MICROSECONDS:
+                count -= 1
+                yield op
 
 
 def sampled_candidates(op: Operation, chance: random.Random) -> list[Config]:
-    estimates = ranked(op, HOPPER, "direct")
-    configs, limit = list(estimates), 2 * min(estimates.values())
-    others = [config for config in configs[LEADERS:] if estimates[config] < limit]
-    return configs[:LEADERS] + chance.sample(others, min(OTHERS, len(others)))
+    estimates = ranked(op, measured_card(), "direct")
+    limit, sorts = 2 * min(estimates.values()), defaultdict[object, list[Config]](list)
+    for config in (near := [config for config in estimates if estimates[config] < limit]):
+        sorts[config.form, config.get("cluster_m", 1) * config.get("cluster_n", 1), config.get("early")].append(config)
+    chosen = dict.fromkeys([*near[:LEADERS], *(config for own in sorts.values() for config in own[:OF_A_SORT])])
+    others = [config for config in near if config not in chosen]
+    return [*chosen, *chance.sample(others, min(OTHERS, len(others)))]
 
 
 def measure(wanted: Mapping[Operation, Sequence[Config]]) -> None:
+    """Times them chained and apart. Other families keep their measurements."""
     toolchain = find_toolchain()
     ctypes.CDLL(toolchain.nvcc.shared_runtime, ctypes.RTLD_GLOBAL)
     probes = {op: [checker_probe(op), *(candidate_probe(op, own, HOPPER) for own in wanted[op])] for op in wanted}
+    families, earlier = {op.family for op in wanted}, MEASUREMENTS.read_text().splitlines()[1:]
     lines = [json.dumps(vars(driver.gpu_at(0)))]
+    lines += [line for line in earlier if ops.from_dict(json.loads(line)["op"]).family not in families]
     with Compiler(toolchain, HOPPER) as compiler, driver.on_device(0):
         compiler.probes([probe.unit for own in probes.values() for probe in own])
         stream = driver.new_stream()
@@ -102,14 +121,15 @@ def measure(wanted: Mapping[Operation, Sequence[Config]]) -> None:
                 for own, config in zip(binaries, configs, strict=True)
             ]
             bench = Bench(op, checker, stream, is_timed=True)
-            samples = bench.time(launches, configs[0].estimate(op, HOPPER), Round(5, 1000))
+            expected = configs[0].estimate(op, HOPPER)
+            samples = [bench.time(launches, expected, Round(4, 700), apart=apart) for apart in (False, True)]
             rows = [
                 [
-                    round(statistics.median(own), 2),
+                    [round(statistics.median(each), 2) for each in own],
                     config.form,
                     *(int(config[name]) for name in config.declared_fields()),
                 ]
-                for own, config in zip(samples, configs, strict=True)
+                for config, *own in zip(configs, *samples, strict=True)
             ]
             lines.append(json.dumps({"op": op.to_dict(), "times": rows}, separators=(",", ":")))
     MEASUREMENTS.write_text("\n".join(lines) + "\n")
@@ -126,11 +146,12 @@ def _config(kernel: Any, values: Sequence[int]) -> Any:
 
 
 def read_measurements() -> Times:
+    """One estimate serves both ways of running a kernel, so these are the means of chained and apart."""
     found = {}
     for entry in map(json.loads, MEASUREMENTS.read_text().splitlines()[1:]):
         op = ops.from_dict(entry["op"])
         kernels = {kernel.form: kernel for kernel in ops.FAMILIES[op.family].kernels}
-        found[op] = {_config(kernels[form], fields): time for time, form, *fields in entry["times"]}
+        found[op] = {_config(kernels[form], fields): statistics.fmean(times) for times, form, *fields in entry["times"]}
     return found
 
 
@@ -160,8 +181,8 @@ def fit(times: Times, names: Sequence[str]) -> None:
     residuals(least_squares(residuals, start, loss="soft_l1", f_scale=0.03, ftol=1e-3).x)
 
 
-def fit_all(times: Times) -> None:
-    for family in ("gemm", "attention"):
+def fit_all(times: Times, families: Sequence[str]) -> None:
+    for family in families:
         names = [name for name in COSTS if name.startswith("attention") == (family == "attention")]
         own, before = [op for op in times if op.family == family], dict(COSTS)
         shares: dict[int, list[float]] = {1: [], 6: [], 24: []}
@@ -177,15 +198,18 @@ def fit_all(times: Times) -> None:
     COSTS_FILE.write_text(re.sub(r"(?m)^(\w+) = \S+", lambda m: f"{m[1]} = {rounded[m[1]]}", COSTS_FILE.read_text()))
 
 
-def main(command: Sequence[str]) -> None:
-    if command == ["measure"]:
-        chance = random.Random(1)
-        measure({op: sampled_candidates(op, chance) for op in drawn_operations(chance)})
-    elif command == ["fit"]:
-        fit_all(read_measurements())
-    else:
-        sys.exit(__doc__)
+def drawn_candidates(family: str) -> dict[Operation, list[Config]]:
+    chance = random.Random(1)
+    return {op: sampled_candidates(op, chance) for op in list(drawn_operations(family, chance))}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", choices=("measure", "fit"))
+    parser.add_argument("family", nargs="?", choices=FAMILIES)
+    arguments = parser.parse_args()
+    chosen = [arguments.family] if arguments.family else FAMILIES
+    if arguments.command == "measure":
+        measure({op: configs for family in chosen for op, configs in drawn_candidates(family).items()})
+    else:
+        fit_all(read_measurements(), chosen)

@@ -64,11 +64,42 @@ def test_an_odd_m_rules_nothing_out():
     assert {(c.align_a, c.align_b, c.align_out) for c in cg.candidates(op, "sm_80")} == {(8, 8, 8)}
 
 
-def test_classic_serves_what_the_copy_engine_cannot_address():
-    op = cg.Gemm(m=1, n=105, k=107)
-    assert {config.backend for config in cg.candidates(op)} == {"classic"}
-    with pytest.raises(ValueError, match=r"^backend: .*strides of a.*Use classic"):
-        cg.candidates(op, backend="direct")
+@pytest.mark.parametrize(
+    ("fields", "packed", "plain_stores"),
+    [
+        ({}, "", False),
+        ({"k": 1001}, "ab", False),
+        ({"k": 1001, "lda": 1008}, "b", False),
+        ({"n": 1003}, "", True),
+        ({"n": 1003, "transpose_b": False}, "b", True),
+        ({"m": 1001, "transpose_a": True}, "a", False),
+        ({"n": 1004, "gated": True, "out_dtype": "float32"}, "b", False),
+        ({"dtype": "int8", "transpose_b": False}, "b", False),
+        ({"dtype": "float8_e4m3", "transpose_a": True}, "a", False),
+        ({"dtype": "float32", "math": "tf32"}, "", False),
+        ({"dtype": "float32", "transpose_a": True}, "b", False),
+    ],
+)
+def test_only_what_tma_cannot_address_takes_a_detour(fields, packed, plain_stores):
+    op = cg.Gemm(**{"m": 2000, "n": 1024, "k": 1024} | fields)
+    assert cg.candidates(op, 90)[0].backend == "direct"
+    config = next(config for config in cg.candidates(op, 90) if config.form == "tiled")
+    assert ("a" * config.pack_a + "b" * config.pack_b, config.plain_stores) == (packed, plain_stores)
+    least = sum(matrix.dtype.bytes_for(matrix.size) for matrix in op.matrices if matrix.name in set(packed))
+    assert least <= cg.emit(op, 90, config=config).workspace_size <= 1.6 * least
+    for field in [f"pack_{name}" for name in packed] + ["plain_stores"] * plain_stores:
+        with pytest.raises(ValueError, match=f"^config: .*{field}"):
+            cg.emit(op, 90, config=config | {field: False})
+
+
+def test_few_tiles_and_a_long_k_fill_the_card():
+    op = cg.Gemm(m=96, n=320, k=150_000)
+    best = cg.candidates(op, 90)[0]
+    assert best.form == "split" and 100 < -(-op.m // best.tile_m) * -(-op.n // best.tile_n) * best.splits <= 132
+
+
+def test_sizes_without_a_bound_get_no_workspace_that_grows():
+    assert cg.emit(cg.Gemm(m="?", n=1003, k=1001), 90).workspace_size < 2**28
 
 
 def test_a_type_that_the_architecture_lacks_is_refused():
@@ -111,20 +142,14 @@ def test_a_wider_effort_covers_more():
 
 @pytest.mark.parametrize("m", [4096, "4000..4096"])
 @pytest.mark.parametrize(
-    ("fields", "by_default"),
-    [
-        ({}, False),
-        ({"dtype": "float8_e4m3"}, False),
-        ({"dtype": "int8"}, True),
-        ({"dtype": "float32", "math": "tf32"}, True),
-    ],
+    "fields", [{}, {"dtype": "float8_e4m3"}, {"dtype": "int8"}, {"dtype": "float32", "math": "tf32"}]
 )
-def test_collective_competes_by_default_only_for_types_that_direct_lacks(m, fields, by_default):
+def test_collective_does_not_compete_by_default_on_hopper(m, fields):
     op = cg.Gemm(m=m, n=4096, k=4096, **fields)
-    assert ("collective" in {config.backend for config in searched(op, "default")}) == by_default
+    assert "collective" not in {config.backend for config in searched(op, "default")}
     assert "collective" in {config.backend for config in searched(op, "max")}
     assert {config.backend for config in searched(op, "default", "collective")} == {"collective"}
-    assert ("CollectiveBuilder" in cg.emit(op, "sm_90a").code) == by_default
+    assert "CollectiveBuilder" not in cg.emit(op, "sm_90a").code
     assert "CollectiveBuilder" in cg.emit(op, "sm_100a").code
 
 
@@ -137,14 +162,13 @@ def test_collective_offers_every_schedule():
 @pytest.mark.parametrize(
     ("fields", "backend", "message"),
     [
-        ({"dtype": "int8"}, "direct", "backend: .*not dtype int8. Use classic or collective"),
+        ({"k": 0}, "direct", "backend: .*every size to be from 1.* Use classic"),
         ({"dtype": "float32"}, "collective", "backend: .*only with math tf32. Use classic"),
         ({"dtype": "int8", "transpose_b": False}, "collective", "backend: .*transpose_b=True.*Use classic"),
         ({"n": 61, "ldd": 64}, "collective", "backend: .*rows of out.*Use classic or direct"),
         ({"dtype": "float8_e4m3"}, "classic", "backend: .*float8_e4m3. Use collective or direct"),
-        ({"dtype": "float8_e4m3", "k": 40}, None, "arch: .*strides of a to be multiples of 16 bytes"),
+        ({"dtype": "float8_e4m3", "k": 40}, "collective", "backend: .*strides of a to be multiples of 16.*Use direct"),
         ({"dtype": "float8_e4m3", "k": "0..64", "lda": 64, "ldb": 64}, None, "arch: .*every size to be from 1"),
-        ({"dtype": "float8_e4m3", "transpose_a": True}, None, "arch: .*transpose_a=False"),
     ],
 )
 def test_a_rejection_names_the_back_ends_that_can(fields, backend, message):
