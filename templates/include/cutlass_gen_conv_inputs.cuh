@@ -30,7 +30,8 @@ struct WindowStep {
 };
 
 // TMA's im2col mode walks from window to window, across rows and images, and reads one tap of each.
-template <class Op, int Rows, int Sharers>
+// Groups are a fifth and outermost axis, so that zeros follow a group's last channel, and a walk stays within its group.
+template <class Op, int Rows, int Sharers, bool Grouped>
 struct WindowTile : InputTile<Op, Rows, true, Sharers> {
   using Matrix = InputTile<Op, Rows, true, Sharers>;
   using Input = typename Op::Input;
@@ -48,14 +49,14 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
 
   static bool describe(InputMaps* maps, const Input* data, int rows, const Shape& shape, int64_t, int64_t) {
     static const auto encode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-    const cuuint64_t extents[] = {cuuint64_t(shape.channels), cuuint64_t(shape.width), cuuint64_t(shape.height), cuuint64_t(shape.images)};
-    const cuuint64_t pixel = extents[0] * sizeof(Input), strides[] = {pixel, pixel * shape.width, pixel * shape.width * shape.height};
+    const cuuint64_t extents[] = {cuuint64_t(shape.channels), cuuint64_t(shape.width), cuuint64_t(shape.height), cuuint64_t(shape.images), cuuint64_t(shape.batch)};
+    const cuuint64_t pixel = shape.lda * sizeof(Input), strides[] = {pixel, pixel * shape.width, pixel * shape.width * shape.height, extents[0] * sizeof(Input)};
     // Where windows may begin, counted from the image's first and last pixels.
-    const int lower[] = {-shape.padding_x, -shape.padding_y};
-    const int upper[] = {shape.padding_x - (shape.kernel_x - 1) * shape.dilation_x, shape.padding_y - (shape.kernel_y - 1) * shape.dilation_y};
-    const cuuint32_t hops[] = {1, cuuint32_t(shape.stride_x), cuuint32_t(shape.stride_y), 1};
+    const int lower[] = {-shape.padding_x, -shape.padding_y, 0};
+    const int upper[] = {shape.padding_x - (shape.kernel_x - 1) * shape.dilation_x, shape.padding_y - (shape.kernel_y - 1) * shape.dilation_y, 0};
+    const cuuint32_t hops[] = {1, cuuint32_t(shape.stride_x), cuuint32_t(shape.stride_y), 1, 1};
     const auto describe_box = [&](CUtensorMap* map, int windows) {
-      return encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<Input*>(data), extents, strides, lower, upper, Matrix::kStepK, windows, hops,
+      return encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4 + Grouped, const_cast<Input*>(data), extents, strides, lower, upper, Matrix::kStepK, windows, hops,
                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     };
@@ -67,7 +68,11 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
   __device__ void load(const WindowStep<Op>& step, char* tile, uint64_t* barrier) const {
     const uint16_t right = step.tap_x * dilation_x, down = step.tap_y * dilation_y;
     Matrix::for_each_box(this->source, step.channel, this->rank, [&](const CUtensorMap* map, int offset, int channel, int) {
-      if constexpr (Sharers > 1) {
+      if constexpr (Grouped && Sharers > 1) {
+        cute::SM90_TMA_LOAD_IM2COL_MULTICAST_5D::copy(map, barrier, (1 << Sharers) - 1, tile + offset, channel, x, y, image, this->source.batch, right, down, 0);
+      } else if constexpr (Grouped) {
+        cute::SM90_TMA_LOAD_IM2COL_5D::copy(map, barrier, tile + offset, channel, x, y, image, this->source.batch, right, down, 0);
+      } else if constexpr (Sharers > 1) {
         cute::SM90_TMA_LOAD_IM2COL_MULTICAST_4D::copy(map, barrier, (1 << Sharers) - 1, tile + offset, channel, x, y, image, right, down);
       } else {
         cute::SM90_TMA_LOAD_IM2COL_4D::copy(map, barrier, tile + offset, channel, x, y, image, right, down);
@@ -80,11 +85,14 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
 #endif
 };
 
-template <class Op>
+template <class Op, bool Grouped = false>
 struct WindowInputs : MatrixInputs<Op> {
   template <int Rows, int Sharers>
-  using A = WindowTile<Op, Rows, Sharers>;
+  using A = WindowTile<Op, Rows, Sharers, Grouped>;
   using Step = WindowStep<Op>;
 };
+
+template <class Op>
+using GroupedWindowInputs = WindowInputs<Op, true>;
 
 }  // namespace cutlass_gen

@@ -1,20 +1,35 @@
 """The `direct` GEMM kernels, with TMA gathering the windows."""
 
+import dataclasses
+
 from cutlass_gen.core.target import Arch
+from cutlass_gen.ops import hopper
+from cutlass_gen.ops.config import KernelPlan
 from cutlass_gen.ops.conv.description import Conv2d
+from cutlass_gen.ops.gemm.product import vector_width
 from cutlass_gen.ops.gemm.swapped import SwappedGemm
 from cutlass_gen.ops.gemm.tiled import TiledGemm
 
-# The fields of an im2col tensor map are narrow.
-_MAX_STRIDE, _MAX_CORNER = 8, 127
+# The fields of an im2col tensor map are narrow, and more so with an axis for the groups.
+_MAX_STRIDE, _MAX_CORNER, _MAX_GROUPED_CORNER = 8, 127, 15
 
 
-def _window_rejection(op: Conv2d) -> str | None:
+def window_rejection(op: Conv2d) -> str | None:
     if any(axis.stride > _MAX_STRIDE for axis in op.window_axes):
         return f"needs a stride of at most {_MAX_STRIDE}"
-    if any(max(axis.padding, axis.reach) > _MAX_CORNER for axis in op.window_axes):
-        return f"needs padding and (kernel - 1) * dilation to be at most {_MAX_CORNER}"
+    most = _MAX_CORNER if op.groups == 1 else _MAX_GROUPED_CORNER
+    if any(max(axis.padding, axis.reach) > most for axis in op.window_axes):
+        return f"needs padding and (kernel - 1) * dilation to be at most {most}"
     return None
+
+
+def _load_rejection(op: Conv2d) -> str | None:
+    return hopper.stride_rejection("x", [op.input_type.bytes_for(op.group_channels)]) or window_rejection(op)
+
+
+def _with_loader(plan: KernelPlan, op: Conv2d) -> KernelPlan:
+    loader = "MatrixInputs" if op.is_pointwise else "WindowInputs" if op.groups == 1 else "GroupedWindowInputs"
+    return dataclasses.replace(plan, constants={**plan.constants, "inputs": loader})
 
 
 class TiledConv(TiledGemm):
@@ -22,7 +37,10 @@ class TiledConv(TiledGemm):
 
     @classmethod
     def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
-        return super().kernel_rejection(op, arch) or _window_rejection(op)
+        return hopper.rejection(arch, op.input_type) or _load_rejection(op) or super().kernel_rejection(op, arch)
+
+    def plan(self, op: Conv2d, arch: Arch) -> KernelPlan:  # type: ignore[override]
+        return _with_loader(super().plan(op, arch), op)
 
 
 class SwappedConv(SwappedGemm):
@@ -30,4 +48,10 @@ class SwappedConv(SwappedGemm):
 
     @classmethod
     def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:  # type: ignore[override]
-        return super().kernel_rejection(op, arch) or _window_rejection(op)
+        if reason := hopper.rejection(arch, op.input_type) or _load_rejection(op) or super().kernel_rejection(op, arch):
+            return reason
+        width = vector_width(op.out, most=4)
+        return f"needs a group's output channels to be a multiple of {width}" if op.n % width else None
+
+    def plan(self, op: Conv2d, arch: Arch) -> KernelPlan:  # type: ignore[override]
+        return _with_loader(super().plan(op, arch), op)

@@ -14,7 +14,8 @@ def _convolve(function: Any, op: Conv2d, arguments: Arguments) -> Any:
     """PyTorch names the axes NCHW whatever their order in memory."""
     x, w = (arguments[name].permute(0, 3, 1, 2) for name in op.main_inputs)
     windows = ([getattr(axis, field) for axis in op.window_axes] for field in ("stride", "padding", "dilation"))
-    return function(x, w, arguments["bias"] if starts_with_bias(op) else None, *windows, 1).permute(0, 2, 3, 1)
+    bias = arguments["bias"] if starts_with_bias(op) else None
+    return function(x, w, bias, *windows, op.groups).permute(0, 2, 3, 1)
 
 
 def separate(op: Conv2d, arguments: Arguments) -> Any:
