@@ -92,12 +92,12 @@ def _pixel_tile(op: Conv2d, pixels: int) -> tuple[int, int, int]:
 def _channel_tiles(op: Conv2d) -> Iterator[tuple[int, int, int, int]]:
     """A tile's groups and its channels of each, then a pass's."""
     for warp_n in _WARP_CHANNELS:
-        pass_groups = max(1, min(warp_n // op.n, op.groups))
+        pass_groups = max(1, min(warp_n // op.n, op.groups, _MAX_PASS_GROUPS))
         if warp_n >= 2 * max(pass_groups * op.n, 9) or (pass_groups > 1 and warp_n > 32):
             continue
         if op.groups > 1 and op.n <= 128:
             # From one sector of each pixel to a whole line.
-            sizes = {min(op.groups, ceil_div(channels, op.group_channels)) for channels in (16, 32, 64)}
+            sizes = {min(op.groups, ceil_div(channels, max(_QUAD, op.group_channels))) for channels in (16, 32, 64)}
             for groups in sorted({round_up(size, pass_groups) for size in sizes}):
                 yield groups, round_up(op.n, warp_n), pass_groups, warp_n
         else:
