@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
+from cutlass_gen.core import target
 from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
 from tests.support import build_each, kernels_of, on_every_kernel
 
 plain = partial(cg.Conv2d, batch=2, height=9, width=11, in_channels=16, out_channels=24, kernel=3, padding=1)
+depthwise = partial(plain, in_channels=24, groups=24)
 RANDOM = on_every_kernel(
     [
         plain(height=1, width=1, name="one_pixel"),
@@ -21,13 +23,27 @@ RANDOM = on_every_kernel(
         plain(height=140, kernel=(2, 1), dilation=130, name="wide_dilation"),
         plain(height=40, width=40, kernel=35, name="large_kernel"),
         plain(batch=0, name="no_batch"),
+        plain(height=33, width=50, in_channels=3, kernel=16, stride=16, padding=0, name="patches"),
+        plain(height=20, width=24, in_channels=3, kernel=4, stride=4, padding=4, name="padded_patches"),
+        plain(in_channels=75, epilogue="bias", name="odd_channels"),
+        depthwise(height=1, width=1, kernel=7, padding=3, name="depthwise_one_pixel"),
+        depthwise(kernel=1, padding=3, stride=2, name="depthwise_only_padding"),
+        depthwise(height=40, width=40, kernel=31, padding=15, name="depthwise_large_kernel"),
+        depthwise(height=30, width=41, dilation=12, padding=12, name="depthwise_dilated"),
     ]
 )
 SPECIAL = on_every_kernel(
     [
         plain(in_channels=3, out_channels=45, name="poisoned_few"),
         plain(name="poisoned_many"),
+        plain(in_channels=3, name="poisoned_repacked"),
+        depthwise(name="poisoned_depthwise"),
         plain(epilogue="relu(acc) + residual", name="in_place"),
+        depthwise(epilogue="relu(acc) + residual", name="in_place_depthwise"),
+        plain(batch=520, height=256, width=256, in_channels=64, out_channels=64, groups=64, stride=16, name="huge_dw"),
+        plain(
+            batch=800, height=256, width=256, in_channels=44, out_channels=8, kernel=1, stride=(16, 2), name="huge_thin"
+        ),
         plain(batch=520, height=256, width=256, in_channels=64, out_channels=8, stride=4, name="huge"),
     ]
 )
@@ -67,6 +83,17 @@ def test_last_image_of_over_two_billion_inputs(library, name):
     w.write(arguments["w"])
     assert library.function(name)(x.pointer, w.pointer, out.pointer, workspace.pointer, workspace.size, 0) == 0
     assert_close(one, out.read()[-1:], arguments)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86"])
+def test_kernels_for_older_architectures(arch, tmp_path, monkeypatch):
+    monkeypatch.setattr(target.Arch, "gencode", "-gencode=arch=compute_90,code=sm_90")
+    ops = on_every_kernel([plain(name="plain"), depthwise(name="depthwise")], arch)
+    library = Library(
+        build_each({op: own for op, own in ops.items() if own.backend == "direct"}, "older", arch), tmp_path
+    )
+    for name in library.module:
+        library.call(name).assert_right()
 
 
 @pytest.mark.parametrize("batch", ["images=0..40", "?"])
