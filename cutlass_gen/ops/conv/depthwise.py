@@ -12,7 +12,7 @@ from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.conv import portable
 from cutlass_gen.ops.conv.description import Axis, Conv2d
-from cutlass_gen.ops.conv.portable import MAX_REGISTERS, SCHEDULERS
+from cutlass_gen.ops.conv.portable import MAX_REGISTERS
 
 _THREADS, _MAX_LANES = 128, 32
 _VECTORS, _COLUMNS = (1, 2, 4, 8), (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
@@ -21,11 +21,11 @@ _MOST_HELD_WEIGHTS, _MOST_PRODUCTS = 128, 4096  # The latter bounds the code of 
 _SPARE_REGISTERS = 30
 _PREFETCHES = (0, 3)
 
-_START_US = 2.0
-_SETUP_INSTRUCTIONS, _STEP_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _STORE_INSTRUCTIONS = 400, 50, 1.5, 2
-_LATENCY_CLOCKS = 900
-_ISSUE, _ISSUE_ALONE = 1.1, 0.4  # Clocks for an instruction, and how many more with one warp on a scheduler.
-_MEMORY, _MEMORY_WHEN_NARROW = 1.1, 0.05
+_START_US = 2
+_SETUP_INSTRUCTIONS, _STEP_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _STORE_INSTRUCTIONS = 200, 40, 1.5, 2
+_ISSUE_CLOCKS, _ALONE_CLOCKS = 1.2, 1.4  # For an instruction: of a scheduler, and of a warp that has one to itself.
+_SETUP_CLOCKS, _LATENCY_CLOCKS = 1500, 400  # What a block waits at its start, and at each step.
+_MEMORY, _MEMORY_WHEN_NARROW = 1.3, 0.03
 
 
 def _hop(axis: Axis) -> int:
@@ -68,7 +68,7 @@ class DepthwiseConv(Config):
     lanes: int = _MAX_LANES  # Threads that take neighbouring channels of one strip.
     prefetch: int = 0  # How many steps ahead rows are fetched into L2.
     overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
-    early: bool = False  # The next kernel may start as soon as this one has.
+    early: bool = True  # The next kernel may start as soon as this one has.
 
     def _span(self, op: Conv2d) -> int:
         _, across = op.window_axes
@@ -116,7 +116,7 @@ class DepthwiseConv(Config):
     def space(cls, op: Conv2d, arch: Arch) -> Iterator[Self]:
         down, across = op.window_axes
         height, width = (ceil_div(axis.windows, _phases(axis)) for axis in (down, across))
-        heights = {portable.even_part(height, min(_MAX_ROWS, ceil_div(height, parts))) for parts in range(1, 9)}
+        heights = {portable.even_part(height, min(_MAX_ROWS, ceil_div(height, parts))) for parts in range(1, 17)}
         heights |= {portable.even_part(height, most) for most in (2, 4, 8, 16, 32)}
         for vector, columns in itertools.product(_VECTORS, _COLUMNS):
             shape = cls(vector, columns)
@@ -154,13 +154,18 @@ class DepthwiseConv(Config):
         row = self.columns * (weights + _STORE_INSTRUCTIONS + self.vector * (0.5 + op.fused.instructions))
         instructions = _SETUP_INSTRUCTIONS + steps * reading + self.rows * row
         instructions += 2 * weights * (1 if self._holds_weights(op) else self.rows)
-        # A block has one warp for each scheduler.
-        blocks, resident = ceil_div(self._blocks(op), arch.multiprocessors), self._resident(op, arch)
-        issue = blocks * instructions * (_ISSUE + _ISSUE_ALONE / min(blocks, resident)) * _THREADS / 32 / SCHEDULERS
-        waiting = max(1, blocks / resident) * (steps + 1) * _LATENCY_CLOCKS
+
+        def wave_clocks(blocks: int) -> float:
+            """A block has one warp for each scheduler."""
+            alone = instructions * _ALONE_CLOCKS + steps * _LATENCY_CLOCKS
+            return _SETUP_CLOCKS + slowest(blocks * instructions * _ISSUE_CLOCKS, alone) if blocks else 0
+
+        resident = self._resident(op, arch)
+        waves, rest = divmod(ceil_div(self._blocks(op), arch.multiprocessors), resident)
+        clocks = waves * wave_clocks(resident) + wave_clocks(rest)
         narrow = _MEMORY_WHEN_NARROW * 4 / op.input_type.bytes_for(self.vector)
         memory = op.bytes_moved / arch.memory_bytes_per_us * (_MEMORY + narrow)
-        return _START_US + slowest(issue / arch.clocks_per_us, waiting / arch.clocks_per_us, memory)
+        return _START_US + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Conv2d, arch: Arch) -> KernelPlan:
         return KernelPlan(

@@ -23,12 +23,13 @@ _WARP_PIXELS, _WARP_CHANNELS = (16, 32, 64), (16, 32, 48, 64, 96)
 _MOST_HELD_QUADS = 16
 _SPARE_REGISTERS = 44
 
-_START_US = 2.5
+_START_US = 3
 _MMA_RATE = 0.6  # From Hopper on, mma.sync reaches only this share of the tensor cores' rate.
 _PIECE_INSTRUCTIONS, _FRAGMENT_INSTRUCTIONS, _PIXEL_INSTRUCTIONS, _STORE_INSTRUCTIONS = 25, 50, 12, 3
 _LATENCY_CLOCKS = 1200
+_STORE_CLOCKS, _QUAD_CLOCKS = 4, 2  # Of the load and store unit, for one instruction.
 _EXPOSED = 2.0  # The work that one warp cannot overlap with itself, over the warps of a multiprocessor.
-_MEMORY, _MEMORY_WHEN_NARROW = 1.1, 0.05
+_MEMORY, _MEMORY_WHEN_NARROW = 1.3, 0.05
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class HaloConv(Config):
     warp_n: int
     warp_m: int
     overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
-    early: bool = False  # The next kernel may start as soon as this one has.
+    early: bool = True  # The next kernel may start as soon as this one has.
 
     @cached_property
     def _warps(self) -> int:
@@ -211,10 +212,11 @@ class HaloConv(Config):
         instructions = stores * (_STORE_INSTRUCTIONS + vector * (0.5 + op.fused.instructions))
         instructions += products * (1 if self.pass_groups == 1 else 2) + 2 * quads + fragments
         instructions += 2 * columns * _PIXEL_INSTRUCTIONS + halo.pieces / 32 / self._warps * _PIECE_INSTRUCTIONS
+        accesses = 4 * fragments + _QUAD_CLOCKS * quads + _STORE_CLOCKS * stores
         rate = arch.half_macs_per_clock * (_MMA_RATE if arch.capability >= 90 else 1)
         return (
             self._warps * products * 16 * 8 * 16 / rate,
-            self._warps * (4 * fragments + 2 * quads + 4 * stores) + 2 * reads + halo.pieces * halo.piece_bytes / 128,
+            self._warps * accesses + 2 * reads + halo.pieces * halo.piece_bytes / 128,
             (self._warps * instructions + reads) / SCHEDULERS,
         )
 

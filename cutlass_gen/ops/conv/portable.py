@@ -12,14 +12,14 @@ _REGISTERS, _MOST_WARPS, _MOST_BLOCKS = 2**16, 32, 16  # The last two are what e
 
 
 def starts(arch: Arch) -> Iterator[dict[str, bool]]:
-    """The next kernel's blocks may start early, but then land unevenly, wherever this one has left room."""
-    yield {"overlap": True, "early": False}
+    """The next kernel's blocks may land unevenly if they start early, and PDL costs a little after other kernels."""
+    yield {"overlap": True, "early": True}
     if arch.capability >= 90:
-        yield from ({"overlap": True, "early": True}, {"overlap": False, "early": False})
+        yield from ({"overlap": True, "early": False}, {"overlap": False, "early": False})
 
 
 def start_labels(overlap: bool, early: bool) -> list[str]:
-    return ["no PDL"] * (not overlap) + ["early"] * early
+    return ["no PDL"] * (not overlap) + ["late"] * (overlap and not early)
 
 
 def blocks_that_fit(arch: Arch, threads: int, registers: int, shared_memory: int) -> int:
