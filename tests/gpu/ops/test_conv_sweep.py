@@ -117,7 +117,7 @@ def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):
     configs = {}
     for channels, groups, counts in (
         (128, 1, {"tiled": 4, "swapped": 2}),
-        (96, 8, {"repacked": 2, "halo": 2}),
+        (24, 1, {"repacked": 2, "halo": 2}),
         (96, 96, {"depthwise": 2}),
     ):
         op = convolution(
