@@ -21,11 +21,11 @@ _MOST_HELD_WEIGHTS, _MOST_PRODUCTS = 128, 4096  # The latter bounds the code of 
 _SPARE_REGISTERS = 30
 _PREFETCHES = (0, 3)
 
-_START_US = 2
-_SETUP_INSTRUCTIONS, _STEP_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _STORE_INSTRUCTIONS = 200, 40, 1.5, 2
-_ISSUE_CLOCKS, _ALONE_CLOCKS = 1.2, 1.4  # For an instruction: of a scheduler, and of a warp that has one to itself.
-_SETUP_CLOCKS, _LATENCY_CLOCKS = 1500, 400  # What a block waits at its start, and at each step.
-_MEMORY, _MEMORY_WHEN_NARROW = 1.3, 0.03
+_START_US = 1.2
+_SETUP_INSTRUCTIONS, _STEP_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _STORE_INSTRUCTIONS = 130, 23, 2.9, 2.1
+_ISSUE_CLOCKS, _ALONE_CLOCKS = 1.2, 1.1  # For an instruction: of a scheduler, and of a warp that has one to itself.
+_SETUP_CLOCKS, _LATENCY_CLOCKS = 1100, 730  # What a block waits at its start, and at each step.
+_MEMORY, _MEMORY_WHEN_NARROW = 1.5, 0.03
 
 
 def _hop(axis: Axis) -> int:
