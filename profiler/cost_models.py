@@ -52,6 +52,7 @@ GEMMS: Kinds = (
     ({"dtype": "int8"}, 4),
     ({"dtype": "float32"}, 10),
 )
+CONVOLUTIONS: Kinds = (({"kernel": 3, "padding": 1}, 14), ({"kernel": 3, "padding": 1, "stride": 2}, 6))
 ATTENTIONS: Kinds = (
     ({"head_dim": 64}, 8),
     ({"head_dim": 128}, 6),
@@ -59,6 +60,11 @@ ATTENTIONS: Kinds = (
     ({"head_dim": 128, "seq_q": 1, "heads": 32, "kv_heads": 8}, 8),
     ({"head_dim": 64, "bias": "bk"}, 4),
 )
+
+
+def family_of(op: Operation) -> str:
+    """Convolutions run on the GEMM kernels."""
+    return "gemm" if op.family == "conv" else op.family
 
 
 def drawn_operations(family: str, chance: random.Random) -> Iterator[Operation]:
@@ -76,17 +82,21 @@ def drawn_operations(family: str, chance: random.Random) -> Iterator[Operation]:
         m = size(chance.choice((1, 1, 64, 256)), 16384, 8 if fields.get("transpose_a") else 1)
         return ops.from_dict({"op": "gemm", "m": m, "n": n, "k": k} | fields)
 
+    def convolution(**fields: object) -> Operation:
+        side, channels = size(6, 100), {name: size(64, 1024, 64) for name in ("in_channels", "out_channels")}
+        return ops.from_dict({"op": "conv2d", "batch": size(1, 64), "height": side, "width": side} | channels | fields)
+
     def attention(**fields: object) -> Operation:
         keys = size(128, 16384, 8)
         sizes = {"batch": size(1, 64), "seq_q": keys, "seq_kv": keys, "heads": size(8, 32, 4)}
         return ops.from_dict({"op": "attention"} | sizes | fields)
 
-    draw, kinds = {"gemm": (gemm, GEMMS), "attention": (attention, ATTENTIONS)}[family]
-    for fields, count in kinds:
-        while count:
-            if min(ranked(op := draw(**fields), HOPPER).values()) < LONGEST_MICROSECONDS:
-                count -= 1
-                yield op
+    for draw, kinds in ((gemm, GEMMS), (convolution, CONVOLUTIONS)) if family == "gemm" else ((attention, ATTENTIONS),):
+        for fields, count in kinds:
+            while count:
+                if min(ranked(op := draw(**fields), HOPPER).values()) < LONGEST_MICROSECONDS:
+                    count -= 1
+                    yield op
 
 
 def sampled_candidates(op: Operation, chance: random.Random) -> list[Config]:
@@ -104,9 +114,9 @@ def measure(wanted: Mapping[Operation, Sequence[Config]]) -> None:
     toolchain = find_toolchain()
     ctypes.CDLL(toolchain.nvcc.shared_runtime, ctypes.RTLD_GLOBAL)
     probes = {op: [checker_probe(op), *(candidate_probe(op, own, HOPPER) for own in wanted[op])] for op in wanted}
-    families, earlier = {op.family for op in wanted}, MEASUREMENTS.read_text().splitlines()[1:]
+    families, earlier = set(map(family_of, wanted)), MEASUREMENTS.read_text().splitlines()[1:]
     lines = [json.dumps(vars(driver.gpu_at(0)))]
-    lines += [line for line in earlier if ops.from_dict(json.loads(line)["op"]).family not in families]
+    lines += [line for line in earlier if family_of(ops.from_dict(json.loads(line)["op"])) not in families]
     with Compiler(toolchain, HOPPER) as compiler, driver.on_device(0):
         compiler.probes([probe.unit for own in probes.values() for probe in own])
         stream = driver.new_stream()
@@ -184,7 +194,7 @@ def fit(times: Times, names: Sequence[str]) -> None:
 def fit_all(times: Times, families: Sequence[str]) -> None:
     for family in families:
         names = [name for name in COSTS if name.startswith("attention") == (family == "attention")]
-        own, before = [op for op in times if op.family == family], dict(COSTS)
+        own, before = [op for op in times if family_of(op) == family], dict(COSTS)
         shares: dict[int, list[float]] = {1: [], 6: [], 24: []}
         for fold in range(FOLDS):
             fit({op: times[op] for index, op in enumerate(own) if index % FOLDS != fold}, names)

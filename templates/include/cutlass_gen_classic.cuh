@@ -2,9 +2,8 @@
 // For a gated product a block runs the loop once for each half of b, so it has the plain product's tiles.
 #pragma once
 
+#include "cutlass_gen_add_splits.cuh"
 #include "cutlass_gen_cutlass_types.cuh"
-#include "cutlass_gen_epilogue.cuh"
-#include "cutlass_gen_launch.cuh"
 
 #include <cutlass/gemm/gemm.h>
 #include <cutlass/epilogue/thread/linear_combination.h>
@@ -18,40 +17,6 @@ using StockOutput = cutlass::epilogue::thread::LinearCombination<typename Config
 
 template <class Config>
 constexpr int kHalvesOfB = Config::kGated ? 2 : 1;
-
-// Partial sums are packed as [split, half, batch, m, n].
-template <class Config>
-__device__ inline int64_t partial_index(const typename Config::Shape& shape, int split, int half, Place place) {
-  return (((int64_t(split) * kHalvesOfB<Config> + half) * shape.batch + place.batch) * shape.m + place.row) * shape.n + place.column;
-}
-
-// Adds the splits in a fixed order, so that every run gives the same bits.
-template <class Config>
-struct ReduceSplits {
-  static constexpr int kThreads = 128, kBlocksAtOnce = 0, kVector = Config::kVector;
-  using Epilogue = VectorEpilogue<Config, kVector>;
-
-  struct Problem {
-    typename Config::Arguments arguments;
-    typename Config::Shape shape;
-    int splits;
-    const typename Config::Accumulator* partials;
-  };
-
-  __device__ static void run(const Problem& problem) {
-    const auto& shape = problem.shape;
-    const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kVector, line = index / shape.n;
-    const Place place{int(line / shape.m), int(line % shape.m), int(index % shape.n)};
-    if (place.batch >= shape.batch) return;
-    const auto total_of = [&](int half) {
-      typename Epilogue::Accumulators total{};
-      for (int split = 0; split < problem.splits; ++split) Epilogue::add(total, load<kVector>(problem.partials + partial_index<Config>(shape, split, half, place)));
-      return total;
-    };
-    if constexpr (Config::kGated) Epilogue::store(problem.arguments, shape, place, total_of(0), total_of(1));
-    else Epilogue::store(problem.arguments, shape, place, total_of(0));
-  }
-};
 
 template <class Config>
 struct ClassicGemm {
@@ -75,7 +40,7 @@ struct ClassicGemm {
     const Shape& shape;
     Accumulator* partials;
     Gates& gates;
-    int batch, split, half;
+    int batch, split, splits, half;
     OutputIterator position;
 
     __device__ void visit(int step, int, int, int fragment, const cutlass::Array<Accumulator, kVector>& values) {
@@ -86,7 +51,8 @@ struct ClassicGemm {
 #pragma unroll
       for (int i = 0; i < kVector; ++i) accumulators.at[i] = values[i];
       if (partials) {
-        *reinterpret_cast<Accumulators*>(partials + partial_index<Config>(shape, split, half, place)) = accumulators;
+        const int64_t line = (int64_t(place.batch) * splits + split) * shape.m + place.row;
+        *reinterpret_cast<Accumulators*>(partials + (line * kHalvesOfB<Config> + half) * shape.n + place.column) = accumulators;
       } else if constexpr (!Config::kGated) {
         VectorEpilogue<Config, kVector>::store(arguments, shape, place, accumulators);
       } else if (half == 0) {
@@ -132,8 +98,7 @@ struct ClassicGemm {
     const int64_t tiles = int64_t(shape.batch) * ceil_div(shape.m, kTileM) * ceil_div(shape.n, kTileN);
     const int status = enqueue<ClassicGemm>({arguments, shape, Loop(shape, splits), splits, partials}, {tiles * splits, sizeof(SharedMemory)}, stream);
     if (status || !partials) return status;
-    const int blocks = ceil_div(shape.batch * shape.m * shape.n / kVector, ReduceSplits<Config>::kThreads);
-    return enqueue<ReduceSplits<Config>>({arguments, shape, splits, partials}, {blocks}, stream);
+    return AddSplits<Config>::launch(arguments, shape, partials, splits, kHalvesOfB<Config> * shape.n, shape.n, Start::kInOrder, stream);
   }
 
   // Blocks go column by column within raster groups of rows, so that neighbours share operands in L2.
@@ -168,7 +133,7 @@ struct ClassicGemm {
       problem.loop.multiply(factors, shape, tile, split, problem.splits, memory.main_loop, warp, accumulators);
 
       const OutputIterator position({}, nullptr, {shape.m, shape.n}, thread, {tile.row, tile.column});
-      Visitor visitor{problem.arguments, shape, problem.partials, gates, tile.batch, split, half, position};
+      Visitor visitor{problem.arguments, shape, problem.partials, gates, tile.batch, split, problem.splits, half, position};
       Epilogue(memory.epilogue, thread, warp, lane)(visitor, accumulators);
     }
   }

@@ -1,4 +1,4 @@
-// Hopper's asynchronous machinery: TMA, WGMMA, PDL, clusters, and pipelines in shared memory.
+// Hopper's asynchronous machinery: TMA, WGMMA, clusters, and pipelines in shared memory.
 #pragma once
 
 #include "cutlass_gen_launch.cuh"
@@ -40,23 +40,10 @@ bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank], 
   const auto swizzle = line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto bits = sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto type = rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
+  // Promotion to 256 bytes would slow streamed inputs by up to a tenth, and rows that straddle lines by more.
   return encode && encode(map, type, Rank, const_cast<T*>(data), extents, strides + 1, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
-
-// Divides numbers under 2^31 with one product. A real division takes as long as a load from L2.
-struct Divisor {
-  unsigned value, multiplier, shift;
-
-  Divisor() = default;
-  Divisor(unsigned value) : value(value), shift(0) {
-    while ((uint64_t(1) << shift) < value) ++shift;
-    multiplier = unsigned((((uint64_t(1) << shift) - value) << 32) / value + 1);
-  }
-
-  __device__ friend unsigned operator/(unsigned number, const Divisor& by) { return (unsigned(uint64_t(number) * by.multiplier >> 32) + number) >> by.shift; }
-  __device__ friend unsigned operator%(unsigned number, const Divisor& by) { return number - number / by * by.value; }
-};
 
 #ifdef __CUDACC__
 // Four registers of a WGMMA's accumulators, as operands of inline PTX.
@@ -80,10 +67,6 @@ __device__ inline void pin(T (&accumulators)[Count]) {
   }
 }
 
-// No global memory may be read or written before this. Prefetching into L2 is safe: later writes land there too.
-__device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// Only after that wait: another library's kernel may read, before its own, whatever earlier kernels wrote.
-__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 __device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 template <class... Maps>

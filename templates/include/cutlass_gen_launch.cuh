@@ -91,6 +91,22 @@ enum class Start {
 
 inline Start pdl_if(bool wanted) { return wanted ? Start::kPdl : Start::kInOrder; }
 
+#ifdef __CUDACC__
+// No global memory may be read or written before this. Prefetching into L2 is safe: later writes land there too.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only after that wait: another library's kernel may read, before its own, whatever earlier kernels wrote.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+#endif
+
 inline int allow_shared_memory(const void* function, int bytes) {
   const cudaError_t error = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
   return status_of(error == cudaErrorInvalidValue ? cudaErrorNoKernelImageForDevice : error);
@@ -111,6 +127,20 @@ int prepare(int shared_bytes) {
   if (has_context) __atomic_store_n(&prepared, current, __ATOMIC_RELEASE);
   return kSuccess;
 }
+
+// Divides numbers under 2^31 with one product. A real division takes as long as a load from L2.
+struct Divisor {
+  unsigned value, multiplier, shift;
+
+  Divisor() = default;
+  Divisor(unsigned value) : value(value), shift(0) {
+    while ((uint64_t(1) << shift) < value) ++shift;
+    multiplier = unsigned((((uint64_t(1) << shift) - value) << 32) / value + 1);
+  }
+
+  __device__ friend unsigned operator/(unsigned number, const Divisor& by) { return (unsigned(uint64_t(number) * by.multiplier >> 32) + number) >> by.shift; }
+  __device__ friend unsigned operator%(unsigned number, const Divisor& by) { return number - number / by * by.value; }
+};
 
 struct Grid {
   int64_t blocks;

@@ -66,7 +66,7 @@ class ClassicGemm(Config):
     backend: ClassVar[str] = "classic"
     form: ClassVar[str] = "classic"
     headers: ClassVar[tuple[str, ...]] = ("gemm_classic",)
-    entries: ClassVar[tuple[str, ...]] = ("ClassicGemm", "ReduceSplits")
+    entries: ClassVar[tuple[str, ...]] = ("ClassicGemm", "AddSplits")
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=2**30, together=3)
     run_time_fields: ClassVar[tuple[str, ...]] = ("splits",)
 

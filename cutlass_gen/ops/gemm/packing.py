@@ -94,6 +94,7 @@ class PackingGemm(Config):
         ]
         lines = [float(a.rows), float(b.rows)]
         lines[not swapped] *= COSTS["gemm_parts_lines"] if self.in_parts else 1
+        lines[0] *= 1 if getattr(op, "is_pointwise", True) else COSTS["gemm_window_lines"]
         requests = lines[0] * penalties[0] / a.sharers + lines[1] * penalties[1] / b.sharers
         passes = _PRODUCTS_OF_PARTS if self.in_parts else 1
         rows, columns = (b.rows, a.rows) if swapped else (a.rows, b.rows)

@@ -16,7 +16,7 @@ def times():
 
 @pytest.mark.parametrize("family", ["gemm", "attention"])
 def test_the_first_choice_is_near_the_fastest_and_the_shortlist_holds_it(times, family):
-    own = {op: measured for op, measured in times.items() if op.family == family}
+    own = {op: measured for op, measured in times.items() if cost_models.family_of(op) == family}
     assert statistics.fmean(cost_models.share_of_best_speed(own, 1)) > 0.95
     assert statistics.fmean(cost_models.share_of_best_speed(own, 24)) > 0.995
 
