@@ -37,7 +37,7 @@ Times = Mapping[Operation, Mapping[Config, float]]
 
 MEASUREMENTS = Path(__file__).with_name("cost_measurements.jsonl")
 # For each shape: the best estimates, those of each sort of kernel, and a draw from those within twice the best.
-LEADERS, OF_A_SORT, OTHERS = 20, 2, 10
+LEADERS, OF_A_SORT, OTHERS = 18, 2, 5
 LONGEST_MICROSECONDS = 400
 FOLDS = 3
 FAMILIES = ("gemm", "attention")
