@@ -137,7 +137,7 @@ def measure(wanted: Mapping[Operation, Sequence[Config]]) -> None:
                 [
                     [round(statistics.median(each), 2) for each in own],
                     config.form,
-                    *(int(config[name]) for name in config.declared_fields()),
+                    *(int(getattr(config, name)) for name in config.declared_fields()),
                 ]
                 for config, *own in zip(configs, *samples, strict=True)
             ]

@@ -55,12 +55,14 @@ class Config(FrozenDict[Any]):
     entries: ClassVar[tuple[str, ...]]  # Its structs of device code there. The first has launch() and the Schedule.
     compile_cost: ClassVar[CompileCost]
     run_time_fields: ClassVar[tuple[str, ...]]  # Kernel arguments: configurations that differ only here share a binary.
+    optional_flags: ClassVar[tuple[str, ...]] = ()  # In the dict only if set, so that stored ones read back the same.
 
     def __post_init__(self) -> None:
-        dict.update(self, {"backend": self.backend, "form": self.form, **vars(self)})
+        fields = {name: value for name, value in vars(self).items() if value or name not in self.optional_flags}
+        dict.update(self, {"backend": self.backend, "form": self.form, **fields})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(self[name] for name in self.declared_fields())
+        return type(self), tuple(getattr(self, name) for name in self.declared_fields())
 
     def replace(self, **changes: int) -> Self:
         """Remembered, since a range meets the same configurations at every size."""
@@ -73,6 +75,11 @@ class Config(FrozenDict[Any]):
     @property
     def schedule(self) -> dict[str, int]:
         return {_NAMES_IN_CODE.get(name, name): int(self[name]) for name in self.run_time_fields}
+
+    @property
+    def copies_inputs(self) -> bool:
+        """Into the workspace."""
+        return False
 
     @property
     def optional_launches(self) -> Mapping[str, str]:

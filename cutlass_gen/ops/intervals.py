@@ -20,6 +20,7 @@ _SMALLEST_STEPS = {512: 64, 64: 32, 16: 16}
 # step is a whole wave and cannot follow them anyway, so it is doubled.
 _FEW_OUTPUTS, _MANY_OUTPUTS = 2**24, 2**25
 _MOST_INTERVALS = {FINE: 96, COARSE: 24}
+_MOST_COPIED_BYTES = 2**28
 _GUESS_TOLERANCE = 1.1  # The cost models cannot tell closer candidates apart.
 
 
@@ -53,20 +54,27 @@ def estimates_within(
     """Candidates for one interval, best first. Where `backend` cannot take it, the others may."""
     fixed = op.typical_up_to(upper)
     estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None, fallbacks)
-    if not any(op.open_ends(upper)):
-        return estimates
-    bounded = {c: estimate for c, estimate in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}
-    if not bounded:
-        raise _needs_range(op)
-    return bounded
+    if affordable := {c: estimate for c, estimate in estimates.items() if _is_affordable(op, upper, c, arch)}:
+        return affordable
+    if bounded := {c: own for c, own in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}:
+        return bounded
+    raise _needs_range(op)
+
+
+def _is_affordable(op: Operation, upper: Sizes, config: Config, arch: Arch) -> bool:
+    """The workspace is reserved for the largest sizes, which may never come. So copies of inputs must stay modest."""
+    if not (config.copies_inputs or any(op.open_ends(upper))):
+        return True
+    need = workspace_up_to(op, upper, config, arch)
+    if need is None or not config.copies_inputs:
+        return need is not None
+    return need <= _MOST_COPIED_BYTES + 2 * op.at(op.smallest_sizes).bytes_moved
 
 
 def usable_in(op: Operation, upper: Sizes, arch: Arch, configs: Iterable[Config]) -> Iterator[Config]:
     """Those of other intervals' configurations that could serve this one."""
-    fixed, is_open = op.typical_up_to(upper), any(op.open_ends(upper))
-    for config in configs:
-        if not (config.rejection(fixed, arch) or (is_open and workspace_up_to(op, upper, config, arch) is None)):
-            yield config
+    fixed = op.typical_up_to(upper)
+    return (own for own in configs if not own.rejection(fixed, arch) and _is_affordable(op, upper, own, arch))
 
 
 def _needs_range(op: Operation) -> InputError:
@@ -117,7 +125,11 @@ class Choices:
     def catch_all(self) -> Config:
         largest = self.op.largest_sizes
         odd = ranked(self.op.at(odd_sizes(self.op, largest)), self.arch, fallbacks=self.backend is not None)
-        for config in sorted(odd, key=lambda config: self.backend not in (None, config.backend)):
+
+        def reluctance(config: Config) -> tuple[bool, bool]:
+            return not _is_affordable(self.op, largest, config, self.arch), self.backend not in (None, config.backend)
+
+        for config in sorted(odd, key=reluctance):
             if self.takes_everything(largest, config):
                 return config
         usable_kernels(self.op.at(self.op.smallest_sizes), self.arch, None)  # Raises if those sizes are the cause.

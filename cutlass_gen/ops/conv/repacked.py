@@ -70,11 +70,15 @@ class RepackedConv(TiledConv):
 
     @cached_property
     def _tiled(self) -> TiledConv:
-        return TiledConv(**{name: self[name] for name in TiledConv.declared_fields()})
+        return TiledConv(**{name: getattr(self, name) for name in TiledConv.declared_fields()})
 
     @classmethod
     def _of(cls, tiled: TiledConv, unfolds: bool) -> Self:
-        return cls(**{name: tiled[name] for name in tiled.declared_fields()}, unfolds=unfolds)
+        return cls(**{name: getattr(tiled, name) for name in tiled.declared_fields()}, unfolds=unfolds)
+
+    @property
+    def copies_inputs(self) -> bool:
+        return True
 
     def _inner(self, op: Conv2d) -> Conv2d:
         inner = _repacked(op, self.unfolds)

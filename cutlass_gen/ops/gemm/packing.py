@@ -23,9 +23,10 @@ def line_bytes(in_parts: bool) -> int:
 
 
 class PackingGemm(Config):
-    """Not a dataclass: each kernel has these fields last, as stored configurations lack them."""
+    """Not a dataclass: each kernel has these fields after its own."""
 
     swaps: ClassVar[bool]  # In float32, `b` is on the instruction's 64-row side.
+    optional_flags = ("pack_a", "pack_b", "in_parts", "plain_stores")
 
     pack_a: bool
     pack_b: bool
@@ -57,6 +58,10 @@ class PackingGemm(Config):
     @property
     def packs(self) -> bool:
         return self.pack_a or self.pack_b
+
+    @property
+    def copies_inputs(self) -> bool:
+        return self.packs
 
     def packing_rejection(self, op: Product) -> str | None:
         if self.in_parts != direct.needs_parts(op):

@@ -98,8 +98,18 @@ def test_few_tiles_and_a_long_k_fill_the_card():
     assert best.form == "split" and 100 < -(-op.m // best.tile_m) * -(-op.n // best.tile_n) * best.splits <= 132
 
 
-def test_sizes_without_a_bound_get_no_workspace_that_grows():
-    assert cg.emit(cg.Gemm(m="?", n=1003, k=1001), 90).workspace_size < 2**28
+@pytest.mark.parametrize(
+    "op",
+    [
+        cg.Gemm(m="?", n=1003, k=1001),
+        cg.Gemm(m="1..1000000", n=1003, k=1001),
+        cg.Gemm(m="1..65536", n=4096, k="1..65536"),
+        cg.Conv2d(batch="1..4096", height=224, width=224, in_channels=3, out_channels=768, kernel=14, stride=14),
+    ],
+    ids=lambda op: op.summary,
+)
+def test_a_wide_range_does_not_reserve_a_copy_of_its_largest_inputs(op):
+    assert cg.emit(op, 90).workspace_size < 2**28 + 2**23
 
 
 def test_a_type_that_the_architecture_lacks_is_refused():

@@ -96,9 +96,9 @@ def test_bad_fields_are_named(change, message):
 @pytest.mark.parametrize(
     ("change", "backend", "cause"),
     [
-        ({"in_channels": 67, "out_channels": 45}, "direct", "strides of x"),
-        ({"in_channels": 64, "out_channels": 45, "stride": 9}, "direct", "stride of at most 8"),
-        ({"in_channels": 64, "out_channels": 45, "padding": 128}, "direct", "at most 127"),
+        ({"in_channels": 64, "dtype": "float32"}, "direct", "not dtype float32"),
+        ({"in_channels": 128, "out_channels": 128, "groups": 2, "stride": 9}, "direct", "stride of at most 8"),
+        ({"in_channels": 128, "out_channels": 128, "groups": 2, "padding": 16}, "direct", "at most 15"),
         ({}, "collective", "no collective kernels for conv2d"),
     ],
 )

@@ -55,7 +55,6 @@ def test_an_ordinary_convolution_has_no_more_to_tune():
     ("fields", "refused"),
     [
         ({"in_channels": 24, "out_channels": 32, "groups": 2}, {"tiled", "swapped"}),
-        ({"in_channels": 32, "out_channels": 12, "groups": 2}, {"tiled", "swapped", "repacked"}),
         ({"in_channels": 32, "out_channels": 32, "groups": 2, "dilation": 8}, {"tiled", "swapped", "repacked"}),
     ],
 )

@@ -107,7 +107,7 @@ def test_each_interval_ships_one_of_its_fastest_and_the_winners_travel(tmp_path,
         shipped = next(config for upper, config in result.config if all(map(int.__le__, sizes, upper)))
         assert own[0].config == shipped
         assert own[0].microseconds <= 1.03 * min(trial.microseconds for trial in own)
-    assert result.config[-1][1].backend == "classic"  # For the odd depths.
+    assert result.config[-1][1].packs  # For the odd depths.
     print_results([result])
     assert "layer: tokens, depth up to" in capsys.readouterr().out
 
