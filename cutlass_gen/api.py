@@ -17,7 +17,7 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.profiler.search import Search, executor_for
-from cutlass_gen.profiler.selection import named_operations, select, target_arch
+from cutlass_gen.profiler.selection import named_operations, select, suits_only_plain, target_arch
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.module import Kernel, Model, Module
 from cutlass_gen.toolchain.capacity import check_jobs
@@ -48,17 +48,23 @@ def _returns(
     return lambda function: cast(Any, function)
 
 
-def _lower(what: object, fuse: bool, arch: Arch | None, backend: str | None) -> tuple[Graph | None, list[Operation]]:
+def _lower(
+    what: object, fuse: bool, arch: Arch | None, backend: str | None, gates: bool = True
+) -> tuple[Graph | None, list[Operation]]:
     """The graph, if it is one, and the operations to tune, each with a name of its own."""
     if not isinstance(what, Graph):
         return None, named_operations(what)
-    graph = plan.lowered(what, flag("fuse", fuse), arch, backend)
+    graph = plan.lowered(what, flag("fuse", fuse), arch, backend, gates)
     return graph, list(plan.operations(graph).values())
 
 
 def _source(what: object, arch: ArchName, name: str | None, fuse: bool, **selection: Any) -> Source:
     target = CPU if isinstance(what, Graph) and arch == CPU.name else target_arch(arch)
     graph, ops = _lower(what, fuse, target, selection["backend"])
+    if graph and target != CPU and any(getattr(op, "gated", False) for op in ops):
+        plain_graph, plain_ops = _lower(what, fuse, target, selection["backend"], gates=False)
+        if suits_only_plain(ops, plain_ops, target, **selection):
+            graph, ops = plain_graph, plain_ops
     functions = [graph.name] if graph else [op.name for op in ops]
     module = default_module_name(functions) if name is None else module_name(name)
     check_symbols(module, functions)

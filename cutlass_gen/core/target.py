@@ -21,6 +21,10 @@ class Arch:
     def capability(self) -> int:
         return int(self.name.removeprefix("sm_").rstrip("a"))
 
+    def blocks_that_fit(self, shared_memory: int) -> int:
+        """On one multiprocessor. The driver keeps 1 KB for each block."""
+        return (self.shared_memory + 1024) // (shared_memory + 1024)
+
     @property
     def gencode(self) -> str:
         # Machine code only: without PTX, another architecture refuses the kernel rather than recompiling it.

@@ -50,11 +50,13 @@ def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
     return [each.dtype.bytes_for(each.size) for each in (node.results if isinstance(node, Fused) else [node])]
 
 
-def lowered(graph: Graph, fuse: bool, arch: Arch | None = None, backend: str | None = None) -> Graph:
+def lowered(
+    graph: Graph, fuse: bool, arch: Arch | None = None, backend: str | None = None, gates: bool = True
+) -> Graph:
     if not graph._results:
         raise InputError(f"what: the graph {graph.name} has no output")
     # `collective` has no gated kernels, and nothing else is fast on Blackwell.
-    gated = backend != "collective" and (backend is not None or arch != BLACKWELL)
+    gated = gates and backend != "collective" and (backend is not None or arch != BLACKWELL)
     return passes.partition(passes.offload(passes.simplify(graph), fuse, gated=gated), fuse)
 
 

@@ -6,6 +6,10 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.config import Config, check_backend
+from cutlass_gen.ops.conv.description import Conv2d
+from cutlass_gen.ops.conv.direct import window_rejection
+from cutlass_gen.ops.gemm.direct import load_rejection
+from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.operation import Operation
 
 
@@ -17,6 +21,14 @@ def _rejections(op: Operation, arch: Arch, backend: str | None = None) -> dict[t
 def backends(op: Operation, arch: Arch) -> list[str]:
     """The back ends that can run the operation."""
     return sorted({kernel.backend for kernel, rejection in _rejections(op, arch).items() if rejection is None})
+
+
+def had_only_classic(op: Operation, arch: Arch) -> bool:
+    """Before `direct` packed inputs. Exports from then name that back end for what was a search of all."""
+    if not isinstance(fixed := op.typical, Product) or "collective" in backends(op, arch):
+        return False
+    windows = isinstance(fixed, Conv2d) and window_rejection(fixed)
+    return bool(fixed.input_type.bits != 16 or load_rejection(fixed) or windows)
 
 
 def usable_kernels(op: Operation, arch: Arch, backend: str | None) -> list[type[Config]]:
@@ -44,6 +56,11 @@ def check_runnable(ops: Iterable[Operation], arch: Arch, backend: str | None) ->
         raise InputError("\n".join(problems))
 
 
+def copy_allowance(op: Operation) -> int:
+    """For copies of its inputs. Padding, unfolding and overlapping batches can make them far larger than the inputs."""
+    return 2**28 + 2 * op.bytes_moved
+
+
 def ranked(op: Operation, arch: Arch, backend: str | None = None, fallbacks: bool = False) -> dict[Config, float]:
     """Each candidate that the cost model can tell from the others, with its estimate. Best first, fallbacks last."""
     usable = usable_kernels(op, arch, backend)
@@ -55,4 +72,6 @@ def ranked(op: Operation, arch: Arch, backend: str | None = None, fallbacks: boo
             others = sorted({config.backend for config in ranked(op, arch)})
             raise InputError(f"backend: {op.name} is too large for one {backend} launch. Use {' or '.join(others)}.")
         raise InputError(f"{', '.join(op.sizes)}: {op.name} is too large for one launch")
+    allowance = copy_allowance(op)
+    estimates = {c: estimate for c, estimate in estimates.items() if c.copied_bytes(op) <= allowance} or estimates
     return dict(sorted(estimates.items(), key=lambda item: (type(item[0]) in held_back, item[1])))

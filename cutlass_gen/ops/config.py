@@ -76,10 +76,9 @@ class Config(FrozenDict[Any]):
     def schedule(self) -> dict[str, int]:
         return {_NAMES_IN_CODE.get(name, name): int(self[name]) for name in self.run_time_fields}
 
-    @property
-    def copies_inputs(self) -> bool:
-        """Into the workspace."""
-        return False
+    def copied_bytes(self, op: Any) -> int:
+        """The part of its workspace that holds copies of inputs."""
+        return 0
 
     @property
     def optional_launches(self) -> Mapping[str, str]:

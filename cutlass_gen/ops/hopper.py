@@ -33,11 +33,6 @@ def stride_rejection(name: str, byte_strides: Iterable[int]) -> str | None:
     return None
 
 
-def blocks_that_fit(shared_memory: int) -> int:
-    """On one multiprocessor. The driver keeps 1 KB for each block."""
-    return (HOPPER.shared_memory + 1024) // (shared_memory + 1024)
-
-
 def places_for_clusters(arch: Arch, size: int, resident: int = 1) -> int:
     """How many blocks run at once. A cluster stays within one group of multiprocessors."""
     if size <= 2:
@@ -53,4 +48,4 @@ def instruction_clocks(columns: int) -> float:
 
 def deepest_pipeline(layout: Callable[[int], Arena], most: int, resident: int) -> int:
     """The most stages, from 3 on, with which `resident` blocks share a multiprocessor. Otherwise 0."""
-    return next((stages for stages in range(most, 2, -1) if blocks_that_fit(layout(stages).size) >= resident), 0)
+    return next((stages for stages in range(most, 2, -1) if HOPPER.blocks_that_fit(layout(stages).size) >= resident), 0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Dim, round_up
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops.candidates import backends, ranked, usable_kernels
+from cutlass_gen.ops.candidates import backends, copy_allowance, ranked, usable_kernels
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import TYPICAL_LIMIT, Operation
 from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd_sizes, workspace_up_to
@@ -20,7 +20,6 @@ _SMALLEST_STEPS = {512: 64, 64: 32, 16: 16}
 # step is a whole wave and cannot follow them anyway, so it is doubled.
 _FEW_OUTPUTS, _MANY_OUTPUTS = 2**24, 2**25
 _MOST_INTERVALS = {FINE: 96, COARSE: 24}
-_MOST_COPIED_BYTES = 2**28
 _GUESS_TOLERANCE = 1.1  # The cost models cannot tell closer candidates apart.
 
 
@@ -63,12 +62,11 @@ def estimates_within(
 
 def _is_affordable(op: Operation, upper: Sizes, config: Config, arch: Arch) -> bool:
     """The workspace is reserved for the largest sizes, which may never come. So copies of inputs must stay modest."""
-    if not (config.copies_inputs or any(op.open_ends(upper))):
+    copies = config.copied_bytes(op.typical_up_to(upper)) > 0
+    if not (copies or any(op.open_ends(upper))):
         return True
     need = workspace_up_to(op, upper, config, arch)
-    if need is None or not config.copies_inputs:
-        return need is not None
-    return need <= _MOST_COPIED_BYTES + 2 * op.at(op.smallest_sizes).bytes_moved
+    return need is not None and (not copies or need <= copy_allowance(op.at(op.smallest_sizes)))
 
 
 def usable_in(op: Operation, upper: Sizes, arch: Arch, configs: Iterable[Config]) -> Iterator[Config]:

@@ -82,6 +82,31 @@ def winners_model(arch: Arch, requested: object) -> str | None:
     return requested or next(iter(models), None)
 
 
+def suits_only_plain(
+    gated: Sequence[Operation],
+    plain: Sequence[Operation],
+    arch: Arch,
+    *,
+    backend: str | None,
+    config: object,
+    gpu: str | None,
+    tune: bool = False,
+    **_: object,
+) -> bool:
+    """Whether the given configuration, or the cached winners, are for a graph whose products were left plain."""
+    if config is not None:
+        try:
+            _given_configs(gated, arch, backend, config)
+        except InputError:
+            return True
+        return False
+    present, model = _present_gpu(arch), winners_model(arch, gpu)
+    if model is None or (tune and present and present.model == model):
+        return False
+    has_gated, has_plain = (all(records.find(op, arch, model, backend) for op in ops) for ops in (gated, plain))
+    return has_plain and not has_gated
+
+
 def _only_guessed(op: Operation) -> bool:
     return bool(op.dims) and not is_measurable(op)
 

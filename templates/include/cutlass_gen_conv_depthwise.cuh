@@ -105,7 +105,7 @@ struct DepthwiseConv {
     // Into L2. The neighbouring strips bring the columns that they share with this one.
     __device__ void prefetch(int step) const {
       for_each_pixel(step, [](int, int i, uint32_t exists, const Input* address) {
-        if (unsigned(i - kKernelX / 2) < kColumns * kHopX && exists) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+        if (unsigned(i - kKernelX / 2) < kColumns * kHopX && exists) prefetch_line(address);
       });
     }
 

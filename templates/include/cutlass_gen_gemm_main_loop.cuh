@@ -12,7 +12,7 @@ struct Share {
   int batch, first_step, steps;
 };
 
-// `index` counts the splits of all products. The first splits take what is left over.
+// `index` counts the splits of all products, or of all tiles. The first splits take what is left over.
 __device__ inline Share split_share(unsigned steps, const Divisor& splits, unsigned index) {
   const unsigned split = index % splits, each = steps / splits, left_over = steps % splits;
   return {int(index / splits), int(split * each + min(split, left_over)), int(each + (split < left_over))};
@@ -45,10 +45,9 @@ struct MainLoop {
   // Each warp speaks for itself, because its wait does not cover the other warps of its warpgroup.
   __device__ static void release(const Stages& stages, int stage, int lane) {
     if constexpr (constexpr int kCluster = Left::kSharers * Right::kSharers; kCluster > 1) {
-      // It tells the blocks that load for this one: those in its row and its column of the cluster.
-      constexpr unsigned kRows = Config::kClusterM;
-      const unsigned rank = blockIdx.x % kCluster, other = lane;
-      stages.empty[stage].arrive(lane, lane < kCluster && (other % kRows == rank % kRows || other / kRows == rank / kRows));
+      // Every block is told, not only those that load for this one. At the output's corner a block may be sent
+      // nothing, and would then arrive a second time before a slower one has arrived at all.
+      stages.empty[stage].arrive(lane, lane < kCluster);
     } else if (lane == 0) {
       stages.empty[stage].arrive();
     }

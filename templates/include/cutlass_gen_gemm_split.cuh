@@ -34,6 +34,7 @@ struct SplitGemm : TiledGemm<Config, PartialSums<Config>> {
     auto* partials = static_cast<typename Config::Accumulator*>(workspace);
     const typename Tiled::Problem problem{{}, {}, {}, arguments, shape, {schedule.raster_group, schedule.pdl, schedule.prefetch, 0}, {}, splits};
     if (const int status = Tiled::template start<SplitGemm>(problem, partials, width, stride, matrix, partials + matrix * shape.batch * splits, stream)) return status;
+    // Whatever came before the first launch, the second follows one of ours.
     return AddSplits<Config>::launch(arguments, shape, partials, splits, stride, B::kRun, Start::kPdl, stream);
   }
 };

@@ -100,10 +100,10 @@ struct SwappedGemm {
     extern __shared__ __align__(1024) char shared[];
     const Shape& shape = problem.shape;
     const int warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
-    const Divisor &splits = problem.splits, &rows = problem.rows, &columns = problem.columns;
-    const unsigned split = blockIdx.x % splits, index = blockIdx.x / splits, steps = Loop::Step::count(shape);
+    const Divisor &rows = problem.rows, &columns = problem.columns;
+    const auto [index, first_step, count] = split_share(Loop::Step::count(shape), problem.splits, blockIdx.x);
+    const int split = blockIdx.x % problem.splits;
     const Place tile{int(index / rows / columns), int(index % rows * kTileM), int(index / rows % columns * kColumns)};
-    const int first_step = steps * split / splits, count = steps * (split + 1) / splits - first_step;
     const bool own_b = shape.batch_stride_b || shape.batch == 1;
     const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && rows.value == 1};
     const Source a{&problem.a, tile.row, shape.m - tile.row, shape.batch_stride_a ? tile.batch : 0, false};

@@ -58,8 +58,10 @@ struct TiledGemm {
     const int rows = ceil_div(shape.m, kTileM * kClusterM), columns = ceil_div(shape.n, kColumns * kClusterN);
     if (int64_t(shape.batch) * rows * columns * kCluster > INT32_MAX / 2 / problem.splits.value) return kSizeOutOfRange;
     const int matrices = shape.batch * problem.splits.value, count = matrices * rows * columns, group = min(problem.schedule.raster_group, rows);
+    // A cluster stays within one group of multiprocessors, so large ones leave some out.
+    const int places = kCluster > 2 ? multiprocessors * 120 / 132 : multiprocessors;
     // The fewest clusters that finish in the fewest waves: idle multiprocessors leave power and bandwidth to the rest.
-    const int clusters = ceil_div(count, ceil_div(count, multiprocessors / kCluster));
+    const int clusters = ceil_div(count, ceil_div(count, max(1, places / kCluster)));
     const int wave_rows = min(rows, max(group, clusters / columns)), wave_columns = min(columns, max(1, clusters / group));
     problem.order = {rows, columns, count, rows * columns, group * columns, group, (rows - 1) % group + 1, wave_rows, wave_columns};
 
@@ -175,7 +177,7 @@ struct TiledGemm {
     const int rank = blockIdx.x % kCluster;
     const Stages stages(shared + Config::kBarriersOffset);
 
-    if (warp == 0) stages.initialise((kPingPong ? 4 : kLoaderWarp) * (kClusterM + kClusterN - 1), lane);
+    if (warp == 0) stages.initialise((kPingPong ? 4 : kLoaderWarp) * kCluster, lane);
     if (warp == kLoaderWarp && lane == 0) {
       prefetch_maps(problem.a.whole, problem.b.whole);
       if constexpr (!Stored::kPlainStores) prefetch_maps(problem.out);

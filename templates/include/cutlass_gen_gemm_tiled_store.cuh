@@ -15,7 +15,7 @@ inline constexpr int kOutputColumns = Config::kGated ? Config::kTileN / 2 : Conf
 #ifdef __CUDACC__
 // What a thread has of 8 columns: the upper pair, then the lower.
 template <class T>
-struct Quad {
+struct TwoPairs {
   T x, y, z, w;
 };
 
@@ -68,7 +68,7 @@ struct HeldOperand {
     }
   }
   __device__ void fetch_strip(const Strips<Config>&, int) {}
-  __device__ Quad<typename Operand::Element> values(const Strips<Config>&, int strip, int) const {
+  __device__ TwoPairs<typename Operand::Element> values(const Strips<Config>&, int strip, int) const {
     const auto upper = rows[strip % Config::kRowBlocks][0], lower = rows[strip % Config::kRowBlocks][1];
     return {upper, upper, lower, lower};
   }
@@ -88,7 +88,7 @@ struct HeldOperand<Config, Operand, true, false> {
     }
   }
   __device__ void fetch_strip(const Strips<Config>&, int) {}
-  __device__ Quad<typename Operand::Element> values(const Strips<Config>& at, int strip, int i) const {
+  __device__ TwoPairs<typename Operand::Element> values(const Strips<Config>& at, int strip, int i) const {
     const int eighth = at.eighth_of(strip, i);
     const Elements pair = columns[eighth / 8].from_lane(eighth % 8 * 4 + at.lane % 4);
     return {pair[0], pair[1], pair[0], pair[1]};
@@ -123,7 +123,7 @@ struct HeldOperand<Config, Operand, true, true> {
       }
     }
   }
-  __device__ Quad<typename Operand::Element> values(const Strips<Config>&, int strip, int i) const {
+  __device__ TwoPairs<typename Operand::Element> values(const Strips<Config>&, int strip, int i) const {
     const Elements upper = pairs[strip % 2][i][0], lower = pairs[strip % 2][i][1];
     return {upper[0], upper[1], lower[0], lower[1]};
   }
@@ -157,13 +157,13 @@ struct TileWriter<Config, List<Operands...>> : HeldOperand<Config, Operands>... 
   __device__ void fetch_strip([[maybe_unused]] int strip) { (HeldOperand<Config, Operands>::fetch_strip(at, strip), ...); }
 
   // This thread's results in the i-th 8 columns of a strip.
-  __device__ Quad<typename Config::Value> results(const Accumulators& accumulators, int strip, int i) const {
+  __device__ TwoPairs<typename Config::Value> results(const Accumulators& accumulators, int strip, int i) const {
     const auto sums = [&](int column) {
       const auto* own = accumulators[strip % Config::kRowBlocks] + column / 2;
-      return Quad<typename Config::Accumulator>{own[0], own[1], own[2], own[3]};
+      return TwoPairs<typename Config::Accumulator>{own[0], own[1], own[2], own[3]};
     };
     const auto one = [&](auto... values) { return epilogue_of<Config>(at.arguments, typename Config::Scalars(), values...); };
-    const auto four = [&](auto... quads) { return Quad<typename Config::Value>{one(quads.x...), one(quads.y...), one(quads.z...), one(quads.w...)}; };
+    const auto four = [&](auto... pairs) { return TwoPairs<typename Config::Value>{one(pairs.x...), one(pairs.y...), one(pairs.z...), one(pairs.w...)}; };
     const int column = at.eighth_of(strip, i) * 8;
     if constexpr (Config::kGated) {
       using B = typename Config::Inputs::template B<Config::kTileN, 1>;

@@ -67,8 +67,6 @@ __device__ inline void pin(T (&accumulators)[Count]) {
   }
 }
 
-__device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 template <class... Maps>
 __device__ inline void prefetch_maps(const Maps&... maps) { (cute::prefetch_tma_descriptor(&maps), ...); }
 

@@ -54,6 +54,7 @@ def _extent(axis: Axis, windows: int) -> int:
     return (windows - 1) * axis.stride + axis.reach + 1
 
 
+@lru_cache(maxsize=4096)
 def _bank_conflicts(across: Axis, quads: int, pitch: int) -> int:
     """Half of a warp reads four quads of each of four windows at once."""
     offsets = [quad // quads * across.dilation * pitch + quad % quads * _QUAD_BYTES for quad in range(4)]
@@ -72,9 +73,9 @@ def _halo(op: Conv2d, images: int, height: int, width: int, groups: int) -> Halo
     return Halo(height, width, quads, op.taps * quads, piece, pixels * pixel_bytes // piece, pitch, size)
 
 
-def _pixel_tile(op: Conv2d, pixels: int) -> tuple[int, int, int]:
+@lru_cache(maxsize=1024)
+def _pixel_tile(down: Axis, across: Axis, pixels: int) -> tuple[int, int, int]:
     """Images, rows and columns: the fewest tiles, and the smallest halos."""
-    down, across = op.window_axes
 
     def tile(most: int) -> tuple[int, int, int]:
         width = portable.even_part(across.windows, most)
@@ -120,9 +121,8 @@ class HaloConv(Config):
     tile_width: int
     tile_groups: int
     tile_n: int  # Output channels of each group.
-    pass_groups: (
-        int  # A warp computes its `warp_m` pixels in passes, each of these groups and `warp_n` channels in all.
-    )
+    # A warp computes its `warp_m` pixels in passes, each of these groups and `warp_n` channels in all.
+    pass_groups: int
     warp_n: int
     warp_m: int
     overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
@@ -176,8 +176,9 @@ class HaloConv(Config):
 
     @classmethod
     def space(cls, op: Conv2d, arch: Arch) -> Iterator[Self]:
+        down, across = op.window_axes
         for warp_m, warps in itertools.product(_WARP_PIXELS, (4, 8)):
-            pixels = _pixel_tile(op, warp_m * warps)
+            pixels = _pixel_tile(down, across, warp_m * warps)
             configs = (cls(*pixels, *channels, warp_m) for channels in _channel_tiles(op))
             yield from (config for config in configs if config.config_rejection(op, arch) is None)
 
@@ -195,7 +196,8 @@ class HaloConv(Config):
             return "needs a tile of whole passes"
         if self.pass_groups > 1 and (self.pass_groups * op.n > self.warp_n or self.tile_n > self.warp_n):
             return "needs the groups of a pass to fit in warp_n, and tile_n to equal it"
-        if self.tile_images * op.height * op.width * op.in_channels >= 2**31:
+        padded = math.prod(axis.length + 2 * axis.padding for axis in op.window_axes)
+        if self.tile_images * padded * op.in_channels >= 2**31:
             return "has more of x in a tile than 32 bits can count"
         if self._shared_memory(op).size > arch.shared_memory:
             return "does not fit in shared memory"

@@ -23,9 +23,9 @@ def start_labels(overlap: bool, early: bool) -> list[str]:
 
 
 def blocks_that_fit(arch: Arch, threads: int, registers: int, shared_memory: int) -> int:
-    """On one multiprocessor. Each scheduler has its own registers, and the driver keeps 1 KB for each block."""
+    """On one multiprocessor. Each scheduler has its own registers."""
     warps = min(_MOST_WARPS, _REGISTERS // SCHEDULERS // (32 * round_up(registers, 8)) * SCHEDULERS)
-    return min(_MOST_BLOCKS, warps // (threads // 32), (arch.shared_memory + 1024) // (shared_memory + 1024))
+    return min(_MOST_BLOCKS, warps // (threads // 32), arch.blocks_that_fit(shared_memory))
 
 
 def even_part(length: int, most: int) -> int:

@@ -76,16 +76,15 @@ class RepackedConv(TiledConv):
     def _of(cls, tiled: TiledConv, unfolds: bool) -> Self:
         return cls(**{name: getattr(tiled, name) for name in tiled.declared_fields()}, unfolds=unfolds)
 
-    @property
-    def copies_inputs(self) -> bool:
-        return True
+    def copied_bytes(self, op: Conv2d) -> int:  # type: ignore[override]
+        return sum(round_up(size, _PART_ALIGNMENT) for size in self._copies(op))
 
     def _inner(self, op: Conv2d) -> Conv2d:
         inner = _repacked(op, self.unfolds)
         assert inner is not None
         return inner
 
-    def _copied_bytes(self, op: Conv2d) -> tuple[int, int]:
+    def _copies(self, op: Conv2d) -> tuple[int, int]:
         """Of x and of w."""
         x, w, _ = (inner := self._inner(op)).matrices
         return x.span_bytes, w.span_bytes * (inner.k != op.k)
@@ -116,7 +115,7 @@ class RepackedConv(TiledConv):
         return _way_rejection(op, arch, self.unfolds) or self._tiled.config_rejection(self._inner(op), arch)
 
     def estimate(self, op: Conv2d, arch: Arch) -> float:  # type: ignore[override]
-        copied = self._copied_bytes(op)
+        copied = self._copies(op)
         reads = sum(size // 2 / width for size, width in zip(copied, self._read_widths(op), strict=True))
         memory = (min(op.matrices[0].span_bytes, copied[0]) + sum(copied) / 2) / arch.memory_bytes_per_us
         copy = max(memory, _READ_CLOCKS * reads / arch.multiprocessors / arch.clocks_per_us)
@@ -124,11 +123,14 @@ class RepackedConv(TiledConv):
 
     def plan(self, op: Conv2d, arch: Arch) -> KernelPlan:  # type: ignore[override]
         plan, multiple = self._tiled.plan(self._inner(op), arch), _multiple(_row_length(op, self.unfolds))
+        reads = zip(op.main_inputs, self._read_widths(op), self._copies(op), strict=True)
         return KernelPlan(
             constants={**plan.constants, "multiple": multiple, "widths": self._read_widths(op)},
-            alignments=plan.alignments,
-            workspace_size=sum(round_up(size, _PART_ALIGNMENT) for size in self._copied_bytes(op))
-            + plan.workspace_size,
+            alignments={
+                **plan.alignments,
+                **{name: op.input_type.bytes_for(width) for name, width, size in reads if size},
+            },
+            workspace_size=self.copied_bytes(op) + plan.workspace_size,
         )
 
     @property

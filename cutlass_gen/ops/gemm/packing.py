@@ -1,6 +1,6 @@
 """How the `direct` kernels get at inputs that TMA or the instruction cannot read: a first launch packs them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from cutlass_gen.core.sizes import round_up
@@ -50,18 +50,14 @@ class PackingGemm(Config):
         return found
 
     @classmethod
-    def packings(cls, op: Product) -> Iterator[dict[str, Any]]:
-        """The values of these fields that are worth considering."""
+    def least_packing(cls, op: Product) -> dict[str, Any]:
+        """The values of these fields that the operation needs."""
         pack_a, pack_b = map(bool, cls._obstacles(op))
-        yield {"pack_a": pack_a, "pack_b": pack_b, "in_parts": direct.needs_parts(op)}
+        return {"pack_a": pack_a, "pack_b": pack_b, "in_parts": direct.needs_parts(op)}
 
     @property
     def packs(self) -> bool:
         return self.pack_a or self.pack_b
-
-    @property
-    def copies_inputs(self) -> bool:
-        return self.packs
 
     def packing_rejection(self, op: Product) -> str | None:
         if self.in_parts != direct.needs_parts(op):
@@ -73,7 +69,7 @@ class PackingGemm(Config):
                 return f"needs pack_{name}, since {name} {obstacle}"
         return None
 
-    def packed_bytes(self, op: Product) -> int:
+    def copied_bytes(self, op: Product) -> int:
         if not self.packs:
             return 0
         sides = ((self.pack_a, op.m, "a", self.swaps), (self.pack_b, direct.columns(op), "b", not self.swaps))
@@ -88,7 +84,7 @@ class PackingGemm(Config):
     def packing_microseconds(self, op: Product, arch: Arch) -> float:
         if not self.packs:
             return 0
-        return COSTS["gemm_pack_us"] + COSTS["gemm_pack_memory"] * self.packed_bytes(op) / arch.memory_bytes_per_us
+        return COSTS["gemm_pack_us"] + COSTS["gemm_pack_memory"] * self.copied_bytes(op) / arch.memory_bytes_per_us
 
     def step_clocks(
         self, op: Product, a: direct.Side, b: direct.Side, swapped: bool, busy: float, stages: int

@@ -58,11 +58,14 @@ class SplitGemm(TiledGemm):
                 for config in shape._pipelines(resident=1):
                     yield next(config.replace(splits=splits).variants(op, arch))
 
-    def _store_rejection(self, op: Product) -> str | None:
+    def config_rejection(self, op: Product, arch: Arch) -> str | None:
         if self.transposed or self.pingpong or self.plain_stores or self.early:
             return "takes none of transposed, pingpong, plain_stores and early"
         if not 1 <= self.splits <= direct.steps(op):
             return "needs at least one split, each with some of k"
+        return super().config_rejection(op, arch)
+
+    def _output_rejection(self, op: Product) -> str | None:
         return "has too many partial sums" if self._partial_bytes(op) > 4 * _MOST_SUMS else None
 
     def estimate(self, op: Product, arch: Arch) -> float:

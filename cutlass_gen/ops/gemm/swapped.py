@@ -75,7 +75,8 @@ class SwappedGemm(PackingGemm):
         parts = {ceil_div(op.m, height) for height in range(64, covering, 16)}
         shorter = {round_up(ceil_div(op.m, count), direct.height_unit(op)) for count in parts}
         heights = [covering, *sorted(height for height in shorter if 64 <= height < covering)]
-        for tile_m, (tile_n, resident), packing in itertools.product(heights, _WIDTHS_AND_RESIDENTS, cls.packings(op)):
+        packing = cls.least_packing(op)
+        for tile_m, (tile_n, resident) in itertools.product(heights, _WIDTHS_AND_RESIDENTS):
             layout = partial(_shared_memory, tile_m, tile_n, packing["in_parts"])
             if not (stages := hopper.deepest_pipeline(layout, _MAX_STAGES, resident)):
                 continue
@@ -104,7 +105,7 @@ class SwappedGemm(PackingGemm):
         return self.packing_rejection(op)
 
     def estimate(self, op: Product, arch: Arch) -> float:
-        blocks, fit = self._blocks(op), hopper.blocks_that_fit(self.shared_memory.size)
+        blocks, fit = self._blocks(op), arch.blocks_that_fit(self.shared_memory.size)
         places = hopper.places_for_clusters(arch, self.splits, fit)
         waves = ceil_div(blocks * fit, places)
         busy = blocks / (waves * arch.multiprocessors)
@@ -132,7 +133,7 @@ class SwappedGemm(PackingGemm):
             alignments=op.operand_alignments(width)
             | self.input_alignments(op)
             | {"out": op.output_type.bytes_for(width)},
-            workspace_size=self.packed_bytes(op),
+            workspace_size=self.copied_bytes(op),
         )
 
     @property

@@ -94,7 +94,7 @@ class TiledGemm(PackingGemm):
         return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and direct.steps(op) < _SHORT_STEPS
 
     def _shares(self, op: Product, arch: Arch) -> bool:
-        return self._could_share(op, arch) and hopper.blocks_that_fit(self.shared_memory.size) > 1
+        return self._could_share(op, arch) and arch.blocks_that_fit(self.shared_memory.size) > 1
 
     def _cluster_grid(self, op: Product) -> tuple[int, int]:
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(direct.columns(op), self.tile_n * self.cluster_n)
@@ -129,8 +129,8 @@ class TiledGemm(PackingGemm):
     def _legal_shapes(
         cls, op: Product, arch: Arch, tiles: Iterable[Tile], pingpongs: tuple[bool, ...], plain_stores: bool
     ) -> Iterator[Self]:
-        stored, columns = cls._stored(op), direct.columns(op)
-        for packing, tile in itertools.product(cls.packings(op), tiles):
+        stored, columns, packing = cls._stored(op), direct.columns(op), cls.least_packing(op)
+        for tile in tiles:
             # Larger clusters leave multiprocessors out, so they pay only where one wave does not need them all.
             clusters = _CLUSTERS if op.batches * op.m * columns < tile[0] * tile[1] * arch.multiprocessors else _PAIRS
             for shape in _shapes(cls, tile, *stored, clusters, pingpongs, plain_stores=plain_stores, **packing):
@@ -190,9 +190,9 @@ class TiledGemm(PackingGemm):
             return "needs a band of at least 1"
         if self._tiles(op) > MAX_BLOCKS // 2:
             return "has too many tiles to count in 32 bits"
-        return self._store_rejection(op) or self.packing_rejection(op)
+        return self._output_rejection(op) or self.packing_rejection(op)
 
-    def _store_rejection(self, op: Product) -> str | None:
+    def _output_rejection(self, op: Product) -> str | None:
         if self.transposed and (op.output_type.bits != 16 or self.plain_stores or self.in_parts):
             return "can be transposed only for a 16-bit out_dtype, without plain_stores and in_parts"
         # Only TMA's interleaving gives a thread both halves on the instruction's 64-row side.
@@ -242,7 +242,7 @@ class TiledGemm(PackingGemm):
                 "shared_memory": self.shared_memory,
             },
             alignments=op.operand_alignments(1 if self.plain_stores else 2) | self.input_alignments(op) | {"out": out},
-            workspace_size=self.packed_bytes(op),
+            workspace_size=self.copied_bytes(op),
         )
 
     @property

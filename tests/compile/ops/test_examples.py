@@ -4,6 +4,7 @@ Of the `collective` kernels only two are compiled here.
 """
 
 import dataclasses
+import re
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.codegen.probes import checker_probe
+from cutlass_gen.codegen.rendering import TEMPLATES
 from cutlass_gen.core.target import HOPPER, parse_arch
 from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS
 from cutlass_gen.ops.candidates import backends
@@ -104,3 +106,15 @@ def test_sources_with_different_names_link_together(tmp_path):
     ]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert {"left", "right"} <= exported_symbols(tmp_path / "both.so")
+
+
+def test_any_kernels_can_share_a_file(tmp_path):
+    """Bundles and `source.code` put them together, so no two headers may define one name."""
+    source = cg.emit(cg.Gemm(m=64, n=64, k=64), "sm_90a")
+    names = (
+        path.name for path in sorted((TEMPLATES / "include").iterdir()) if not re.search("cpu|collective", path.name)
+    )
+    (tmp_path / "all.cu").write_text("".join(f'#include "{name}"\n' for name in names))
+    folders = (f"-I{folder}" for folder in (*source.include_dirs, TEMPLATES / "include"))
+    subprocess.run([find_nvcc().path, *source.flags, *folders, "-ptx", "all.cu"], cwd=tmp_path, check=True)
+    assert ".target sm_90a" in (tmp_path / "all.ptx").read_text()

@@ -1,10 +1,12 @@
 """Exact float32 on tensor cores is as accurate as float32 arithmetic, whatever the magnitudes."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import cutlass_gen as cg
-from tests.gpu.harness import Library
+from tests.gpu.harness import Library, random_arguments
 from tests.support import build_each, kernels_of, on_every_kernel
 
 M, N = 72, 200
@@ -102,3 +104,24 @@ def test_tf32_rounds_its_inputs_to_the_nearest(library, name):
     a, b = map(abs, normal(library, name))
     errors = multiply(library, name, a, b) / (a.astype(np.float64) @ b.T.astype(np.float64)) - 1
     assert abs(errors.mean()) < 2**-15  # Cutting bits off would lose about 2^-10.
+
+
+def test_a_slow_block_does_not_hang_the_corner_of_a_cluster(tmp_path):
+    """Mending delays one block of four, and the output ends before the others have anything to send it."""
+    op = cg.GemmBatched(batch=200, m=72, n=72, k=1024, dtype="float32", name="corner")
+    shape = {
+        "tile_m": 64,
+        "tile_n": 64,
+        "cluster_m": 2,
+        "cluster_n": 2,
+        "pingpong": False,
+        "stages": 3,
+        "store_bytes": 128,
+    }
+    config = next(config for config in cg.candidates(op, 90) if config.form == "tiled") | shape
+    library = Library(build_each({op: config}, "corners"), tmp_path)
+    for row, column in itertools.product((0, -1), repeat=2):
+        arguments = random_arguments(op)
+        arguments["a"][:, row, 0] = arguments["b"][:, column, 0] = 2.0**45
+        found = library.call("corner", arguments).result()
+        np.testing.assert_allclose(found, op.reference(**arguments), rtol=1e-5, atol=1e-4)

@@ -104,11 +104,15 @@ def test_few_tiles_and_a_long_k_fill_the_card():
         cg.Gemm(m="?", n=1003, k=1001),
         cg.Gemm(m="1..1000000", n=1003, k=1001),
         cg.Gemm(m="1..65536", n=4096, k="1..65536"),
+        cg.Gemm(m="1..2000000000", n=1024, k=1001),
+        cg.GemmBatched(batch="1..65536", m=512, n=512, k=512, dtype="float32"),
+        cg.GemmBatched(batch="?", m=512, n=512, k=77),
+        cg.GemmBatched(batch=4096, m=512, n=8, k=1001, batch_stride_a=1001),
         cg.Conv2d(batch="1..4096", height=224, width=224, in_channels=3, out_channels=768, kernel=14, stride=14),
     ],
     ids=lambda op: op.summary,
 )
-def test_a_wide_range_does_not_reserve_a_copy_of_its_largest_inputs(op):
+def test_copies_of_inputs_never_make_the_workspace_huge(op):
     assert cg.emit(op, 90).workspace_size < 2**28 + 2**23
 
 

@@ -10,7 +10,9 @@ from cutlass_gen.core.errors import StaleWinnerWarning
 from cutlass_gen.core.target import HOPPER
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.results import Result, Trial
+from tests.graph_cases import graph_of
 from tests.support import FIXTURES, run_python
+from tests.unit.graph.test_gating import of_columns
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -218,3 +220,21 @@ def test_a_listing_reads_all_but_the_trials(empty_cache):
     assert [record.result for record in records.all_records(with_trials=False)] == [
         dataclasses.replace(result, trials=())
     ]
+
+
+@pytest.mark.parametrize(("fields", "is_found"), [({"dtype": "float32"}, True), ({"k": 61}, True), ({}, False)])
+def test_an_old_export_from_when_only_classic_ran_answers_for_all_back_ends(fields, is_found):
+    op = dataclasses.replace(OP, **fields)
+    config = cg.candidates(op, 90, "classic")[-1]
+    records.store(record(config, op=op, backend="classic", templates="earlier"))
+    assert (winner(op), winner(op, backend="classic")) == (config if is_found else None, config)
+
+
+def test_a_graph_keeps_the_winners_and_configurations_of_its_plain_products():
+    graph = graph_of(of_columns, x=((64, 64), "float16"), w=((256, 64), "float16"), bias=((256,), "float16"))
+    plain, gated = cg.Gemm(m=64, n=256, k=64), cg.Gemm(m=64, n=128, k=64, gated=True)
+    assert "gated, float16" not in cg.emit(graph, 90, config=cg.candidates(plain, 90, "collective")[0]).code
+    for op in (plain, gated):
+        records.store(record(config := cg.candidates(op, 90)[5], op=op))
+        code = cg.emit(graph, 90, require_tuned=True).code
+        assert ("gated, float16" in code) == op.gated and config.label in code
