@@ -53,8 +53,10 @@ def estimates_within(
     """Candidates for one interval, best first. Where `backend` cannot take it, the others may."""
     fixed = op.typical_up_to(upper)
     estimates = ranked(fixed, arch, backend if backend in backends(fixed, arch) else None, fallbacks)
-    if affordable := {c: estimate for c, estimate in estimates.items() if _is_affordable(op, upper, c, arch)}:
-        return affordable
+    doubtful = estimates if any(op.open_ends(upper)) else [config for config in estimates if config.copied_bytes(fixed)]
+    costly = {config for config in doubtful if not _is_affordable(op, upper, config, arch)}
+    if len(costly) < len(estimates):
+        return {config: own for config, own in estimates.items() if config not in costly} if costly else estimates
     if bounded := {c: own for c, own in estimates.items() if workspace_up_to(op, upper, c, arch) is not None}:
         return bounded
     raise _needs_range(op)

@@ -1,6 +1,9 @@
 """What TMA and the warpgroup instructions ask of a product, and what they cost. `collective` uses them too."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import NamedTuple, TypeVar
 
 from cutlass_gen.core.sizes import round_up
 from cutlass_gen.core.target import Arch
@@ -14,6 +17,8 @@ from cutlass_gen.ops.hopper import COSTS
 _INSTRUCTIONS_A_STEP = 4
 _SECTOR_BYTES = 32
 
+Answer = TypeVar("Answer")
+
 
 class Side(NamedTuple):
     """A tile of one input."""
@@ -22,19 +27,34 @@ class Side(NamedTuple):
     sharers: int = 1  # Blocks that each load a part of it.
 
 
+def once_each(function: Callable[[Product], Answer]) -> Callable[[Product], Answer]:
+    """A thousand candidates ask the same of an operation. Like a cached property, the answer stays with it."""
+    key = f"{function.__module__}.{function.__name__}"
+
+    @wraps(function)
+    def remembered(op: Product) -> Answer:
+        known: dict[str, Answer] = op.__dict__
+        return known[key] if key in known else known.setdefault(key, function(op))
+
+    return remembered
+
+
 def start_label(overlap: bool, prefetch: int) -> str:
     return f"prefetch {prefetch}" if overlap else "no PDL"
 
 
+@once_each
 def needs_parts(op: Product) -> bool:
     return op.input_type == FLOAT32 and op.math != "tf32"
 
 
+@once_each
 def promotes(op: Product) -> bool:
     """Whether each step's sums pass through registers of their own."""
     return op.promotes_accumulators or needs_parts(op)
 
 
+@once_each
 def height_unit(op: Product) -> int:
     """Of tiles whose rows are the instruction's columns.
 
@@ -43,11 +63,13 @@ def height_unit(op: Product) -> int:
     return 16 if op.transpose_a or needs_parts(op) or op.input_type.is_integer else 8
 
 
+@once_each
 def columns(op: Product) -> int:
     """Of accumulators. The halves of a gated product take turns, 8 columns at a time."""
     return 2 * round_up(op.n, 8) if op.gated else op.extents["n"]
 
 
+@once_each
 def steps(op: Product) -> int:
     """Along k. Each takes one line of the 128-byte swizzle from every row."""
     return op.steps(op.input_type.elements_in(hopper.LINE_BYTES))
@@ -74,6 +96,7 @@ def load_rejection(op: Product) -> str | None:
     return stride_rejection(op.matrices[0]) or stride_rejection(op.matrices[1])
 
 
+@once_each
 def store_rejection(op: Product) -> str | None:
     # TMA clips a store only at whole 16 bytes, so it would write into the gap after a ragged row.
     if op.output_type.bytes_for(op.n) % hopper.TMA_ALIGNMENT:
@@ -87,17 +110,17 @@ def rejection(op: Product, arch: Arch) -> str | None:
     return hopper.rejection(arch, op.input_type) or load_rejection(op)
 
 
-def straddling(op: Product) -> list[float]:
-    """For `a` and `b`: how much more a load costs where rows do not start at L2's lines, or not even at its sectors."""
-    strides = (matrix.byte_strides[-2] for matrix in op.matrices[:2])
-    return [
-        COSTS["gemm_across_sectors"]
-        if own % _SECTOR_BYTES
-        else COSTS["gemm_across_lines"]
-        if own % hopper.LINE_BYTES
-        else 1
-        for own in strides
-    ]
+@once_each
+def row_alignments(op: Product) -> list[int]:
+    """Of `a` and `b`, in bytes."""
+    return [math.gcd(hopper.LINE_BYTES, matrix.byte_strides[-2]) for matrix in op.matrices[:2]]
+
+
+def straddling(alignment: int) -> float:
+    """How much more a load costs where rows do not start at L2's lines, or not even at its sectors."""
+    if alignment == hopper.LINE_BYTES:
+        return 1
+    return COSTS["gemm_across_sectors"] if alignment < _SECTOR_BYTES else COSTS["gemm_across_lines"]
 
 
 def step_clocks(

@@ -22,6 +22,21 @@ def line_bytes(in_parts: bool) -> int:
     return LINE_BYTES * 3 // 2 if in_parts else LINE_BYTES
 
 
+@direct.once_each
+def _obstacles(op: Product) -> list[str | None]:
+    """Why `a` and why `b` must be packed, on either side of the instruction."""
+    found: list[str | None] = []
+    for matrix, k_is_contiguous in zip(op.matrices, (not op.transpose_a, op.transpose_b), strict=False):
+        # The instructions transpose only 16-bit operands, and threads do it for those that they cut into parts.
+        if not (k_is_contiguous or op.input_type.bits == 16 or direct.needs_parts(op)):
+            found.append("must have k contiguous")
+        elif op.gated and matrix.name == "b" and (op.n % 8 or matrix.span_bytes >= hopper.TMA_STRIDE_LIMIT):
+            found.append("has halves that TMA cannot interleave")
+        else:
+            found.append(direct.stride_rejection(matrix) and "has strides that TMA cannot address")
+    return found
+
+
 class PackingGemm(Config):
     """Not a dataclass: each kernel has these fields after its own."""
 
@@ -33,26 +48,14 @@ class PackingGemm(Config):
     in_parts: bool  # Exact float32, as sums of bfloat16.
 
     @classmethod
-    def _obstacles(cls, op: Product) -> list[str | None]:
-        """Why `a` and why `b` must be packed."""
-        found: list[str | None] = []
-        layouts = (not op.transpose_a, op.transpose_b)
-        for matrix, k_is_contiguous, is_left in zip(op.matrices, layouts, (not cls.swaps, cls.swaps), strict=False):
-            if direct.needs_parts(op) and not is_left:
-                found.append("is cut into parts")
-            # The instructions transpose only 16-bit operands, and threads do it for those that they cut into parts.
-            elif not (k_is_contiguous or op.input_type.bits == 16 or direct.needs_parts(op)):
-                found.append("must have k contiguous")
-            elif op.gated and matrix.name == "b" and (op.n % 8 or matrix.span_bytes >= hopper.TMA_STRIDE_LIMIT):
-                found.append("has halves that TMA cannot interleave")
-            else:
-                found.append(direct.stride_rejection(matrix) and "has strides that TMA cannot address")
-        return found
+    def _reasons_to_pack(cls, op: Product) -> tuple[str | None, str | None]:
+        (a, b), cut = _obstacles(op), "is cut into parts" if direct.needs_parts(op) else None
+        return (cut or a, b) if cls.swaps else (a, cut or b)
 
     @classmethod
     def least_packing(cls, op: Product) -> dict[str, Any]:
         """The values of these fields that the operation needs."""
-        pack_a, pack_b = map(bool, cls._obstacles(op))
+        pack_a, pack_b = map(bool, cls._reasons_to_pack(op))
         return {"pack_a": pack_a, "pack_b": pack_b, "in_parts": direct.needs_parts(op)}
 
     @property
@@ -64,10 +67,10 @@ class PackingGemm(Config):
             return "needs in_parts for float32 without math tf32, and for nothing else"
         if self.packs and not (isinstance(op, AnyGemm) and op.k <= _LONGEST_K):
             return f"packs only the inputs of a GEMM whose k is at most {_LONGEST_K}"
-        for name, packs, obstacle in zip("ab", (self.pack_a, self.pack_b), self._obstacles(op), strict=True):
-            if obstacle and not packs:
-                return f"needs pack_{name}, since {name} {obstacle}"
-        return None
+        a, b = self._reasons_to_pack(op)
+        if a and not self.pack_a:
+            return f"needs pack_a, since a {a}"
+        return f"needs pack_b, since b {b}" if b and not self.pack_b else None
 
     def copied_bytes(self, op: Product) -> int:
         if not self.packs:
@@ -90,16 +93,19 @@ class PackingGemm(Config):
         self, op: Product, a: direct.Side, b: direct.Side, swapped: bool, busy: float, stages: int
     ) -> float:
         """For tiles of `a` and `b`, with so many stages in flight."""
-        penalties = [
-            1.0 if packs else own for packs, own in zip((self.pack_a, self.pack_b), direct.straddling(op), strict=True)
-        ]
-        lines = [float(a.rows), float(b.rows)]
-        lines[not swapped] *= COSTS["gemm_parts_lines"] if self.in_parts else 1
-        lines[0] *= 1 if getattr(op, "is_pointwise", True) else COSTS["gemm_window_lines"]
-        requests = lines[0] * penalties[0] / a.sharers + lines[1] * penalties[1] / b.sharers
+        of_a, of_b = float(a.rows), float(b.rows)
+        if self.in_parts:
+            of_a, of_b = (
+                (of_a * COSTS["gemm_parts_lines"], of_b) if swapped else (of_a, of_b * COSTS["gemm_parts_lines"])
+            )
+        elif not getattr(op, "is_pointwise", True):
+            of_a *= COSTS["gemm_window_lines"]
+        a_alignment, b_alignment = direct.row_alignments(op)
+        requests = of_a / a.sharers * (1 if self.pack_a else direct.straddling(a_alignment))
+        requests += of_b / b.sharers * (1 if self.pack_b else direct.straddling(b_alignment))
         passes = _PRODUCTS_OF_PARTS if self.in_parts else 1
         rows, columns = (b.rows, a.rows) if swapped else (a.rows, b.rows)
-        return direct.step_clocks(rows, columns, busy, stages, passes, sum(lines), requests)
+        return direct.step_clocks(rows, columns, busy, stages, passes, of_a + of_b, requests)
 
     def factor_type(self, op: Product) -> DType:
         """What the instruction multiplies."""

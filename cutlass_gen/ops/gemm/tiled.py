@@ -100,7 +100,8 @@ class TiledGemm(PackingGemm):
         return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(direct.columns(op), self.tile_n * self.cluster_n)
 
     def _tiles(self, op: Product) -> int:
-        return math.prod((op.batches, *self._cluster_grid(op), self.cluster_m, self.cluster_n))
+        rows, columns = self._cluster_grid(op)
+        return int(op.batches) * rows * columns * self.cluster_m * self.cluster_n
 
     def _places(self, arch: Arch) -> int:
         return hopper.places_for_clusters(arch, self.cluster_m * self.cluster_n)
