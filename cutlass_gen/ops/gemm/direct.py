@@ -112,8 +112,8 @@ def rejection(op: Product, arch: Arch) -> str | None:
 
 @once_each
 def row_alignments(op: Product) -> list[int]:
-    """Of `a` and `b`, in bytes."""
-    return [math.gcd(hopper.LINE_BYTES, matrix.byte_strides[-2]) for matrix in op.matrices[:2]]
+    """Of `a`, `b` and `out`, in bytes."""
+    return [math.gcd(hopper.LINE_BYTES, matrix.byte_strides[-2]) for matrix in op.matrices]
 
 
 def straddling(alignment: int) -> float:

@@ -1,5 +1,6 @@
 """How the `direct` kernels get at inputs that TMA or the instruction cannot read: a first launch packs them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -35,6 +36,14 @@ def _obstacles(op: Product) -> list[str | None]:
         else:
             found.append(direct.stride_rejection(matrix) and "has strides that TMA cannot address")
     return found
+
+
+def _lines(rows: int, extent: int, in_panels: bool, dtype: DType) -> float:
+    """For one step of a tile. A box ends with its matrix, and a narrow panel has as many lines as a wide one."""
+    if not in_panels:
+        return min(rows, extent)
+    whole = dtype.elements_in(LINE_BYTES)
+    return float(rows * (whole / math.gcd(rows, whole)) ** COSTS["gemm_narrow_panels"])
 
 
 class PackingGemm(Config):
@@ -93,15 +102,17 @@ class PackingGemm(Config):
         self, op: Product, a: direct.Side, b: direct.Side, swapped: bool, busy: float, stages: int
     ) -> float:
         """For tiles of `a` and `b`, with so many stages in flight."""
-        of_a, of_b = float(a.rows), float(b.rows)
+        a_alignment, b_alignment, _ = direct.row_alignments(op)
+        of_a = _lines(a.rows, op.m, op.transpose_a and not self.pack_a, op.input_type)
+        of_b = op.sums_per_output * _lines(
+            b.rows // op.sums_per_output, op.n, not (op.transpose_b or self.pack_b), op.input_type
+        )
         if self.in_parts:
             of_a, of_b = (
                 (of_a * COSTS["gemm_parts_lines"], of_b) if swapped else (of_a, of_b * COSTS["gemm_parts_lines"])
             )
-        elif not getattr(op, "is_pointwise", True):
-            of_a *= COSTS["gemm_window_lines"]
-        a_alignment, b_alignment = direct.row_alignments(op)
         requests = of_a / a.sharers * (1 if self.pack_a else direct.straddling(a_alignment))
+        requests *= 1 if getattr(op, "is_pointwise", True) else COSTS["gemm_window_requests"]
         requests += of_b / b.sharers * (1 if self.pack_b else direct.straddling(b_alignment))
         passes = _PRODUCTS_OF_PARTS if self.in_parts else 1
         rows, columns = (b.rows, a.rows) if swapped else (a.rows, b.rows)

@@ -87,7 +87,8 @@ class SwappedGemm(PackingGemm):
                     yield next(shape.replace(splits=splits).variants(op, arch))
 
     def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
-        return (self.replace(prefetch=prefetch) for prefetch in _PREFETCHES)
+        yield from (self.replace(overlap=True, prefetch=prefetch) for prefetch in _PREFETCHES)
+        yield self.replace(overlap=False, prefetch=0)
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         multiple = direct.height_unit(op)
@@ -119,6 +120,7 @@ class SwappedGemm(PackingGemm):
         # Two wide blocks may land on one multiprocessor while others idle, and it cannot load for both.
         memory *= COSTS["swapped_memory_when_crowded"] if self.tile_n == 128 and fit > 1 else COSTS["swapped_memory"]
         start = direct.start_microseconds(2 * blocks <= places) + self.packing_microseconds(op, arch)
+        start += COSTS["swapped_cluster_start_us"] * (self.splits > 1)
         return start + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:

@@ -209,6 +209,8 @@ class TiledGemm(PackingGemm):
         each += COSTS["tiled_instruction_clocks"] * op.fused.instructions
         if op.reads_matrix_operand:
             each += COSTS["tiled_transposed_operand_clocks"] if self.transposed else COSTS["tiled_operand_clocks"]
+        if direct.row_alignments(op)[2] < LINE_BYTES:
+            each *= COSTS["tiled_stores_across_lines"]
         return each / op.sums_per_output
 
     def estimate(self, op: Product, arch: Arch) -> float:
@@ -226,9 +228,10 @@ class TiledGemm(PackingGemm):
         clocks = waves * max(products, finish) + exposed * min(products, finish)
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m * self.cluster_m)
         memory *= COSTS["tiled_transposed_memory"] if self.transposed else 1
+        memory *= COSTS["tiled_early_memory"] if self._shares(op, arch) else 1
         leaves_room = 2 * tiles <= arch.multiprocessors
         start = COSTS["tiled_early_start_us"] if self._shares(op, arch) else direct.start_microseconds(leaves_room)
-        start += COSTS["tiled_cluster_start_us"] * math.log2(self.cluster_m * self.cluster_n)
+        start += COSTS["tiled_cluster_start_us"] * (self.cluster_m * self.cluster_n > 1)
         return start + self.packing_microseconds(op, arch) + slowest(clocks / arch.clocks_per_us, memory)
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
