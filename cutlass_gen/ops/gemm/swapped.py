@@ -115,13 +115,12 @@ class SwappedGemm(PackingGemm):
         epilogue = COSTS["swapped_instruction_clocks"] * op.fused.instructions / self.splits / op.sums_per_output
         each = COSTS["swapped_reduce_clocks"] + epilogue
         finish = COSTS["swapped_finish_clocks"] + self.tile_m * self.tile_n * each / 128
-        clocks = waves * ceil_div(direct.steps(op), self.splits) * step + ceil_div(blocks, places) * finish
+        clocks = waves * ceil_div(direct.steps(op), self.splits) * step + (ceil_div(blocks, places) - 1) * finish
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m)
-        # Two wide blocks may land on one multiprocessor while others idle, and it cannot load for both.
-        memory *= COSTS["swapped_memory_when_crowded"] if self.tile_n == 128 and fit > 1 else COSTS["swapped_memory"]
         start = direct.start_microseconds(2 * blocks <= places) + self.packing_microseconds(op, arch)
         start += COSTS["swapped_cluster_start_us"] * (self.splits > 1)
-        return start + slowest(clocks / arch.clocks_per_us, memory)
+        # Nothing is left to load while the last blocks add up their sums.
+        return start + slowest(clocks / arch.clocks_per_us, memory) + finish / arch.clocks_per_us
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
         width = vector_width(op.parts[2], most=4)

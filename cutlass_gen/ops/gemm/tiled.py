@@ -227,12 +227,13 @@ class TiledGemm(PackingGemm):
         exposed = 1 + COSTS["tiled_pingpong_exposed"] * (waves - 1) if self.pingpong else waves
         clocks = waves * max(products, finish) + exposed * min(products, finish)
         memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m * self.cluster_m)
-        memory *= COSTS["tiled_transposed_memory"] if self.transposed else 1
         memory *= COSTS["tiled_early_memory"] if self._shares(op, arch) else 1
         leaves_room = 2 * tiles <= arch.multiprocessors
         start = COSTS["tiled_early_start_us"] if self._shares(op, arch) else direct.start_microseconds(leaves_room)
         start += COSTS["tiled_cluster_start_us"] * (self.cluster_m * self.cluster_n > 1)
-        return start + self.packing_microseconds(op, arch) + slowest(clocks / arch.clocks_per_us, memory)
+        start += self.packing_microseconds(op, arch)
+        drain = COSTS["tiled_finish_clocks"] / arch.clocks_per_us  # Nothing is left to load meanwhile.
+        return start + slowest(clocks / arch.clocks_per_us - drain, memory) + drain
 
     def plan(self, op: Product, arch: Arch) -> KernelPlan:
         # Registers move from the loader to the multipliers only between whole warpgroups.

@@ -31,7 +31,8 @@ def test_estimates_are_near_the_real_times(times):
 def test_the_fit_finds_a_constant_that_was_changed(times, monkeypatch):
     pytest.importorskip("scipy")
     card, true = cost_models.measured_card(), COSTS["tiled_finish_clocks"]
-    exact = {op: {config: config.estimate(op, card) for config in times[op]} for op in list(times)[:40]}
+    gemms = [op for op in times if op.family == "gemm"]
+    exact = {op: {config: config.estimate(op, card) for config in times[op]} for op in gemms}
     monkeypatch.setitem(COSTS, "tiled_finish_clocks", 2 * true)
     cost_models.fit(exact, ["tiled_finish_clocks"])
     assert COSTS["tiled_finish_clocks"] == pytest.approx(true, rel=0.1)

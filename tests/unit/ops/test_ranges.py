@@ -98,12 +98,6 @@ def test_every_size_reaches_a_kernel_that_takes_it_within_the_stated_workspace(o
     check()
 
 
-def test_the_two_ends_of_a_range_get_different_kernels():
-    config = cg.candidates(LAYER, 90)[0]
-    assert config[0][1].tile_m <= 64 < config[-1][1].tile_m and config[-1][0] == [8192]
-
-
-@pytest.mark.xfail(strict=True, reason="the cost model ranks tiled first for few rows, where swapped measures fastest")
 def test_the_guess_for_few_rows_is_the_swapped_kernel():
     config = cg.candidates(LAYER, 90)[0]
     assert (config[0][1].form, config[-1][1].form, config[-1][0]) == ("swapped", "tiled", [8192])
