@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -134,14 +134,25 @@ class SuccessiveHalving:
         suffix = compiling.scope.rpartition("_")[2]  # A library holds several candidates.
         self._warnings[first.compiled_fields] = tuple(text for entry, _, text in own if entry.endswith(suffix))
         for group in compiling.candidate.groups:
-            self._groups.setdefault(group[0], group)
-            for config in group if self._effort == "max" else group[:1]:
+            for config in self._to_screen(group):
                 if (self._effort == "first" and self._times) or self._out_of_time():
                     return
                 if microseconds := self._screened.get(config):
                     self._times[config] = microseconds
                 else:
                     self._times.update(self._medians([config], _SCREENING, worker, self._apart))
+
+    def _to_screen(self, group: Sequence[Config]) -> Iterator[Config]:
+        """The first, and apart also one without PDL, which can cost a short kernel in clusters microseconds there."""
+        first, *others = group
+        self._groups.setdefault(first, group)
+        yield first
+        if self._effort == "max":
+            yield from others
+        elif self._apart and self._times.get(first, math.inf) < _OVERLAP_MATTERS_MICROSECONDS:
+            for config in [config for config in others if not config.get("overlap", True)][:1]:
+                self._groups.setdefault(config, group)
+                yield config
 
     def _narrow(self, rounds: Sequence[_Stage], favoured: Sequence[Config] = ()) -> dict[Config, float]:
         """The times of the last round. The fastest `favoured` candidates enter every round, unless clearly slower."""

@@ -28,12 +28,13 @@ def scripted_worker(monkeypatch):
     assert set(psutil.Process().children()) <= before
 
 
-def hold(*scripts, effort="default", deadline=None, apart=True):
+def hold(*scripts, effort="default", deadline=None, apart=True, variants=False):
     compiles = []
     for config, script in zip(CONFIGS, scripts, strict=False):
         library = Future()
         library.set_exception(script) if isinstance(script, Exception) else library.set_result(Library(script))
-        compiles.append(Compiling(Candidate(((config,),)), "scope", library))
+        candidate = Candidate.of(OP, HOPPER, [config]) if variants else Candidate(((config,),))
+        compiles.append(Compiling(candidate, "scope", library))
     with supervisor.Supervisor(partial(WorkerProcess, "tests.unit.profiler.scripted_worker", 0, "")) as worker:
         worker.turn_to(OP, Binary("", ""), 1.0)
         halving = SuccessiveHalving(OP, HOPPER, effort, [worker], deadline, apart=apart)
@@ -81,6 +82,13 @@ def test_the_chained_time_settles_near_ties_apart(scripts, winner):
     result = hold(*scripts)
     assert result.apart and result.config == CONFIGS[winner]
     assert result.microseconds == float(scripts[winner].partition("/")[0])
+
+
+def test_a_kernel_that_is_fast_only_without_pdl_is_found():
+    late = next(index for index, config in enumerate(CONFIGS) if index > 5 and config.label.endswith("prefetch 4"))
+    result = hold(*[9] * late, "12 or 8", variants=True)
+    assert result.config.compiled_fields == CONFIGS[late].compiled_fields
+    assert (result.config.overlap, result.microseconds) == (False, 8)
 
 
 def test_a_chained_search_ignores_the_times_apart():
