@@ -74,7 +74,7 @@ class Config(FrozenDict[Any]):
 
     @property
     def schedule(self) -> dict[str, int]:
-        return {_NAMES_IN_CODE.get(name, name): int(self[name]) for name in self.run_time_fields}
+        return {_NAMES_IN_CODE.get(name, name): int(getattr(self, name)) for name in self.run_time_fields}
 
     def copied_bytes(self, op: Any) -> int:
         """The part of its workspace that holds copies of inputs."""

@@ -31,15 +31,16 @@ class Candidate:
 
 
 def by_binary(estimates: Mapping[Config, float]) -> list[list[Config]]:
-    """Best first. A cost model errs alike on all of one kernel, so a close rival gets every fourth place."""
+    """Best first. A cost model errs alike on all of one kernel and style, so a close rival gets every fourth place."""
     binaries: dict[object, list[Config]] = {}
     for config in estimates:
         binaries.setdefault(config.compiled_fields, []).append(config)
-    best, seen, places = next(iter(estimates)), Counter[type](), {}
+    best, seen, places = next(iter(estimates)), Counter[object](), {}
     for rank, (first, *_) in enumerate(binaries.values()):
         is_close = first.backend == best.backend and estimates[first] <= _CLOSE * estimates[best]
-        places[first] = min(rank, 4 * seen[type(first)] + 1.5) if is_close else rank
-        seen[type(first)] += 1
+        style = type(first), first.get("pingpong")
+        places[first] = min(rank, 4 * seen[style] + 1.5) if is_close else rank
+        seen[style] += 1
     return sorted(binaries.values(), key=lambda configs: places[configs[0]])
 
 

@@ -52,7 +52,7 @@ struct InputTile {
   __host__ __device__ static constexpr int row_for(int output) { return Gated ? output / kRun * 2 * kRun + output % kRun : output; }
   __host__ __device__ static constexpr int lines_for(int outputs) { return Gated ? 2 * ((outputs + 7) & ~7) : outputs; }
 
-  static bool describe(InputMaps* maps, const Input* data, int rows, const Shape& shape, int64_t stride, int64_t batch_stride) {
+  static bool describe(InputMaps* maps, const Input* data, int rows, const Shape& shape, int64_t stride, int64_t batch_stride, bool wide_reads = false) {
     constexpr int kEach = sizeof(Input) / sizeof(Element);
     const int depth = kParts > 1 ? kParts * round_up(shape.k, kStepK) : shape.k, lines = KContiguous ? lines_for(rows) : shape.k;
     const Axis line{KContiguous ? depth : kHalves * rows, 1, kLine}, batch{shape.batch, kEach * batch_stride, 1};
@@ -60,8 +60,8 @@ struct InputTile {
       constexpr bool kRounds = std::is_same_v<Input, float> && Held == Floats::kRounded;
       const auto* elements = reinterpret_cast<const Element*>(data);
       const int64_t next = kEach * stride;
-      if constexpr (kInterleaves) return describe_tensor(map, elements, {line, {8, next, 8}, {2, lines / 2 * next, 2}, {lines / 16, 8 * next, box / 16}, batch}, kRounds);
-      else return describe_tensor(map, elements, {line, {lines, next, box}, batch}, kRounds);
+      if constexpr (kInterleaves) return describe_tensor(map, elements, {line, {8, next, 8}, {2, lines / 2 * next, 2}, {lines / 16, 8 * next, box / 16}, batch}, kRounds, wide_reads);
+      else return describe_tensor(map, elements, {line, {lines, next, box}, batch}, kRounds, wide_reads);
     };
     const int last_lines = KContiguous ? lines % kBoxLines : 0;
     return describe_box(&maps->whole, kBoxLines) && (!last_lines || describe_box(&maps->last, last_lines));
@@ -128,14 +128,14 @@ struct MatrixInputs {
 
   // Fills in a problem's maps of its inputs.
   template <class Kernel, class Problem>
-  static int describe(Problem* problem, void* /*workspace*/, cudaStream_t) {
-    return describe_at<Kernel>(problem, problem->arguments, problem->shape);
+  static int describe(Problem* problem, void* /*workspace*/, cudaStream_t, bool wide_reads = false) {
+    return describe_at<Kernel>(problem, problem->arguments, problem->shape, wide_reads);
   }
 
   template <class Kernel, class Problem>
-  static int describe_at(Problem* problem, const typename Op::Arguments& data, const typename Op::Shape& shape) {
+  static int describe_at(Problem* problem, const typename Op::Arguments& data, const typename Op::Shape& shape, bool wide_reads) {
     const bool accepted = Kernel::A::describe(&problem->a, data.a, shape.m, shape, shape.lda, shape.batch_stride_a) &&
-                          Kernel::B::describe(&problem->b, data.b, shape.n, shape, shape.ldb, shape.batch_stride_b);
+                          Kernel::B::describe(&problem->b, data.b, shape.n, shape, shape.ldb, shape.batch_stride_b, wide_reads);
     return accepted ? kSuccess : kTensorMapRefused;
   }
 

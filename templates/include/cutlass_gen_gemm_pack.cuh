@@ -110,13 +110,13 @@ struct PackedInputs : MatrixInputs<Op>, Float32Parts<Op, Swapped> {
   using PackingB = Packing<Input, PacksB, Op::kTransposeB, Op::kGated, InParts && !Swapped>;
 
   template <class Kernel, class Problem>
-  static int describe(Problem* problem, void* workspace, cudaStream_t stream) {
+  static int describe(Problem* problem, void* workspace, cudaStream_t stream, bool wide_reads = false) {
     auto data = problem->arguments;
     auto shape = problem->shape;
     auto* free = static_cast<Input*>(workspace);
     const PackingA a(data.a, shape.lda, shape.batch_stride_a, shape.batch, shape.m, shape.k, free);
     const PackingB b(data.b, shape.ldb, shape.batch_stride_b, shape.batch, shape.n, shape.k, free);
-    if (const int status = MatrixInputs<Op>::template describe_at<Kernel>(problem, data, shape)) return status;
+    if (const int status = MatrixInputs<Op>::template describe_at<Kernel>(problem, data, shape, wide_reads)) return status;
     return enqueue<PackInputs<typename Kernel::Configuration>>({a, b}, {a.blocks + b.blocks, 0, 1, pdl_if(problem->schedule.pdl)}, stream);
   }
 };

@@ -30,7 +30,7 @@ struct TiledGemm {
   using B = typename Config::Inputs::template B<kTileN, kClusterM>;
 
   struct Schedule {
-    int raster_group, pdl, prefetch, early;
+    int raster_group, pdl, prefetch, early, wide_reads;
   };
 
   struct Problem {
@@ -69,7 +69,7 @@ struct TiledGemm {
     if (!Stored::kPlainStores && !describe_tensor(&problem.out, results, {{width, 1, box_columns}, {shape.m, stride, box_rows}, {matrices, batch_stride, 1}})) {
       return kTensorMapRefused;
     }
-    if (const int status = Config::Inputs::template describe<TiledGemm>(&problem, workspace, stream)) return status;
+    if (const int status = Config::Inputs::template describe<TiledGemm>(&problem, workspace, stream, problem.schedule.wide_reads)) return status;
     return enqueue<Kernel>(problem, {clusters * kCluster, Config::kSharedBytes, kCluster, pdl_if(problem.schedule.pdl)}, stream);
   }
 

@@ -25,6 +25,7 @@ def distinct_binaries(ops, counts, chance):
 def reschedule_product(op, config, chance):
     choices = {"band": (1, 2, 3, 100), "overlap": (False, True), "prefetch": (0, 3), "splits": (1, 1, 2, 3, 5, 8)}
     choices |= {"swizzle": (1, 1, 2, 4, 8), "along_n": (False, True), "early": (False, True)}
+    choices["wide_reads"] = (False, False, True)
     if config.form == "split":
         choices["splits"] += (13, 30)
     if config.get("stream_k") is False:

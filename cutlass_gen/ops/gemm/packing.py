@@ -50,7 +50,7 @@ class PackingGemm(Config):
     """Not a dataclass: each kernel has these fields after its own."""
 
     swaps: ClassVar[bool]  # In float32, `b` is on the instruction's 64-row side.
-    optional_flags = ("pack_a", "pack_b", "in_parts", "plain_stores")
+    optional_flags = ("pack_a", "pack_b", "in_parts", "plain_stores", "wide_reads")
 
     pack_a: bool
     pack_b: bool

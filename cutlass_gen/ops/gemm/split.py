@@ -59,8 +59,8 @@ class SplitGemm(TiledGemm):
                     yield next(config.replace(splits=splits).variants(op, arch))
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
-        if self.transposed or self.pingpong or self.plain_stores or self.early:
-            return "takes none of transposed, pingpong, plain_stores and early"
+        if self.transposed or self.pingpong or self.plain_stores or self.early or self.wide_reads:
+            return "takes none of transposed, pingpong, plain_stores, early and wide_reads"
         if not 1 <= self.splits <= direct.steps(op):
             return "needs at least one split, each with some of k"
         return super().config_rejection(op, arch)

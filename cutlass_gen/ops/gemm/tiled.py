@@ -49,7 +49,7 @@ class TiledGemm(PackingGemm):
     headers: ClassVar[tuple[str, ...]] = ("gemm_tiled",)
     entries: ClassVar[tuple[str, ...]] = ("TiledGemm",)
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
-    run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch", "early")
+    run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch", "early", "wide_reads")
     swaps: ClassVar[bool] = False
 
     tile_m: int
@@ -68,6 +68,7 @@ class TiledGemm(PackingGemm):
     pack_a: bool = False
     pack_b: bool = False
     in_parts: bool = False
+    wide_reads: bool = False  # L2 fetches b from memory 256 bytes at a time.
 
     @cached_property
     def _sides(self) -> tuple[int, int]:
@@ -160,10 +161,13 @@ class TiledGemm(PackingGemm):
         # One wave of tiles reads the fewest bytes when it covers a square of the output.
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
         first, starts = _even_group(rows, square), _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
-        yield from (self.replace(band=first, **start) for start in starts)
+        usual = self.replace(band=first, wide_reads=False, **starts[0])
+        yield from (usual.replace(**start) for start in starts)
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
         others = (_even_group(rows, 2 * square if self._tiles(op) > arch.multiprocessors else 2), 1)
-        yield from (self.replace(band=band, **starts[0]) for band in dict.fromkeys(others) if band != first)
+        yield from (usual.replace(band=band) for band in dict.fromkeys(others) if band != first)
+        if rows == 1 and self._tiles(op) > arch.multiprocessors:  # Then b is one long stream.
+            yield usual.replace(wide_reads=True)
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         rows, columns = self._sides
@@ -223,6 +227,7 @@ class TiledGemm(PackingGemm):
             # A warpgroup's additions hide only behind the products of another that shares its tile.
             is_alone = self.pingpong or self.warpgroups == 1
             products *= COSTS["tiled_promotion_alone"] if is_alone else COSTS["tiled_promotion_shared"]
+        products *= COSTS["tiled_pingpong_products"] if self.pingpong else 1
         finish = COSTS["tiled_finish_clocks"] + self.tile_m * self.tile_n * self._epilogue_clocks(op) / 128
         exposed = 1 + COSTS["tiled_pingpong_exposed"] * (waves - 1) if self.pingpong else waves
         clocks = waves * max(products, finish) + exposed * min(products, finish)
@@ -258,7 +263,7 @@ class TiledGemm(PackingGemm):
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
         parts += ["plain stores"] * self.plain_stores + self.packing_label
         parts += [f"raster group {self.band}", direct.start_label(self.overlap, self.prefetch)]
-        return ", ".join(parts + ["early"] * self.early)
+        return ", ".join(parts + ["early"] * self.early + ["wide reads"] * self.wide_reads)
 
 
 def _even_group(rows: int, near: int) -> int:

@@ -200,3 +200,23 @@ def test_the_search_fills_the_multiprocessors_that_the_card_has():
 @pytest.mark.parametrize("multiprocessors", [8, 14, 16])
 def test_a_small_part_of_a_card_has_candidates(multiprocessors):
     assert ranked(LAYER, dataclasses.replace(HOPPER, multiprocessors=multiprocessors), "direct")
+
+
+def test_wide_reads_are_tried_only_where_b_is_one_long_stream():
+    def tried(**sizes):
+        op = cg.Gemm(**sizes, k=2048)
+        first = next(config for config in cg.candidates(op, 90) if config.form == "tiled")
+        variants = list(first.variants(op, HOPPER))
+        assert list(variants[-1].variants(op, HOPPER)) == variants
+        assert len({config.compiled_fields for config in variants}) == 1
+        return [config.label for config in variants if config.get("wide_reads")]
+
+    (label,) = tried(m=4, n=100_000)
+    assert label.endswith(", wide reads")
+    assert tried(m=4, n=2048) == tried(m=5000, n=100_000) == []
+
+
+def test_each_long_interval_of_a_range_times_tiles_shared_and_taken_in_turns():
+    plans = plan_search(cg.Gemm(m="2000..7000", n=5120, k=3584), HOPPER, None, "default", None)
+    for plan in plans.values():
+        assert {own.best_guess.get("pingpong") for own in plan.candidates} >= {False, True}

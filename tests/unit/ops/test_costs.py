@@ -36,3 +36,18 @@ def test_the_fit_finds_a_constant_that_was_changed(times, monkeypatch):
     monkeypatch.setitem(COSTS, "tiled_finish_clocks", 2 * true)
     cost_models.fit(exact, ["tiled_finish_clocks"])
     assert COSTS["tiled_finish_clocks"] == pytest.approx(true, rel=0.1)
+
+
+def test_long_products_are_not_biased_against_ping_pong(times):
+    """A range times few kernels at each size, so a bias of 2% would keep a whole style out."""
+    card, biases = cost_models.measured_card(), []
+    for op, own in times.items():
+        near = [config for config in own if config.form == "tiled" and 25 < own[config] < 1.12 * min(own.values())]
+        errors = {
+            style: [c.estimate(op, card) / own[c] for c in near if c.get("pingpong") is style]
+            for style in (True, False)
+        }
+        if all(errors.values()):
+            biases.append(statistics.fmean(errors[True]) / statistics.fmean(errors[False]))
+    assert len(biases) > 20
+    assert statistics.median(biases) == pytest.approx(1, abs=0.012)
