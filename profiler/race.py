@@ -15,11 +15,11 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.peers import algorithms
 from cutlass_gen.profiler.peers.comparison import Peers, Stopwatch, operand_sets, peers_of, with_workspace
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
-from cutlass_gen.profiler.timing import Round
+from cutlass_gen.profiler.timing import Round, TimedGraph, time_interleaved
 from cutlass_gen.runtime.module import Kernel
 from profiler.checks import CHECKS
 
-PUBLISHED = Round(25, 20_000)
+PUBLISHED = Round(11, 20_000)
 WAYS = ("chained", "apart")
 PEER = "fastest peer"
 # These compute less than the operation does, so they are timed beside it but are no peers.
@@ -83,12 +83,17 @@ def race(
         _check(op, sets[0], ours, peers)
         if not peers:
             raise RuntimeError(f"no peer takes it: {peers.failed}")
-        ceilings, samples, fastest = _ceilings(op, sets[0]), {}, {}
+        ceilings, fastest, graphs = _ceilings(op, sets[0]), {}, dict[tuple[str, str], TimedGraph]()
         ours |= {PLAIN: _with_own_outputs(plain, sets)} if plain else {}
-        for way in ways:
-            stopwatch = Stopwatch(sets, apart=way == "apart")
+        stopwatches = {way: Stopwatch(sets, apart=way == "apart") for way in ways}  # Their graphs use their memory.
+        for way, stopwatch in stopwatches.items():
             fastest[way] = stopwatch.fastest(peers)
             calls = ours | {PEER: peers[fastest[way]]}
             calls |= {CEILING: ceilings[stopwatch.fastest(ceilings)]} if ceilings else {}
-            samples[way] = stopwatch.measure(calls, length)
+            graphs |= {(way, name): stopwatch.graph(call) for name, call in calls.items()}
+        # In one round, since the correction for the clock's drift needs more than two graphs.
+        timed = time_interleaved(list(graphs.values()), length, torch.cuda.current_stream().cuda_stream)
+    samples: dict[str, dict[str, list[float]]] = {way: {} for way in ways}
+    for (way, name), own in zip(graphs, timed, strict=True):
+        samples[way][name] = own
     return Race(samples, fastest, peers.failed | ceilings.failed)

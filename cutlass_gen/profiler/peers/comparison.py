@@ -108,7 +108,7 @@ class Stopwatch:
                     self._element.add_(1)
         return TimedGraph(graph.replay, launches, self._stream, self._spacer)
 
-    def _graph(self, call: Peer) -> TimedGraph:
+    def graph(self, call: Peer) -> TimedGraph:
         if call not in self._graphs:
             once = self._captured(call, len(self._sets))
             launches = launch_count(once.rough_microseconds, len(self._sets))
@@ -116,7 +116,7 @@ class Stopwatch:
         return self._graphs[call]
 
     def measure(self, calls: Mapping[str, Peer], length: Round = FINAL) -> dict[str, list[float]]:
-        graphs = list(map(self._graph, calls.values()))
+        graphs = list(map(self.graph, calls.values()))
         return dict(zip(calls, time_interleaved(graphs, length, self._stream), strict=True))
 
     def medians(self, calls: Mapping[str, Peer], length: Round = FINAL) -> dict[str, float]:
