@@ -12,16 +12,18 @@ from profiler.tables import FOLDER
 CHART = FOLDER.with_suffix(".svg")
 # By the file of each table.
 LANES = {
-    "gemm_drawn_1": "Drawn GEMMs",
+    "gemm_drawn_2": "Drawn GEMMs",
     "gemm_awkward": "Awkward GEMMs",
     "gemm": "Model GEMMs",
     "gemm_fused": "GEMM with an epilogue",
+    "gemm_gated": "Gated GEMM",
     "llama3_8b": "GEMM at untuned sizes",
     "gemm_fp8": "Float8 GEMM",
     "gemm_fp8_fast": "Float8 GEMM, fast sums",
     "attention": "Attention",
     "attention_serving": "Attention for serving",
-    "resnet50": "Convolution",
+    "resnet50": "ResNet-50",
+    "convnext_t": "ConvNeXt-T",
     "bert": "BERT-base, whole",
 }
 
