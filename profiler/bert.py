@@ -1,7 +1,6 @@
 """Compares the BERT example with PyTorch on seeded weights: python -m profiler.bert"""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -92,10 +91,8 @@ def main(write: Callable[[str], None]) -> None:
     checkpoint = {name: tensor.cpu().numpy() for name, tensor in reference.state_dict().items()}
     arranged = bert.arranged(checkpoint, reference.config.num_hidden_layers, "float16")
     weights = {name: torch.from_numpy(array).cuda() for name, array in arranged.items()}
-    start = time.monotonic()
     model = cg.build(bert.encoder(reference.config.to_dict()))
-    seconds = time.monotonic() - start
-    write(f"{describe_machine()}\nBuilt in {seconds:.0f} s, with a workspace of {model.workspace_size} bytes.\n")
+    write(f"{describe_machine()}\nThe workspace is {model.workspace_size} bytes.\n")
     write(f"| batch x length | Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up | Launches | Error: ours; compiled |")
     write("|---|--:|--:|--:|--:|--:|--:|")
     for batch, length in SHAPES:

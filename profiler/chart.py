@@ -12,7 +12,7 @@ from profiler.tables import FOLDER
 CHART = FOLDER.with_suffix(".svg")
 # By the file of each table.
 LANES = {
-    "gemm_drawn_2": "Drawn GEMMs",
+    "gemm_drawn_3": "Drawn GEMMs",
     "gemm_awkward": "Awkward GEMMs",
     "gemm": "Model GEMMs",
     "gemm_fused": "GEMM with an epilogue",
