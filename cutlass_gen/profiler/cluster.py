@@ -23,7 +23,8 @@ from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_toolchain
 from cutlass_gen.toolchain.processes import cancelled
 
-PATIENCE_SECONDS = 60.0  # For a node to start a process, or to free a GPU.
+# For a node to start a process, or to free a GPU. Ray takes a minute to replace a process that died as it started.
+PATIENCE_SECONDS = 120.0
 _RETRIES = 3
 _POLL_SECONDS = 0.1
 

@@ -1,6 +1,7 @@
 """A search through a real Ray cluster and real nvcc. Only the GPUs are pretended."""
 
 import json
+import os
 import signal
 
 import psutil
@@ -8,6 +9,15 @@ import psutil
 from tests.cluster import cluster, isolated
 from tests.pretend.session import Session, descendants, running, wait_for
 from tests.pretend.worker import MODEL
+
+# As `sitecustomize`, it ends a node's first worker before that has registered with Ray.
+DIE_ONCE = """if True:
+    import os, sys
+    died = os.path.join(os.environ["PRETEND_LOGS"], "died")
+    if any(word.endswith("default_worker.py") for word in sys.orig_argv) and not os.path.exists(died):
+        open(died, "w").close()
+        os._exit(1)
+"""
 
 
 def ray_process_above(process):
@@ -46,7 +56,8 @@ def test_a_search_on_a_cluster_survives_lost_workers(tmp_path):
         (tmp_path / "hold").unlink()
         output, errors = process.communicate(timeout=300)
         assert process.returncode == 0, errors
-        assert session.run("build", *words, "-o", tmp_path / "out").returncode == 0
+        done = session.run("build", *words, "-o", tmp_path / "out")
+        assert done.returncode == 0, done.stderr
 
     result = json.loads(output)["stuck"]
     assert result["complete"] and result["gpu"] == MODEL and not any(trial["error"] for trial in result["trials"])
@@ -57,3 +68,16 @@ def test_a_search_on_a_cluster_survives_lost_workers(tmp_path):
     for record in session.cache.glob("winners/*/*/*.json"):
         record.unlink()
     assert session.profile(words[0])["stuck"]["trials"] == result["trials"]
+
+
+@isolated
+def test_a_node_is_kept_when_a_worker_dies_as_it_starts(tmp_path):
+    session = Session(tmp_path)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(DIE_ONCE)
+    unlucky = session.env | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), session.env["PYTHONPATH"]])}
+    # Ray starts no workers ahead on a node without CPUs, so the one that dies is one that the search waits for.
+    with cluster((2, 0, session.env), (0, 1, unlucky)) as address:
+        result = session.profile(session.workload("plain"), "--ray", address)["plain"]
+    assert (tmp_path / "died").exists()
+    assert result["complete"] and result["gpu"] == MODEL
