@@ -52,6 +52,13 @@ class Session:
         (folder / "scratch").mkdir()
         self.env["TMPDIR"] = str(folder / "scratch")
 
+    def env_with_module(self, name, source):
+        """A copy of the environment, in which Python finds this module before any other of its name."""
+        folder = self.folder / f"module_{name}"
+        folder.mkdir()
+        (folder / f"{name}.py").write_text(source)
+        return self.env | {"PYTHONPATH": f"{folder}{os.pathsep}{self.env['PYTHONPATH']}"}
+
     def workload(self, *names):
         rows = (f"{name},gemm,{256 + 8 * index},256,256\n" for index, name in enumerate(names))
         (self.folder / "layers.csv").write_text("name,op,m,n,k\n" + "".join(rows))

@@ -1,7 +1,6 @@
 """A search through a real Ray cluster and real nvcc. Only the GPUs are pretended."""
 
 import json
-import os
 import signal
 
 import psutil
@@ -73,9 +72,7 @@ def test_a_search_on_a_cluster_survives_lost_workers(tmp_path):
 @isolated
 def test_a_node_is_kept_when_a_worker_dies_as_it_starts(tmp_path):
     session = Session(tmp_path)
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/sitecustomize.py").write_text(DIE_ONCE)
-    unlucky = session.env | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), session.env["PYTHONPATH"]])}
+    unlucky = session.env_with_module("sitecustomize", DIE_ONCE)
     # Ray starts no workers ahead on a node without CPUs, so the one that dies is one that the search waits for.
     with cluster((2, 0, session.env), (0, 1, unlucky)) as address:
         result = session.profile(session.workload("plain"), "--ray", address)["plain"]

@@ -1,7 +1,6 @@
 """Searches and builds that are interrupted, killed or starved. Only the GPU is pretended."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -123,7 +122,7 @@ def test_after_a_kill_in_a_compile_the_next_run_goes_on(tmp_path):
 @pytest.mark.parametrize("folder", ["binaries", "winners"])
 def test_a_kill_during_a_write_leaves_nothing_that_is_loaded(tmp_path, folder):
     session = Session(tmp_path, cold=folder == "binaries")
-    (tmp_path / "sitecustomize.py").write_text(f"""if True:
+    die_while_writing = f"""if True:
         import os, pathlib
         whole = pathlib.Path.write_bytes
         def half(path, data):
@@ -132,12 +131,12 @@ def test_a_kill_during_a_write_leaves_nothing_that_is_loaded(tmp_path, folder):
                 os.kill(os.getpid(), 9)
             return whole(path, data)
         pathlib.Path.write_bytes = half
-    """)
-    usual = session.env["PYTHONPATH"]
-    session.env["PYTHONPATH"] = f"{tmp_path}{os.pathsep}{usual}"
+    """
+    usual = session.env
+    session.env = session.env_with_module("sitecustomize", die_while_writing)
     assert session.run("profile", *GEMM, "--effort=first").returncode == -signal.SIGKILL
     assert list((session.cache / folder).rglob(".*.draft"))
-    session.env["PYTHONPATH"] = usual
+    session.env = usual
     assert not session.profile(*GEMM, "--effort=first")["gemm"]["cached"]
 
 

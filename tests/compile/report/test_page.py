@@ -33,8 +33,7 @@ class Page(html.parser.HTMLParser):
 @pytest.fixture
 def session(tmp_path):
     session = Session(tmp_path)
-    (tmp_path / "torch.py").write_text("import types\ncuda = types.SimpleNamespace(is_available=bool)\n")
-    session.env["PYTHONPATH"] = f"{tmp_path}:{session.env['PYTHONPATH']}"
+    session.env = session.env_with_module("torch", "import types\ncuda = types.SimpleNamespace(is_available=bool)\n")
     return session
 
 
