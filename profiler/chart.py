@@ -18,6 +18,7 @@ LANES = {
     "gemm_fused": "GEMM with an epilogue",
     "gemm_gated": "Gated GEMM",
     "llama3_8b": "GEMM at untuned sizes",
+    "gemm_tf32": "tf32 GEMM",
     "gemm_fp8": "Float8 GEMM",
     "gemm_fp8_fast": "Float8 GEMM, fast sums",
     "attention": "Attention",
