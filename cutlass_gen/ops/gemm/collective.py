@@ -54,6 +54,7 @@ class CollectiveGemm(Config):
     entries: ClassVar[tuple[str, ...]] = ("CollectiveGemm",)
     compile_cost: ClassVar[CompileCost] = CompileCost(memory=4 * 2**30, together=1)
     run_time_fields: ClassVar[tuple[str, ...]] = ("splits", "swizzle", "along_n")
+    style_fields: ClassVar[tuple[str, ...]] = ("pingpong",)
 
     tile_m: int
     tile_n: int

@@ -50,6 +50,7 @@ class TiledGemm(PackingGemm):
     entries: ClassVar[tuple[str, ...]] = ("TiledGemm",)
     compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch", "early", "wide_reads")
+    style_fields: ClassVar[tuple[str, ...]] = ("pingpong",)
     swaps: ClassVar[bool] = False
 
     tile_m: int
