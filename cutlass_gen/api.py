@@ -7,17 +7,25 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overloa
 from cutlass_gen.codegen.graphs import graph_source
 from cutlass_gen.codegen.operations import operations_source
 from cutlass_gen.codegen.source import Source, build_library, check_symbols
+from cutlass_gen.codegen.variants import EntryPoint
 from cutlass_gen.core.checks import flag
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import default_module_name, module_name
-from cutlass_gen.core.target import CPU, Arch, arch_of
+from cutlass_gen.core.target import CPU, Arch, arch_to_tune
 from cutlass_gen.graph import Graph, plan
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
 from cutlass_gen.profiler.results import Result
 from cutlass_gen.profiler.search import Search, executor_for
-from cutlass_gen.profiler.selection import named_operations, select, suits_only_plain, target_arch
+from cutlass_gen.profiler.selection import (
+    named_operations,
+    requested_models,
+    select,
+    suits_only_plain,
+    target_arch,
+    target_archs,
+)
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.module import Kernel, Model, Module
 from cutlass_gen.toolchain.capacity import check_jobs
@@ -49,27 +57,30 @@ def _returns(
 
 
 def _lower(
-    what: object, fuse: bool, arch: Arch | None, backend: str | None, gates: bool = True
+    what: object, fuse: bool, archs: Sequence[Arch], backend: str | None, gates: bool = True
 ) -> tuple[Graph | None, list[Operation]]:
     """The graph, if it is one, and the operations to tune, each with a name of its own."""
     if not isinstance(what, Graph):
         return None, named_operations(what)
-    graph = plan.lowered(what, flag("fuse", fuse), arch, backend, gates)
+    graph = plan.lowered(what, flag("fuse", fuse), archs, backend, gates)
     return graph, list(plan.operations(graph).values())
 
 
-def _source(what: object, arch: ArchName, name: str | None, fuse: bool, **selection: Any) -> Source:
-    target = CPU if isinstance(what, Graph) and arch == CPU.name else target_arch(arch)
-    graph, ops = _lower(what, fuse, target, selection["backend"])
-    if graph and target != CPU and any(getattr(op, "gated", False) for op in ops):
-        plain_graph, plain_ops = _lower(what, fuse, target, selection["backend"], gates=False)
-        if suits_only_plain(ops, plain_ops, target, **selection):
+def _source(what: object, arch: object, name: str | None, fuse: bool, gpu: object, **selection: Any) -> Source:
+    archs, backend = [CPU] if isinstance(what, Graph) and arch == CPU.name else target_archs(arch), selection["backend"]
+    models = list(zip(archs, requested_models(archs, gpu), strict=True))
+    graph, ops = _lower(what, fuse, archs, backend)
+    if graph and CPU not in archs and any(getattr(op, "gated", False) for op in ops):
+        plain_graph, plain_ops = _lower(what, fuse, archs, backend, gates=False)
+        if any(suits_only_plain(ops, plain_ops, own, gpu=model, **selection) for own, model in models):
             graph, ops = plain_graph, plain_ops
     functions = [graph.name] if graph else [op.name for op in ops]
     module = default_module_name(functions) if name is None else module_name(name)
     check_symbols(module, functions)
-    entries = select([] if target == CPU else ops, target, apart=graph is None, **selection)
-    return graph_source(module, graph, target, entries) if graph else operations_source(module, entries)
+    ops = [] if CPU in archs else ops
+    by_arch = [select(ops, own, gpu=model, apart=graph is None, **selection) for own, model in models]
+    entries = [EntryPoint.of(variants, backend) for variants in zip(*by_arch, strict=True)]
+    return graph_source(module, graph, archs, entries) if graph else operations_source(module, archs, entries)
 
 
 def candidates(op: Operation, arch: ArchName = None, backend: str | None = None) -> list[AnyConfig]:
@@ -81,12 +92,12 @@ def candidates(op: Operation, arch: ArchName = None, backend: str | None = None)
 
 def emit(
     what: What,
-    arch: ArchName = None,
+    arch: ArchName | Sequence[str | int] = None,
     backend: str | None = None,
     config: GivenConfig = None,
     *,
     name: str | None = None,
-    gpu: str | None = None,
+    gpu: str | Sequence[str] | None = None,
     require_tuned: bool = False,
     fuse: bool = True,
 ) -> Source:
@@ -106,13 +117,17 @@ def profile(
     devices: Sequence[int] | None = None,
     ray: str | None = None,
     gpu: str | None = None,
+    arch: ArchName = None,
 ) -> Result | dict[str, Result]:
-    """Compiles, checks and times candidates, and caches the best. `budget` is in seconds."""
-    graph, ops = _lower(what, fuse, None, backend)
-    search = Search(effort, backend, jobs, budget, apart=graph is None)
+    """Compiles, checks and times candidates, and caches the best.
+
+    `budget` is in seconds. `arch` may be an earlier architecture, whose code the GPU runs.
+    """
+    graph, ops = _lower(what, fuse, (), backend)
+    search = Search(effort, backend, jobs, budget, apart=graph is None, arch=arch)
     with executor_for(devices, ray, gpu) as executor:
         if graph:  # Its operations depend on the architecture, which is known only now.
-            _, ops = _lower(what, fuse, arch_of(executor.gpu), backend)
+            _, ops = _lower(what, fuse, [arch_to_tune(executor.gpu, arch)], backend)
         results = search.run(ops, executor)
     return results[ops[0].name] if isinstance(what, Operation) else results
 
@@ -120,13 +135,13 @@ def profile(
 @_returns(Kernel, Module, Model)
 def build(
     what: What,
-    arch: ArchName = None,
+    arch: ArchName | Sequence[str | int] = None,
     backend: str | None = None,
     config: GivenConfig = None,
     tune: bool = True,
     *,
     name: str | None = None,
-    gpu: str | None = None,
+    gpu: str | Sequence[str] | None = None,
     require_tuned: bool = False,
     jobs: int | None = None,
     fuse: bool = True,

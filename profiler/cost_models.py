@@ -24,7 +24,7 @@ from cutlass_gen.codegen.probes import Probe, candidate_probe, checker_probe
 from cutlass_gen.core.target import HOPPER, Arch, Gpu, arch_of
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config import Config
-from cutlass_gen.ops.hopper import COSTS, COSTS_FILE
+from cutlass_gen.ops.costs import COSTS, COSTS_FILE
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.bench import Bench, Binary, KernelLaunch
 from cutlass_gen.profiler.timing import Round

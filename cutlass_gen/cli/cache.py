@@ -28,6 +28,7 @@ def list_winners() -> None:
             result.effort,
             result.timing,
             record.backend,
+            record.on_later_gpu and f"kernels of {record.arch.name}",
             not result.complete and "cut short",
             is_stale and "stale",
         )

@@ -14,22 +14,24 @@ from cutlass_gen.codegen.source import built_files
 from cutlass_gen.core.errors import InputError, log
 from cutlass_gen.core.names import default_module_name, module_name
 from cutlass_gen.core.output_folder import check_output
-from cutlass_gen.core.target import arch_of
-from cutlass_gen.ops.intervals import every_candidate
+from cutlass_gen.core.target import Arch, arch_of, parse_archs
+from cutlass_gen.ops.intervals import best_guess, every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.search import Search, executor_for
-from cutlass_gen.profiler.selection import target_arch, winners_model
+from cutlass_gen.profiler.selection import requested_models, target_arch, target_archs, winners_model
 
 
 def _module_options(command: options.Command) -> options.Command:
     shared = (
         options.workload,
         click.option("-o", "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="Folder."),
-        options.arch,
+        options.archs,
         options.backend,
         click.option("--name", help="The module's name. Default: the file's stem, or the operation's name."),
-        click.option("--gpu", help="The GPU model whose winners to use."),
+        click.option(
+            "--gpu", multiple=True, help="The GPU model whose winners to use. Repeat it for each architecture."
+        ),
         click.option("--require-tuned", is_flag=True, help="Fail rather than use a default configuration."),
     )
     for option in reversed(shared):
@@ -47,15 +49,23 @@ def generate(ops: list[Operation], stem: str | None, output: Path, name: str | N
 
 def _tune_on(
     devices: list[int] | None, ray: str | None, ops: Sequence[Operation], given: Mapping[str, Any]
-) -> dict[str, str]:
-    """Fills the cache, and returns the options that pick its winners."""
-    search = Search(backend=given["backend"], jobs=given["jobs"])
-    with executor_for(devices, ray, given["gpu"]) as executor:
-        arch = arch_of(executor.gpu)
-        if target_arch(given["arch"] or arch.name) != arch:
-            raise InputError(f"arch: is {given['arch']}, but {executor.gpu.model} is {arch.name}")
-        search.run(ops, executor)
-        return {"gpu": executor.gpu.model, "arch": arch.name}
+) -> dict[str, object]:
+    """Fills the cache for the architecture that this GPU would run, and returns the options that pick its winners."""
+    models = given["gpu"] or ()
+    with executor_for(devices, ray, next(iter(models), None)) as executor:
+        gpu = executor.gpu
+        archs = parse_archs(given["arch"] or arch_of(gpu).name)
+        arch = max(archs, key=lambda own: (own.runs_on(gpu.capability), own.capability))
+        Search(backend=given["backend"], jobs=given["jobs"], arch=arch.name).run(ops, executor)
+        return {"gpu": [gpu.model, *models[1:]], "arch": [own.name for own in archs]}
+
+
+def _print_choices(ops: Sequence[Operation], arch: Arch, model: str | None, backend: str | None) -> None:
+    found = {op: records.find(op, arch, model, backend) if model else None for op in ops}
+    if winners := [record.result for record in found.values() if record]:
+        print_results(winners, show_cached=False)
+    if defaults := [(op.name, best_guess(op, arch, backend).label) for op in ops if not found[op]]:
+        print_table(("operation", "default, not tuned"), defaults)
 
 
 @click.command()
@@ -83,12 +93,11 @@ def build(
         given |= _tune_on(devices, ray, ops, given)
     module = api.build(ops, name=name, tune=not (no_tune or devices or ray), **given)
     module.save(output)
-    arch, tuned = target_arch(module.arch), [kernel.op for kernel in module.values() if kernel.tuned]
-    if tuned and (model := winners_model(arch, given["gpu"])):
-        found = (records.find(op, arch, model, given["backend"]) for op in tuned)
-        print_results([record.result for record in found if record], show_cached=False)
-    if defaults := [(kernel.name, kernel.config.label) for kernel in module.values() if not kernel.tuned]:
-        print_table(("operation", "default, not tuned"), defaults)
+    archs = target_archs(module.arch)
+    for arch, model in zip(archs, requested_models(archs, given["gpu"]), strict=True):
+        if len(archs) > 1:
+            click.echo(f"{arch.name}:")
+        _print_choices(ops, arch, winners_model(arch, model), given["backend"])
     message = "Wrote the module %s for %s to %s (workspace: %d bytes)"
     log.info(message, module.name, module.arch, output, module.workspace_size)
 

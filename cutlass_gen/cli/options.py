@@ -41,6 +41,8 @@ def workload(command: Command) -> Command:
 
 
 arch = click.option("--arch", help="Such as sm_80 or sm_90a. Default: the GPU present, else sm_90a.")
+archs = click.option("--arch", help="One or several, as in sm_80,sm_90a. Default: the GPU present, else sm_90a.")
+tuned_arch = click.option("--arch", help="An earlier architecture whose kernels to run on this GPU. Default: its own.")
 backend = click.option("--backend", type=click.Choice(BACKENDS), help="Default: they compete.")
 jobs = click.option("--jobs", type=int, help="Compiles at once. Default: what cores and memory allow.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")

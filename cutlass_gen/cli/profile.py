@@ -10,7 +10,7 @@ import click
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results
 from cutlass_gen.core.errors import Error, ProfileError, log
-from cutlass_gen.core.target import arch_of
+from cutlass_gen.core.target import arch_to_tune
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.search import Search, executor_for
@@ -33,6 +33,7 @@ def _as_json(results: Mapping[str, Result], baselines: Mapping[str, Baseline] | 
 @click.command()
 @options.workload
 @click.option("--effort", type=click.Choice(EFFORTS), default="default", help="One candidate, the promising, or all.")
+@options.tuned_arch
 @options.backend
 @options.jobs
 @click.option("--budget", type=float, help="Seconds after which each operation keeps its best so far.")
@@ -58,7 +59,7 @@ def profile(
     if report:
         page.check_replaceable(report)
     with executor_for(devices, ray, gpu) as executor:
-        timed_on, arch = executor.gpu, arch_of(executor.gpu)
+        timed_on, arch = executor.gpu, arch_to_tune(executor.gpu, search.arch)
         here = driver.gpu_if_present() if ray else timed_on
         if here and here.model == timed_on.model:
             obstacle = why_no_baselines() if baseline or report else None

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cutlass_gen.codegen.kernels import definitions
-from cutlass_gen.codegen.operations import EntryPoint, function_sources
+from cutlass_gen.codegen.operations import function_sources
 from cutlass_gen.codegen.rendering import render
 from cutlass_gen.codegen.source import Source, SourceFile, check_symbols, source_name
+from cutlass_gen.codegen.variants import EntryPoint, compiled_archs
 from cutlass_gen.core.arena import lay_out
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT, Signature
 from cutlass_gen.core.sizes import Size, expression, round_up
-from cutlass_gen.core.target import CPU, Arch
+from cutlass_gen.core.target import CPU, Arch, Feature
 from cutlass_gen.core.tensor import Tensor
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
@@ -47,9 +48,14 @@ class _Body:
     """The workspace holds the intermediates, then scratch memory that each step may use in turn."""
 
     def __init__(
-        self, plan: GraphPlan, arch: Arch, named: Mapping[Operation, Operation], entries: Sequence[EntryPoint]
+        self,
+        plan: GraphPlan,
+        archs: Sequence[Arch],
+        named: Mapping[Operation, Operation],
+        entries: Sequence[EntryPoint],
     ) -> None:
-        self._plan, self._arch, self._named = plan, arch, named
+        self._plan, self._arch, self._named = plan, archs[0], named
+        self.pdl = {arch.has(Feature.PDL) for arch in compiled_archs(archs)}  # Both values, if it depends on the GPU.
         buffers = plan.lifetimes()
         arena = lay_out(*buffers.values())
         self._step_names = step_names(plan)
@@ -78,7 +84,7 @@ class _Body:
     def _kernel_name(self, kernel: Fused, summary: str, step_name: str) -> str:
         """Groups that differ may still have the same text."""
         if (own := self._plan.schedules[kernel]) not in self._names:
-            variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": summary}
+            variables = {"kernel": kernel, "schedule": own, "suffix": SIZE_SUFFIX, "summary": summary, "pdl": self.pdl}
             text = render("graph/kernel.cuh.j2", self._arch, **variables)
             self._names[own] = self.kernels.setdefault(text, step_name)
         return self._names[own]
@@ -107,10 +113,12 @@ def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
     return by_name
 
 
-def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryPoint]) -> Source:
+def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequence[EntryPoint]) -> Source:
     """`entries` are the graph's operations, except on the CPU, which has one way to run each."""
+    # Its fused kernels are the same on every GPU.
+    arch = min((own.on_any_later_gpu for own in compiled_archs(archs)), key=lambda own: own.shared_memory)
     plan, named = GraphPlan(graph, arch), operations(graph)
-    body = _Body(plan, arch, named, entries)
+    body = _Body(plan, archs, named, entries)
     calls = _distinct_calls(body.calls)
     check_symbols(module, [graph.name, *calls, *(op.name for op in named.values())])
     described = Signature(
@@ -126,7 +134,7 @@ def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryP
     used = dict.fromkeys(key for program in programs for key in program.functions)
     on_cpu = {op: FAMILIES[op.family].cpu_header for op in named.values() if arch == CPU}
     file_name = source_name(graph.name, arch)
-    shared = {"module": module, "graph": described, "export": export, "calls": calls}
+    shared = {"module": module, "archs": archs, "graph": described, "export": export, "calls": calls}
     code = render(
         "graph/file.cu.j2",
         arch,
@@ -136,6 +144,7 @@ def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryP
         whole_functions=[function for function, is_float in used if not is_float],
         ops=list(named.values()),
         definitions={op: definitions(f"{op.name}_kernels", op, CPU, {}, header) for op, header in on_cpu.items()},
+        pdl=body.pdl,
         buffers=body.buffers,
         kernels=body.kernels,
         constants=list(body.constants),
@@ -143,4 +152,4 @@ def graph_source(module: str, graph: Graph, arch: Arch, entries: Sequence[EntryP
     )
     files = function_sources(module, entries, exported=False) | {file_name: SourceFile(code, has_device_code=True)}
     header = render("graph/header.h.j2", arch, **shared)
-    return Source(module, arch, files, header, [export])
+    return Source(module, archs, files, header, [export])

@@ -51,7 +51,7 @@ class KernelText:
     @cached_property
     def digest(self) -> str:
         templates = source_digest(self.op.family, self.config.form, self.config.all_headers)
-        return digest(operation_text(self.op, self.arch), self.text, templates)[:16]
+        return digest(self.arch.name, operation_text(self.op, self.arch), self.text, templates)[:16]
 
     @property
     def scope(self) -> str:
@@ -70,7 +70,7 @@ class KernelText:
     def device_unit(self) -> DeviceUnit:
         code = self.alone + render("common/entries.cu.j2", scope=self.scope, symbols=self.symbols)
         cost, entries = self.config.compile_cost, tuple(self.symbols.values())
-        return DeviceUnit(inlined(code), cost.together, cost.memory, f"cubin_{self.digest}", entries)
+        return DeviceUnit(inlined(code), cost.together, cost.memory, f"cubin_{self.digest}", entries, self.arch.name)
 
 
 def definitions(

@@ -1,54 +1,36 @@
 """Renders operations: for each a file of its kernels and of the C function that chooses among them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 from cutlass_gen.codegen.kernels import KernelText, definitions
 from cutlass_gen.codegen.rendering import render
 from cutlass_gen.codegen.source import Source, SourceFile
+from cutlass_gen.codegen.variants import EntryPoint
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops.operation import Operation
-from cutlass_gen.ops.ranged import AnyConfig, Case, cases
 from cutlass_gen.runtime.manifest import KernelExport
 
 
-@dataclass(frozen=True)
-class EntryPoint:
-    """One C function of a module."""
-
-    op: Operation
-    config: AnyConfig
-    arch: Arch
-    tuned: bool = False  # Whether the configuration is a measured winner.
-
-    @cached_property
-    def cases(self) -> list[Case]:
-        return cases(self.op, self.config, self.arch)
-
-    @property
-    def workspace_size(self) -> int:
-        return max(case.workspace_size for case in self.cases)
-
-    @property
-    def alignments(self) -> dict[str, int]:
-        return {t.name: max(case.plan.alignments[t.name] for case in self.cases) for t in self.op.tensors}
-
-
 def function_source(module: str, entry: EntryPoint, exported: bool) -> SourceFile:
-    texts = [KernelText(case.op, case.config, case.plan, entry.arch) for case in entry.cases]
-    distinct: dict[str, KernelText] = {}
-    for kernel in texts:
-        distinct.setdefault(kernel.text, kernel)
-    names = {text: f"kernel{number}" for number, text in enumerate(distinct, start=1)}
-    kernels, scope = {names[text]: kernel for text, kernel in distinct.items()}, f"{entry.op.name}_kernels"
+    distinct: dict[tuple[str, str], tuple[str, KernelText]] = {}
+
+    def name_of(kernel: KernelText) -> str:
+        return distinct.setdefault((kernel.arch.name, kernel.text), (f"kernel{len(distinct) + 1}", kernel))[0]
+
+    names = {
+        variant: [name_of(KernelText(case.op, case.config, case.plan, variant.arch)) for case in variant.cases]
+        for variant in entry.variants
+    }
+    kernels, scope, first = dict(distinct.values()), f"{entry.op.name}_kernels", entry.variants[0]
+    headers = ["checks", *["variants"] * (len(entry.variants) > 1)]
     code = render(
         "common/function.cu.j2",
         module=module,
         entry=entry,
         scope=scope,
-        definitions=definitions(scope, texts[0].op, entry.arch, kernels, "checks"),
-        names=[names[kernel.text] for kernel in texts],
+        definitions=definitions(scope, first.cases[0].op, first.arch, kernels, *headers),
+        kernels=kernels,
+        names=names,
+        has_several_archs=len({variant.arch.name for variant in entry.variants}) > 1,
         exported=exported,
     )
     return SourceFile(code, scope, kernels)
@@ -58,8 +40,11 @@ def function_sources(module: str, entries: Sequence[EntryPoint], exported: bool 
     return {f"{entry.op.name}.cu": function_source(module, entry, exported) for entry in entries}
 
 
-def operations_source(module: str, entries: Sequence[EntryPoint]) -> Source:
-    arch = entries[0].arch
-    header = render("common/header.h.j2", arch, module=module, entries=entries)
-    exports = [KernelExport(e.op, e.config, e.tuned, e.workspace_size, e.alignments) for e in entries]
-    return Source(module, arch, function_sources(module, entries), header, exports)
+def _export(entry: EntryPoint) -> KernelExport:
+    first = entry.variants[0]
+    return KernelExport(entry.op, first.config, first.tuned, entry.workspace_size, entry.alignments)
+
+
+def operations_source(module: str, archs: Sequence[Arch], entries: Sequence[EntryPoint]) -> Source:
+    header = render("common/header.h.j2", archs[0], module=module, archs=archs, entries=entries)
+    return Source(module, archs, function_sources(module, entries), header, list(map(_export, entries)))

@@ -11,7 +11,7 @@ from cutlass_gen.core.names import symbol_of
 from cutlass_gen.core.signature import CUDA_ERROR_BASE, MAX_CALL_SIZE, STATUSES, TENSOR_ALIGNMENT, WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, Symbolic, expression
 from cutlass_gen.core.storage import SIGNATURE
-from cutlass_gen.core.target import CPU, Arch
+from cutlass_gen.core.target import CPU, Arch, Feature
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -41,6 +41,7 @@ _ENVIRONMENT = jinja2.Environment(
 )
 _ENVIRONMENT.filters.update(labelled=_labelled, expression=expression, symbol=symbol_of)
 _ENVIRONMENT.globals.update(
+    Feature=Feature,
     signature=SIGNATURE,
     tensor_alignment=TENSOR_ALIGNMENT,
     max_call_size=MAX_CALL_SIZE,

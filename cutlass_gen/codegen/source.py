@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cutlass_gen.codegen.kernels import KernelText, launcher_unit
 from cutlass_gen.codegen.rendering import header_text, included_by, inlined, render
+from cutlass_gen.codegen.variants import compiled_archs
 from cutlass_gen.core.errors import InputError, log
 from cutlass_gen.core.names import symbol_of
 from cutlass_gen.core.output_folder import library_file, write_module
@@ -58,12 +59,17 @@ class Source:
     """The sources and the C header of a module."""
 
     def __init__(
-        self, name: str, arch: Arch, functions: Mapping[str, SourceFile], header: str, exports: Sequence[Export]
+        self,
+        name: str,
+        archs: Sequence[Arch],
+        functions: Mapping[str, SourceFile],
+        header: str,
+        exports: Sequence[Export],
     ) -> None:
-        self._arch, self._exports = arch, tuple(exports)
+        self._archs, self._exports, arch = tuple(archs), tuple(exports), archs[0]
         self.name = name
         self.header = header
-        self.flags = compile_flags(arch)
+        self.flags = compile_flags(*compiled_archs(archs))
         self.workspace_size = max(export.workspace_size for export in exports)
         file_name = source_name(name, arch)
         code = render("common/module.cu.j2", arch, module=name, file_name=file_name, workspace_size=self.workspace_size)
@@ -84,14 +90,14 @@ class Source:
 
     @property
     def include_dirs(self) -> list[str]:
-        return [] if self._arch == CPU else [str(cutlass_include())]
+        return [] if CPU in self._archs else [str(cutlass_include())]
 
     @property
     def arguments(self) -> list[str]:
         """The names of the C parameters, in order."""
         if len(self._exports) > 1:
             raise InputError("arguments: a module has several functions; emit one operation to get its arguments")
-        stream = ["stream"] * (self._arch != CPU)
+        stream = ["stream"] * (CPU not in self._archs)
         return [*self._exports[0].signature.parameters, "workspace", "workspace_bytes", *stream]
 
     def write(self, folder: str | os.PathLike[str]) -> list[Path]:
@@ -99,11 +105,11 @@ class Source:
 
 
 def build_library(source: Source, jobs: int | None) -> BuiltLibrary:
-    name, arch = source.name, source._arch
+    name, arch = source.name, source._archs[0]
     if arch == CPU:
         library = host_library(library_file(name), source.code)
     else:
-        with Compiler(find_toolchain(), arch, jobs) as compiler:
+        with Compiler(find_toolchain(), compiled_archs(source._archs), jobs) as compiler:
             library = compiler.library(library_file(name), [file.unit for file in source._sources.values()])
     kernels = [(f"{f.scope}::{own}", kernel) for f in source._sources.values() for own, kernel in f.kernels.items()]
     for symbol, _, text in (warning.partition(": ") for warning in library.warnings):
@@ -112,4 +118,4 @@ def build_library(source: Source, jobs: int | None) -> BuiltLibrary:
     cmake = render("common/CMakeLists.txt.j2", arch, module=name, sources=source._sources, flags=source.flags)
     files = {file: text.encode() for file, text in (source.files | {_CMAKE_FILE: cmake}).items()}
     files[library_file(name)] = library.data
-    return BuiltLibrary(Manifest(name, arch, source._exports, tuple(files), digest(library.data)), files)
+    return BuiltLibrary(Manifest(name, source._archs, source._exports, tuple(files), digest(library.data)), files)

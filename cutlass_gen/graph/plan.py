@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass_gen.core.arena import Buffer
@@ -10,7 +11,7 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import module_name_from
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, bounds, dims_in
-from cutlass_gen.core.target import BLACKWELL, Arch
+from cutlass_gen.core.target import Arch, Feature
 from cutlass_gen.graph import passes
 from cutlass_gen.graph.graph import Graph, nodes_of
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
@@ -51,12 +52,16 @@ def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
 
 
 def lowered(
-    graph: Graph, fuse: bool, arch: Arch | None = None, backend: str | None = None, gates: bool = True
+    graph: Graph, fuse: bool, archs: Sequence[Arch] = (), backend: str | None = None, gates: bool = True
 ) -> Graph:
     if not graph._results:
         raise InputError(f"what: the graph {graph.name} has no output")
-    # `collective` has no gated kernels, and nothing else is fast on Blackwell.
-    gated = gates and backend != "collective" and (backend is not None or arch != BLACKWELL)
+    # `collective` has no gated kernels, and nothing else is fast where tensor cores take tcgen05.
+    gated = (
+        gates
+        and backend != "collective"
+        and (backend is not None or not any(arch.has(Feature.TCGEN05) for arch in archs))
+    )
     return passes.partition(passes.offload(passes.simplify(graph), fuse, gated=gated), fuse)
 
 

@@ -36,6 +36,9 @@ class CompileCost:
     launcher_needs_nvcc: bool = True  # Otherwise it is plain C++, which compiles in a fraction of the time.
 
 
+DIRECT_COMPILE_COST = CompileCost(memory=700 * 2**20, together=16, launcher_needs_nvcc=False)
+
+
 @dataclass(frozen=True)
 class KernelPlan:
     """What a configuration means for one operation."""
@@ -57,6 +60,9 @@ class Config(FrozenDict[Any]):
     run_time_fields: ClassVar[tuple[str, ...]]  # Kernel arguments: configurations that differ only here share a binary.
     optional_flags: ClassVar[tuple[str, ...]] = ()  # In the dict only if set, so that stored ones read back the same.
     style_fields: ClassVar[tuple[str, ...]] = ()  # The cost model errs differently for each value of these.
+    rival: ClassVar[str | None] = (
+        None  # A back end that is timed beside it whatever the estimates, which may be far off.
+    )
 
     def __post_init__(self) -> None:
         fields = {name: value for name, value in vars(self).items() if value or name not in self.optional_flags}
@@ -93,6 +99,11 @@ class Config(FrozenDict[Any]):
     @cached_property
     def compiled_fields(self) -> FrozenDict[Any]:
         return FrozenDict({name: value for name, value in self.items() if name not in self.run_time_fields})
+
+    @classmethod
+    def suits(cls, arch: Arch) -> bool:
+        """Whether it is offered there at all. Of two kernels for the same work, each architecture gets one."""
+        return True
 
     @classmethod
     @abstractmethod

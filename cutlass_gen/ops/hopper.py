@@ -1,17 +1,10 @@
-"""Limits and rates that every `direct` kernel shares."""
+"""Limits and rates that the `direct` kernels on TMA and WGMMA share."""
 
-import tomllib
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 from cutlass_gen.core.arena import Arena
-from cutlass_gen.core.target import HOPPER, Arch
+from cutlass_gen.core.target import HOPPER, Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT16, DType
-from cutlass_gen.ops.config import CompileCost
-
-COSTS_FILE = Path(__file__).with_name("costs.toml")
-COSTS: dict[str, float] = tomllib.loads(COSTS_FILE.read_text())
-COMPILE_COST = CompileCost(memory=700 * 2**20, together=16, launcher_needs_nvcc=False)
 
 LINE_BYTES = 128
 SWIZZLE_ALIGNMENT = 1024
@@ -22,8 +15,8 @@ BARRIER_BYTES = 8
 
 
 def rejection(arch: Arch, inputs: DType, allowed: Sequence[DType] = (FLOAT16, BFLOAT16)) -> str | None:
-    if arch != HOPPER:
-        return "needs sm_90a"
+    if not arch.has(Feature.WGMMA):
+        return needs(Feature.WGMMA)
     return None if inputs in allowed else f"takes {', '.join(each.name for each in allowed)}, not dtype {inputs.name}"
 
 

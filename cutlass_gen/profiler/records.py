@@ -26,7 +26,7 @@ from cutlass_gen.ops.ranged import RangedConfig, cases
 from cutlass_gen.profiler.results import EFFORTS, Result, Trial
 from cutlass_gen.toolchain.discovery import find_nvcc
 
-FORMAT = 2
+FORMAT = 3
 MAX_EXPORT_BYTES = 2**30
 
 
@@ -50,6 +50,7 @@ class Record:
     backend: str | None  # The only one that was searched; None if all competed.
     templates: str
     compiler: str
+    on_later_gpu: bool = False  # Than its architecture. It says little about other cards, so it is never their default.
 
     @property
     def stale(self) -> bool:
@@ -73,7 +74,7 @@ class Record:
     @property
     def format(self) -> int:
         """The oldest that can hold it, so that earlier releases still read what they can understand."""
-        return 2 if self.result.apart else 1
+        return 3 if self.on_later_gpu else 2 if self.result.apart else 1
 
     def answers(self, effort: str) -> bool:
         return self.width >= EFFORTS.index(effort) and not self.stale
@@ -101,6 +102,7 @@ class Record:
             "complete": result.complete,
             **({"interrupted": True} if result.interrupted else {}),
             **({"apart": True} if result.apart else {}),
+            **({"on_later_gpu": True} if self.on_later_gpu else {}),
             "templates": self.templates,
             "compiler": self.compiler,
             "config": result.config,
@@ -120,7 +122,9 @@ class Record:
         interrupted, apart = (flag(name, fields.get(name, False)) for name in ("interrupted", "apart"))
         result = Result(op, gpu, config, microseconds, trials, effort, complete, interrupted, cached=True, apart=apart)
         backend = None if fields["backend"] is None else one_of("backend", fields["backend"], BACKENDS)
-        return cls(result, parse_arch(fields["arch"]), backend, str(fields["templates"]), str(fields["compiler"]))
+        made_with = str(fields["templates"]), str(fields["compiler"])
+        later = flag("on_later_gpu", fields.get("on_later_gpu", False))
+        return cls(result, parse_arch(fields["arch"]), backend, *made_with, later)
 
 
 def _trial(op: Operation, fields: Any) -> Trial:
@@ -228,7 +232,8 @@ def _note_progress(record: Record) -> None:
 
 def remember(result: Result, arch: Arch, backend: str | None) -> Result:
     with caching():
-        store(record := Record(result, arch, backend, templates_digest(result), find_nvcc().version))
+        record = Record(result, arch, backend, templates_digest(result), find_nvcc().version, arch.host is not None)
+        store(record)
         _note_progress(record)
     return result
 
@@ -245,9 +250,10 @@ def all_records(with_trials: bool = True) -> list[Record]:
     return list(filter(None, (_read(path, with_trials) for path in sorted(folder().glob("*/*/*.json")))))
 
 
-def cached_models(arch: Arch) -> list[str]:
+def cached_models(arch: Arch) -> dict[str, bool]:
+    """And whether each is a later GPU."""
     firsts = (next(filter(None, map(_read, model.glob("*.json"))), None) for model in folder().glob(f"{arch.name}/*"))
-    return sorted(record.result.gpu for record in firsts if record)
+    return dict(sorted((record.result.gpu, record.on_later_gpu) for record in firsts if record))
 
 
 def export_text(records: Collection[Record]) -> str:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.errors import Error, InputError, ProfileError, log
-from cutlass_gen.core.target import Arch, arch_of
+from cutlass_gen.core.target import Arch, arch_to_tune, parse_arch
 from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.config import check_backend
 from cutlass_gen.ops.intervals import best_guess
@@ -45,18 +45,21 @@ class Search:
     jobs: int | None = None
     budget: float | None = None
     apart: bool = True  # As a kernel runs in someone else's program. A graph's run chained.
+    arch: object = None  # One whose code the GPU runs. By default its own.
 
     def __post_init__(self) -> None:
         one_of("effort", self.effort, EFFORTS)
         check_backend(self.backend)
         check_jobs(self.jobs)
+        if self.arch is not None:
+            parse_arch(self.arch)
         if self.budget is not None and not (isinstance(self.budget, numbers.Real) and 0 <= self.budget < math.inf):
             raise InputError(f"budget: expected a number of seconds, got {self.budget!r}")
 
     def run(self, ops: Sequence[Operation], executor: Executor) -> dict[str, Result]:
         """Results by name. An operation that fails is reported after the others have been measured and cached."""
         deadline = None if self.budget is None else time.monotonic() + self.budget
-        arch = arch_of(executor.gpu)
+        arch = arch_to_tune(executor.gpu, self.arch)
         check_runnable(ops, arch, self.backend)
         keys = [json.dumps(op.key, sort_keys=True) for op in ops]
         distinct: dict[str, Operation] = {}

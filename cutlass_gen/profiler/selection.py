@@ -5,10 +5,11 @@ import reprlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from cutlass_gen.codegen.operations import EntryPoint
+from cutlass_gen.codegen.variants import Variant
 from cutlass_gen.core.errors import Error, InputError, StaleWinnerWarning, log, not_one_of
-from cutlass_gen.core.target import HOPPER, Arch, Gpu, arch_of, parse_arch
+from cutlass_gen.core.target import HOPPER, Arch, Gpu, arch_of, parse_arch, parse_archs
 from cutlass_gen.ops.candidates import check_runnable
 from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.ops.intervals import best_guess
@@ -41,11 +42,25 @@ def named_operations(what: object) -> list[Operation]:
     return ops
 
 
+def _present_gpu(arch: Arch) -> Gpu | None:
+    """If that is its own architecture."""
+    gpu = driver.gpu_if_present()
+    return gpu if gpu and gpu.arch and gpu.arch.name == arch.name else None
+
+
+def _with_present_rates(arch: Arch) -> Arch:
+    return gpu.running(arch) if (gpu := _present_gpu(arch)) else arch
+
+
 def target_arch(arch: object) -> Arch:
     if arch is not None:
-        return parse_arch(arch)
+        return _with_present_rates(parse_arch(arch))
     gpu = driver.gpu_if_present()
     return arch_of(gpu) if gpu else HOPPER
+
+
+def target_archs(archs: object) -> list[Arch]:
+    return [target_arch(None)] if archs is None else list(map(_with_present_rates, parse_archs(archs)))
 
 
 def _given_configs(ops: Sequence[Operation], arch: Arch, backend: str | None, config: object) -> dict[str, AnyConfig]:
@@ -62,24 +77,46 @@ def _given_configs(ops: Sequence[Operation], arch: Arch, backend: str | None, co
     return given
 
 
-def _present_gpu(arch: Arch) -> Gpu | None:
-    gpu = driver.gpu_if_present()
-    return gpu if gpu and gpu.arch == arch else None
+def requested_models(archs: Sequence[Arch], gpu: object) -> list[str | None]:
+    """For each architecture, the one among the models in `gpu` that has its winners."""
+    names: list[Any] = [] if gpu is None else list(gpu) if isinstance(gpu, list | tuple) else [gpu]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"gpu: expected a model's name as `cutlass-gen cache list` shows it, got {gpu!r}")
+    if len(archs) == len(names) == 1:
+        return list(names)
+    found: list[str | None] = []
+    for arch in archs:
+        known = (
+            [*records.cached_models(arch), *([present.model] if (present := _present_gpu(arch)) else [])]
+            if names
+            else []
+        )
+        if len(own := [name for name in dict.fromkeys(names) if name in known]) > 1:
+            raise InputError(f"gpu: {' and '.join(own)} both have winners for {arch.name}; choose one")
+        found.append(next(iter(own), None))
+    if unused := [name for name in names if name not in found]:
+        raise InputError(f"gpu: no winners of {', '.join(arch.name for arch in archs)} are cached for {unused[0]!r}")
+    return found
 
 
-def winners_model(arch: Arch, requested: object) -> str | None:
+def winners_model(arch: Arch, requested: str | None) -> str | None:
     """The GPU model whose winners to use: the one asked for, the one present, or the only one cached."""
-    if requested is not None and not isinstance(requested, str):
-        raise InputError(f"gpu: expected a model's name as `cutlass-gen cache list` shows it, got {requested!r}")
-    if (present := _present_gpu(arch)) and requested in (None, present.model):
-        return present.model
-    models = records.cached_models(arch)
+    if (own := _present_gpu(arch)) and requested in (None, own.model):
+        return own.model
+    cached, present = records.cached_models(arch), driver.gpu_if_present()
+    models = [model for model, is_later in cached.items() if not is_later or (present and present.model == model)]
     if requested is None and len(models) > 1:
         listed = ", ".join(models)
         raise InputError(f"gpu: winners for {arch.name} are cached for several models; choose one of {listed}")
-    if requested is not None and requested not in models:
-        log.warning("No %s winners are cached for %r, only for: %s", arch.name, requested, ", ".join(models) or "none")
+    if requested is not None and requested not in cached and not _timing_gpu(arch, requested):
+        log.warning("No %s winners are cached for %r, only for: %s", arch.name, requested, ", ".join(cached) or "none")
     return requested or next(iter(models), None)
+
+
+def _timing_gpu(arch: Arch, requested: str | None) -> Gpu | None:
+    """The one on which a build tunes. A later GPU must be asked for: most builds there are meant for another card."""
+    gpu = _present_gpu(arch) if requested is None else driver.gpu_if_present()
+    return gpu if gpu and requested in (None, gpu.model) and arch.runs_on(gpu.capability) else None
 
 
 def suits_only_plain(
@@ -100,8 +137,7 @@ def suits_only_plain(
         except InputError:
             return True
         return False
-    present, model = _present_gpu(arch), winners_model(arch, gpu)
-    if model is None or (tune and present and present.model == model):
+    if (model := winners_model(arch, gpu)) is None or (tune and _timing_gpu(arch, gpu)):
         return False
     has_gated, has_plain = (all(records.find(op, arch, model, backend) for op in ops) for ops in (gated, plain))
     return has_plain and not has_gated
@@ -122,29 +158,31 @@ def select(
     apart: bool,
     tune: bool = False,
     jobs: int | None = None,
-) -> list[EntryPoint]:
+) -> list[Variant]:
     if not ops and config is not None:
         raise InputError(f"config: nothing here takes one on {arch.name}")
     check_runnable(ops, arch, backend)
     given = _given_configs(ops, arch, backend, config)
-    entries = {op.name: EntryPoint(op, given[op.name], arch) for op in ops if op.name in given}
+    entries = {op.name: Variant(op, given[op.name], arch) for op in ops if op.name in given}
     open_ops = [op for op in ops if op.name not in entries]
-    present, model = (_present_gpu(arch), winners_model(arch, gpu)) if open_ops else (None, None)
+    present, model = (_timing_gpu(arch, gpu), winners_model(arch, gpu)) if open_ops else (None, None)
+    if (here := driver.gpu_if_present()) and here.model == model and arch.runs_on(here.capability):
+        arch = here.running(arch)  # As the search saw it.
     found = {op.name: records.find(op, arch, model, backend, apart) if model else None for op in open_ops}
 
-    if tune and present and present.model == model:
+    if tune and present:
         unsettled = [op for op in open_ops if (own := found[op.name]) is None or own.stale or own.result.interrupted]
         if unmeasured := [op for op in unsettled if not _only_guessed(op)]:
-            search = Search(backend=backend, jobs=jobs, apart=apart)
+            search = Search(backend=backend, jobs=jobs, apart=apart, arch=arch.name)
             for result in search.run(unmeasured, local_executor([present])).values():
-                entries[result.op.name] = EntryPoint(result.op, result.config, arch, tuned=True)
+                entries[result.op.name] = Variant(result.op, result.config, arch, tuned=True)
 
     for op in (op for op in open_ops if op.name not in entries):
         if record := found[op.name]:
             if record.stale:
                 message = f"{op.name}: its winner was measured with other templates or another nvcc; profile it again"
                 warnings.warn(message, StaleWinnerWarning, stacklevel=4)
-            entries[op.name] = EntryPoint(op, record.result.config, arch, tuned=True)
+            entries[op.name] = Variant(op, record.result.config, arch, tuned=True)
         elif require_tuned and _only_guessed(op):
             raise Error(f"require_tuned: {op.name} cannot be measured until each size has a range, not ?")
         elif require_tuned:
@@ -153,7 +191,7 @@ def select(
                 "run `cutlass-gen profile` on that GPU, or `cutlass-gen cache import` its winners"
             )
         else:
-            entries[op.name] = EntryPoint(op, best_guess(op, arch, backend), arch)
+            entries[op.name] = Variant(op, best_guess(op, arch, backend), arch)
     if guessed := sum(not entries[op.name].tuned for op in open_ops):
         reason = "Nothing is cached" if present else f"No {arch.name} GPU is present and nothing is cached"
         log.info("%s for %d of %d operation(s): using the cost model's defaults, not tuned", reason, guessed, len(ops))

@@ -39,7 +39,7 @@ def by_binary(estimates: Mapping[Config, float]) -> list[list[Config]]:
     for rank, (first, *_) in enumerate(binaries.values()):
         is_close = first.backend == best.backend and estimates[first] <= _CLOSE * estimates[best]
         style = type(first), *(first[name] for name in first.style_fields)
-        places[first] = min(rank, 4 * seen[style] + 1.5) if is_close else rank
+        places[first] = min(rank, 4 * seen[style] + 1.5) if is_close or first.backend == best.rival else rank
         seen[style] += 1
     return sorted(binaries.values(), key=lambda configs: places[configs[0]])
 

@@ -47,7 +47,7 @@ class Function:
     def __init__(self, library: BuiltLibrary, export: Export) -> None:
         self._library, self._signature, self._alignments = library, export.signature, export.alignments
         self._output_names = [tensor.name for tensor in export.signature.outputs]
-        self._is_for_cpu = library.manifest.arch == CPU
+        self._is_for_cpu = CPU in library.manifest.archs
         self._bindings: dict[object, _Binding] = {}
         self._plans: dict[object, _CallPlan] = {}
         self.name = export.signature.name

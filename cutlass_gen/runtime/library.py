@@ -67,7 +67,7 @@ class BuiltLibrary:
             raise InputError(f"{name}: Python can pass it at most {_MOST_PARAMETERS} tensors and sizes; call it from C")
         parts = {ctypes.c_void_p: signature.tensors, ctypes.c_int64: signature.dims, ctypes.c_float: signature.scalars}
         types = [type_ for type_, parameters in parts.items() for _ in parameters]
-        stream = [] if self.manifest.arch == CPU else [ctypes.c_void_p]
+        stream = [] if CPU in self.manifest.archs else [ctypes.c_void_p]
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, *types, ctypes.c_void_p, ctypes.c_size_t, *stream)
         # A library that was built on another glibc may export a name that now gains a suffix.
         return prototype((symbol if hasattr(self._handle, f"{symbol}_workspace_size") else name, self._handle))

@@ -13,7 +13,7 @@ from cutlass_gen.core.names import function_name, module_name, parameter_name
 from cutlass_gen.core.signature import TENSOR_ALIGNMENT, Signature
 from cutlass_gen.core.sizes import Dim, size_from_json, size_to_json
 from cutlass_gen.core.storage import SIGNATURE
-from cutlass_gen.core.target import CPU, Arch, parse_arch
+from cutlass_gen.core.target import CPU, Arch, parse_archs
 from cutlass_gen.core.tensor import GRAPH_DTYPES, Tensor, dtype_named
 from cutlass_gen.ops.config_parsing import read_config
 from cutlass_gen.ops.operation import Operation
@@ -106,13 +106,19 @@ Export = KernelExport | GraphExport
 @dataclass(frozen=True)
 class Manifest:
     name: str
-    arch: Arch
+    archs: tuple[Arch, ...]
     exports: tuple[Export, ...]
     files: tuple[str, ...]
     library_digest: str
 
+    @property
+    def arch_names(self) -> str:
+        return ",".join(arch.name for arch in self.archs)
+
     def to_json(self) -> str:
-        head = {"origin": SIGNATURE, "format": FORMAT, "name": self.name, "arch": self.arch.name}
+        first, *others = (arch.name for arch in self.archs)
+        head = {"origin": SIGNATURE, "format": FORMAT, "name": self.name, "arch": first}
+        head |= {"other_archs": others} if others else {}
         head |= {"files": self.files, "library_digest": self.library_digest}
         for part, kind in (("kernels", KernelExport), ("graphs", GraphExport)):
             head[part] = [export.to_dict() for export in self.exports if isinstance(export, kind)]
@@ -127,5 +133,9 @@ class Manifest:
             exports: tuple[Export, ...] = (*kernels, *map(GraphExport.from_dict, fields.get("graphs", ())))
             if any("/" in name or name.startswith(".") for name in fields["files"]):
                 raise InputError("files: must be plain names within the folder")
-            name, arch = module_name(fields["name"]), CPU if fields["arch"] == CPU.name else parse_arch(fields["arch"])
-            return cls(name, arch, exports, tuple(fields["files"]), fields["library_digest"])
+            archs = (
+                [CPU] if fields["arch"] == CPU.name else parse_archs([fields["arch"], *fields.get("other_archs", ())])
+            )
+            return cls(
+                module_name(fields["name"]), tuple(archs), exports, tuple(fields["files"]), fields["library_digest"]
+            )

@@ -44,7 +44,7 @@ class Model(Function):
         self.steps = list(export.steps)
 
     def __repr__(self) -> str:
-        return f"<Model {self.name} for {self._library.manifest.arch.name}: {len(self.steps)} step(s)>"
+        return f"<Model {self.name} for {self._library.manifest.arch_names}: {len(self.steps)} step(s)>"
 
     def __call__(
         self, /, *inputs: Any, out: Any = None, workspace: Any = None, stream: Any = None, **named: Any
@@ -72,7 +72,7 @@ class Module(Mapping[str, Any]):
         functions = [Kernel(library, own) if isinstance(own, KernelExport) else Model(library, own) for own in exports]
         self._library, self._functions = library, {function.name: function for function in functions}
         self.name = library.manifest.name
-        self.arch = library.manifest.arch.name
+        self.arch = library.manifest.arch_names
         self.workspace_size = max((function.workspace_size for function in functions), default=0)
 
     def __getitem__(self, name: str) -> Any:

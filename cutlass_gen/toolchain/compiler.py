@@ -16,7 +16,7 @@ from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.toolchain import binaries, ptxas
 from cutlass_gen.toolchain.binaries import Compiled
 from cutlass_gen.toolchain.capacity import MemoryBudget, parallel_jobs
-from cutlass_gen.toolchain.discovery import Toolchain, compile_flags, find_host_compiler, output_of
+from cutlass_gen.toolchain.discovery import Toolchain, arch_flags, compile_flags, find_host_compiler, output_of
 from cutlass_gen.toolchain.processes import ProcessGroup, cancelled
 
 _GLIBC_WORKAROUND = Path(__file__).parent / "glibc"
@@ -38,6 +38,7 @@ class DeviceUnit:
     memory: int  # Bytes that such a run needs.
     symbol: str  # Under which a library holds its cubin.
     entries: tuple[str, ...]
+    arch: str
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,15 @@ class Library:
 class Compiler:
     """Use it in a `with`: leaving stops every nvcc that still runs."""
 
-    def __init__(self, toolchain: Toolchain, arch: Arch, jobs: int | None = None) -> None:
+    def __init__(self, toolchain: Toolchain, archs: Arch | Sequence[Arch], jobs: int | None = None) -> None:
+        self._archs = {arch.name: arch for arch in ([archs] if isinstance(archs, Arch) else archs)}
+        for arch in self._archs.values():
+            toolchain.nvcc.check_knows(arch)
         self._toolchain, self._cache_limit = toolchain, binaries.size_limit()
         self._has_compiled = False
         # The level is the host's. Launchers gain nothing from a higher one, and take half as long again to compile.
-        self._flags = [*(flag.replace("-O3", "-O1") for flag in compile_flags(arch)), *_HIDE_SYMBOLS, *ptxas.FLAGS]
+        self._flags = [*(flag.replace("-O3", "-O1") for flag in compile_flags()), *_HIDE_SYMBOLS, *ptxas.FLAGS]
+        self._for_all_archs = arch_flags(*self._archs.values())
         self._jobs = self._job_count(jobs)
         self._memory = MemoryBudget()
         self._pool = ThreadPoolExecutor(self._jobs)
@@ -159,7 +164,10 @@ class Compiler:
             return self._start(step).result if len(self._unfinished) < self._jobs else step
 
     def _key(self, *parts: str) -> str:
-        return digest(self._toolchain.identity, *self._flags, *parts)
+        return digest(self._toolchain.identity, *self._flags, *self._for_all_archs, *parts)
+
+    def _cubin_key(self, kernel: DeviceUnit) -> str:
+        return digest(self._toolchain.identity, *self._flags, *self._archs[kernel.arch].gencodes, kernel.code)
 
     def _bundles(self, units: Sequence[AnyUnit]) -> list[list[AnyUnit]]:
         """Parsing headers is most of a compile, so units share runs."""
@@ -174,7 +182,7 @@ class Compiler:
         open_bundles: dict[object, list[AnyUnit]] = {}
         bundles = []
         for unit in units:
-            bundle = open_bundles.get(kind := (unit.together, getattr(unit, "is_cuda", True)))
+            bundle = open_bundles.get(kind := (unit.together, unit.is_cuda if isinstance(unit, Unit) else unit.arch))
             if bundle is None or len(bundle) >= size(unit):
                 bundle = open_bundles[kind] = []
                 bundles.append(bundle)
@@ -209,17 +217,22 @@ class Compiler:
         """Takes what the cache has, and returns the rest."""
         kernels = dict.fromkeys(kernel for unit in units for kernel in unit.cubins)
         for kernel in kernels:
-            if kernel not in self._cubins and (cached := binaries.read(self._key(kernel.code, "-cubin"))):
+            if kernel not in self._cubins and (cached := binaries.read(self._cubin_key(kernel))):
                 self._cubins[kernel] = cached
         return [kernel for kernel in kernels if kernel not in self._cubins]
 
     def _compile_cubins(self, bundle: Sequence[DeviceUnit]) -> None:
         """They share the front end's work, and then ptxas takes each by itself."""
-        ptx = {"kernels.ptx": self.run(_source_file(bundle), max(kernel.memory for kernel in bundle), "-ptx").data}
+        arch = self._archs[bundle[0].arch]
+        shared = self.run(_source_file(bundle), max(kernel.memory for kernel in bundle), "-ptx", arch.gencodes[0]).data
 
         def assemble(kernel: DeviceUnit) -> None:
-            self._cubins[kernel] = self.run(ptx, _SMALL_COMPILE, "-cubin", f"--entries={','.join(kernel.entries)}")
-            binaries.store([self._key(kernel.code, "-cubin")], self._cubins[kernel])
+            own = {"kernel.ptx": ptxas.only_entries(shared, kernel.entries)}
+            # A fatbin holds the PTX as well, for later GPUs.
+            self._cubins[kernel] = self.run(
+                own, _SMALL_COMPILE, "-fatbin" if arch.is_portable else "-cubin", *arch.gencodes
+            )
+            binaries.store([self._cubin_key(kernel)], self._cubins[kernel])
 
         others = [self._if_idle(partial(assemble, kernel)) for kernel in bundle[1:]]
         assemble(bundle[0])
@@ -227,7 +240,7 @@ class Compiler:
             finish()
 
     def _compile_host(self, bundle: Sequence[Unit]) -> Compiled:
-        return self.run(_source_file(bundle), max(unit.memory for unit in bundle), *_HOST_FLAGS)
+        return self.run(_source_file(bundle), max(unit.memory for unit in bundle), *_HOST_FLAGS, *self._for_all_archs)
 
     def _link(self, units: Sequence[Unit], host: Sequence[Callable[[], Compiled]], *flags: str) -> Compiled:
         objects = {f"{index}.o": finish() for index, finish in enumerate(host)}
@@ -235,7 +248,7 @@ class Compiler:
         inputs = {name: own.data for name, own in objects.items()} | _embedding(cubins)
         warnings = tuple(warning for part in (*cubins.values(), *objects.values()) for warning in part.warnings)
         self._has_compiled = True
-        return Compiled(self.run(inputs, _SMALL_COMPILE, *flags).data, warnings)
+        return Compiled(self.run(inputs, _SMALL_COMPILE, *flags, *self._for_all_archs).data, warnings)
 
     def run(self, inputs: Mapping[str, bytes], memory: int, *flags: str) -> Compiled:
         """The one step that a cluster may take elsewhere."""

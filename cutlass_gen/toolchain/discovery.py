@@ -18,11 +18,15 @@ _INCLUDED_EXAMPLES = ("examples/41_fused_multi_head_attention",)
 _GET_NVCC = 'set CUDA_HOME to a CUDA toolkit, put nvcc on PATH, or install the extra: pip install ".[nvcc]"'
 
 
-def compile_flags(arch: Arch) -> list[str]:
+def arch_flags(*archs: Arch) -> list[str]:
+    return [*["-DCUTLASS_GEN_SEVERAL_ARCHS"] * (len(archs) > 1), *(flag for arch in archs for flag in arch.gencodes)]
+
+
+def compile_flags(*archs: Arch) -> list[str]:
     """What any compiler command needs for the generated sources."""
-    if arch == CPU:
+    if CPU in archs:
         return ["-std=c++17", "-O3", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
-    return ["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", arch.gencode]
+    return ["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", *arch_flags(*archs)]
 
 
 def _package_folders(name: str) -> list[Path]:
@@ -53,6 +57,13 @@ class Nvcc:
     def library_folders(self) -> list[Path]:
         """NVIDIA's wheels use `lib`, where nvcc does not look by itself."""
         return [folder for name in ("lib64", "lib") if (folder := self.root / name).is_dir()]
+
+    def check_knows(self, arch: Arch) -> None:
+        if tuple(map(int, self.version.split("."))) < arch.oldest_nvcc:
+            oldest = ".".join(map(str, arch.oldest_nvcc))
+            raise ToolchainError(
+                f"nvcc {self.version} at {self.path} lacks {arch.name}; {oldest} or later is needed: {_GET_NVCC}"
+            )
 
     @property
     def major(self) -> int:

@@ -1,11 +1,20 @@
-"""Picks out what ptxas says about a kernel's speed: spilled registers and serialised WGMMA."""
+"""What ptxas is given, and what it says about a kernel's speed: spilled registers and serialised WGMMA."""
 
 import re
+from collections.abc import Collection
 
 FLAGS = ("-Xptxas", "--warn-on-spills")
 
 _WARNING = re.compile(r"^ptxas (?:warning *:|info *: \(C\d+\) Potential Performance Loss:) (.*)$", re.MULTILINE)
 _FUNCTION = re.compile(r" (?:in|for|of) (?:the )?(?:function|kernel) '(\w+)'")
+_DEFINITION = re.compile(rb"^(?=(?:\.\w+ )?\.(?:entry|func)\b|\s*\.(?:file|section)\b)", re.MULTILINE)
+_ENTRY = re.compile(rb"(?:\.\w+ )?\.entry (\w+)")
+
+
+def only_entries(ptx: bytes, names: Collection[str]) -> bytes:
+    """Without the other kernels, which a later GPU's driver would compile too."""
+    parts = ((part, _ENTRY.match(part)) for part in _DEFINITION.split(ptx))
+    return b"".join(part for part, entry in parts if not entry or entry[1].decode() in names)
 
 
 def _qualified_name(mangled: str) -> str:

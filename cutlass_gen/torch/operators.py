@@ -65,7 +65,7 @@ def registered_name(kernel: Kernel) -> str:
     # An operator takes no size by name, so this raises for a ? that no shape shows.
     kernel.op.signature.unchecked_sizes({tensor.name: tensor.shape for tensor in kernel.op.typical.inputs})
     # PyTorch caches compiled graphs by operator name, so one name must always mean one computation.
-    computation = json.dumps([kernel.op.key, kernel.config, kernel._library.manifest.arch.name], sort_keys=True)
+    computation = json.dumps([kernel.op.key, kernel.config, kernel._library.manifest.arch_names], sort_keys=True)
     name = f"{kernel.name}_{digest(computation)[:12]}"
     with _LOCK:
         if name not in REGISTERED:

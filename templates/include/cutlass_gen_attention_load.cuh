@@ -1,7 +1,7 @@
-// The one thread of the direct attention kernel that chooses tiles and loads them.
+// The one thread of the tiled attention kernel that chooses tiles and loads them.
 #pragma once
 
-#include "cutlass_gen_attention_tiles.cuh"
+#include "cutlass_gen_attention_pipeline.cuh"
 
 #ifdef __CUDACC__
 
@@ -9,7 +9,7 @@ namespace cutlass_gen::attention {
 
 template <class Config>
 struct Loader {
-  const Problem<Config>& problem;
+  const TmaProblem<Config>& problem;
   Shared<Config> shared;
   int dealt = 0;
 
@@ -69,12 +69,12 @@ struct Loader {
   }
 
   __device__ int first_token(const Tile<Config>& tile, int warpgroup) const {
-    return tile.sequence.query_start + tile.query + warpgroup * problem.tiling.warpgroup_queries;
+    return tile.sequence.query_start + tile.query + warpgroup * problem.tiling.box_queries;
   }
 
   // After the last tile, this signals the slots without filling them.
   __device__ void load_queries(const Tile<Config>& tile) {
-    const int bytes = Config::kDepthPanels * problem.tiling.warpgroup_queries * problem.tiling.pack * kLineBytes;
+    const int bytes = Config::kDepthPanels * problem.tiling.box_queries * problem.tiling.pack * kLineBytes;
 #pragma unroll 1
     for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup, shared.queries.advance()) {
       shared.queries.wait_until_empty();

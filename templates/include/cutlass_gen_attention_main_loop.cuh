@@ -1,4 +1,4 @@
-// The direct attention kernel's main loop.
+// The tiled attention kernel's main loop.
 #pragma once
 
 #include "cutlass_gen_attention_store.cuh"
@@ -11,7 +11,7 @@ namespace cutlass_gen::attention {
 // are added. That holds from one tile to the next as well, so the tensor cores do not drain between tiles.
 template <class Config>
 struct Warp {
-  const Problem<Config>& problem;
+  const TmaProblem<Config>& problem;
   Shared<Config> shared;
   int warp, lane;
 
@@ -75,17 +75,26 @@ struct Warp {
     release(shared.values);
   }
 
+  // Its tile came with the keys.
+  __device__ void add_copied_bias(Scores<Config>& scores) const {
+    const auto row = problem.tiling.row(warp, lane % 16);
+    const int line = (problem.bias_box.queries > 1 ? row.query * problem.bias_box.heads : 0) + (problem.bias_box.heads > 1 ? row.head : 0);
+    const int first = swizzled<kLineBytes>(Config::kBiasAlongH || Config::kBiasAlongQ ? line : 0, lane / 16 * 16);
+#pragma unroll
+    for (int i = 0; i < Config::kTileKeys / 16; ++i) {
+      uint32_t pairs[4];
+      const char* address = shared.bias_tile() + i / 4 * Config::kBiasPanelBytes + (first ^ i % 4 * 32);
+      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(address), pairs[0], pairs[1], pairs[2], pairs[3]);
+      scale_and_bias<Config>(scores, i, problem.shape.scale, pairs);
+    }
+  }
+
   __device__ void weigh(Scores<Config>& scores, float (&fade)[2]) {
     pin(scores);
     if (--steps_left == 0) release(shared.queries, Config::kWarpgroups);
-    if constexpr (Config::kBiasRows > 0) scale_and_bias<Config>(scores, problem, shared.bias_tile(), warp, lane);
+    if constexpr (Config::kBiasRows > 0) add_copied_bias(scores);
     release(shared.keys);
-    if constexpr (Config::kBias && Config::kBiasRows == 0) {
-      scale_and_bias<Config>(scores, problem, tile(), key, warp, lane);
-    } else if constexpr (Config::kScalesFirst && !Config::kBias) {
-#pragma unroll
-      for (float& score : scores) score *= problem.shape.scale;
-    }
+    if constexpr (Config::kBiasRows == 0) scale_without_tile<Config>(scores, problem, tile(), key, warp, lane);
     if constexpr (Config::kWindow) mask.hide_before_the_window(scores, key, lane);
     if (key + Config::kTileKeys > mask.nearest_end) {
       softmax.update_masked(scores, rate_of<Config>(problem.shape), fade, mask, key, lane);

@@ -1,8 +1,9 @@
-// From scores to weights, in the layout that the instruction leaves in registers.
-// A thread holds two rows, 8 apart. Of every 8 columns it has a pair in each, and the four lanes of a quad share a row.
+// From scores to weights, in the layout that WGMMA and mma.sync both leave in registers.
+// Of a strip of 16 rows, a thread holds two, 8 apart. Of every 8 columns it has a pair in each, and a quad shares a row.
 #pragma once
 
 #include "cutlass_gen_attention_tiles.cuh"
+#include "cutlass_gen_fragments.cuh"
 #include "cutlass_gen_scalar.cuh"
 
 #ifdef __CUDACC__
@@ -26,19 +27,19 @@ __device__ inline float rate_of(const typename Config::Shape& shape) { return Co
 // Which keys this thread's two rows see.
 template <class Config>
 struct Mask {
-  int end[2], nearest_end, furthest_end;  // The latter are among all rows of the warp.
-  int begin[2], warp_begin;               // With a window.
+  int end[2], nearest_end, furthest_end;  // The latter are among all rows of the strip.
+  int begin[2], latest_begin;             // With a window.
 
-  __device__ void set(const Problem<Config>& problem, const Tile<Config>& tile, int warp, int lane) {
+  __device__ void set(const Problem<Config>& problem, const Tile<Config>& tile, int strip, int lane) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int query = tile.query + problem.tiling.row(warp / 4, warp % 4 * 16 + row * 8 + lane / 4).query;
+      const int query = tile.query + problem.tiling.row(strip, row * 8 + lane / 4).query;
       end[row] = tile.sequence.end_key(query);
       if constexpr (Config::kWindow) begin[row] = tile.sequence.begin_key(problem.shape, query);
     }
     nearest_end = __shfl_sync(~0u, end[0], 0);
     furthest_end = __shfl_sync(~0u, end[1], 31);
-    if constexpr (Config::kWindow) warp_begin = __shfl_sync(~0u, begin[1], 31);
+    if constexpr (Config::kWindow) latest_begin = __shfl_sync(~0u, begin[1], 31);
   }
 
   __device__ void hide_past_the_end(Scores<Config>& scores, int first, int last, int key, int lane) const {
@@ -48,7 +49,7 @@ struct Mask {
   }
 
   __device__ void hide_before_the_window(Scores<Config>& scores, int key, int lane) const {
-    if (key >= warp_begin) return;
+    if (key >= latest_begin) return;
     const int own_key = key + lane % 4 * 2;
 #pragma unroll
     for (int i = 0; i < Config::kTileKeys / 2; ++i) scores[i] = column_of(i) >= begin[row_of(i)] - own_key ? scores[i] : -INFINITY;
@@ -98,7 +99,7 @@ struct Softmax {
     return pair + __shfl_xor_sync(~0u, pair, 2);
   }
 
- private:
+  // The parts of an update.
   struct Exponent {
     float factor[2], shift[2];
   };
@@ -108,21 +109,26 @@ struct Softmax {
     for (int i = first; i < last; ++i) best[row_of(i)] = fmaxf(best[row_of(i)], scores[i]);
   }
 
+  // Weights of up to 2^8 lose nothing, and a top that stays spares rescaling the accumulators.
+  __device__ bool must_move(int row, float best, float rate) const { return (top[row] - best) * rate < -8; }
+
+  __device__ void set_exponent(Exponent& exponent, int row, float rate) const {
+    // Where scores are so large that rounding the shift would matter, a power of two keeps it exact.
+    exponent.factor[row] = fabsf(top[row] * rate) < 0x1p24f ? rate : __int_as_float(__float_as_int(rate) & 0x7F800000);
+    exponent.shift[row] = top[row] == -INFINITY ? 0 : top[row] * exponent.factor[row];
+  }
+
   __device__ Exponent move_top(float (&best)[2], float rate, float (&fade)[2]) {
     Exponent exponent;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       best[row] = fmaxf(best[row], __shfl_xor_sync(~0u, best[row], 1));
       best[row] = fmaxf(best[row], __shfl_xor_sync(~0u, best[row], 2));
-      // Weights of up to 2^8 lose nothing, and a top that stays spares rescaling the accumulators.
-      const float fall = (top[row] - best[row]) * rate;
-      const bool moves = fall < -8;
-      fade[row] = moves ? power_of_two(fall) : 1;
+      const bool moves = must_move(row, best[row], rate);
+      fade[row] = moves ? power_of_two((top[row] - best[row]) * rate) : 1;
       top[row] = moves ? best[row] : top[row];
       total[row] *= fade[row];
-      // Where scores are so large that rounding the shift would matter, a power of two keeps it exact.
-      exponent.factor[row] = fabsf(top[row] * rate) < 0x1p24f ? rate : __int_as_float(__float_as_int(rate) & 0x7F800000);
-      exponent.shift[row] = top[row] == -INFINITY ? 0 : top[row] * exponent.factor[row];
+      set_exponent(exponent, row, rate);
     }
     return exponent;
   }
@@ -136,35 +142,25 @@ struct Softmax {
   }
 };
 
-// Adds the tile of the bias that came with the keys.
+// For the i-th 16 keys. `pairs` are the bias as ldmatrix leaves it.
 template <class Config>
-__device__ inline void scale_and_bias(Scores<Config>& scores, const Problem<Config>& problem, const char* tile, int warp, int lane) {
-  constexpr bool kSameForAllRows = !Config::kBiasAlongH && !Config::kBiasAlongQ;
-  const auto row = problem.tiling.row(warp / 4, warp % 4 * 16 + lane % 16);
-  const int line = kSameForAllRows ? 0 : (problem.bias_box.queries > 1 ? row.query * problem.bias_box.heads : 0) + (problem.bias_box.heads > 1 ? row.head : 0);
-  const int first = swizzled<kLineBytes>(line, lane / 16 * 16);
+__device__ inline void scale_and_bias(Scores<Config>& scores, int i, float scale, const uint32_t (&pairs)[4]) {
 #pragma unroll
-  for (int i = 0; i < Config::kTileKeys / 16; ++i) {
-    uint32_t pairs[4];
-    const char* address = tile + i / 4 * Config::kBiasPanelBytes + (first ^ i % 4 * 32);
-    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(address), pairs[0], pairs[1], pairs[2], pairs[3]);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float2 bias = unpack<typename Config::Element>(pairs[kSameForAllRows ? j & 2 : j]);
-      scores[8 * i + 2 * j] = fmaf(scores[8 * i + 2 * j], problem.shape.scale, bias.x);
-      scores[8 * i + 2 * j + 1] = fmaf(scores[8 * i + 2 * j + 1], problem.shape.scale, bias.y);
-    }
+  for (int j = 0; j < 4; ++j) {
+    const float2 bias = unpack<typename Config::Element>(pairs[Config::kBiasAlongH || Config::kBiasAlongQ ? j : j & 2]);
+    scores[8 * i + 2 * j] = fmaf(scores[8 * i + 2 * j], scale, bias.x);
+    scores[8 * i + 2 * j + 1] = fmaf(scores[8 * i + 2 * j + 1], scale, bias.y);
   }
 }
 
-// TMA cannot address this bias, so each thread reads its own elements.
+// This bias has no aligned rows to copy, so each thread reads its own elements.
 template <class Config>
-__device__ inline void scale_and_bias(Scores<Config>& scores, const Problem<Config>& problem, const Tile<Config>& tile, int key, int warp, int lane) {
+__device__ inline void scale_and_bias(Scores<Config>& scores, const Problem<Config>& problem, const Tile<Config>& tile, int key, int strip, int lane) {
   const typename Config::Shape& shape = problem.shape;
   const int own_key = key + lane % 4 * 2;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto row = problem.tiling.row(warp / 4, warp % 4 * 16 + half * 8 + lane / 4);
+    const auto row = problem.tiling.row(strip, half * 8 + lane / 4);
     const typename Config::Element* bias = tile.sequence.bias_row(problem.arguments, shape, min(tile.head + row.head, shape.heads - 1), min(tile.query + row.query, shape.seq_q - 1));
 #pragma unroll
     for (int i = 0; i < Config::kTileKeys / 2; ++i) {
@@ -176,6 +172,17 @@ __device__ inline void scale_and_bias(Scores<Config>& scores, const Problem<Conf
         scores[i] = fmaf(scores[i], shape.scale, float(*bias));
       }
     }
+  }
+}
+
+// Where no tile of a bias has been copied.
+template <class Config>
+__device__ inline void scale_without_tile(Scores<Config>& scores, const Problem<Config>& problem, const Tile<Config>& tile, int key, int strip, int lane) {
+  if constexpr (Config::kBias) {
+    scale_and_bias<Config>(scores, problem, tile, key, strip, lane);
+  } else if constexpr (Config::kScalesFirst) {
+#pragma unroll
+    for (float& score : scores) score *= problem.shape.scale;
   }
 }
 

@@ -1,28 +1,12 @@
-// How the direct attention kernel's results leave: through TMA, from registers, or by way of the workspace.
+// How the tiled attention kernel's results leave: through TMA, from registers, or by way of the workspace.
 #pragma once
 
-#include "cutlass_gen_attention_softmax.cuh"
+#include "cutlass_gen_attention_pipeline.cuh"
+#include "cutlass_gen_attention_splits.cuh"
 
 #ifdef __CUDACC__
 
 namespace cutlass_gen::attention {
-
-// A query that sees no key gives zeros.
-__device__ inline float reciprocal(float total) { return total == 0 ? 0 : __fdividef(1, total); }
-
-// Calls visit(which of this thread's two rows, head, query) for those that exist.
-template <class Config, class Visit>
-__device__ inline void for_own_rows(const Problem<Config>& problem, const Tile<Config>& tile, int warp, int lane, Visit visit) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto row = problem.tiling.row(warp / 4, warp % 4 * 16 + half * 8 + lane / 4);
-    if (row.used && row.head < tile.heads && tile.query + row.query < tile.sequence.queries) visit(half, tile.head + row.head, tile.query + row.query);
-  }
-}
-
-// Only the last 8 columns can be padding.
-template <class Config>
-__device__ inline bool exists(const typename Config::Shape& shape, int eighth) { return eighth < Config::kWidth / 8 - 1 || shape.head_dim_v == Config::kWidth; }
 
 template <class Config>
 struct Writer {
@@ -30,7 +14,7 @@ struct Writer {
   int buffer = 0;  // Alternates across tiles too: a tile may have an odd number of panels.
 
   // The warp stores its 16 rows a panel at a time through its own buffers, so it never waits for another warp.
-  __device__ void store_panels(const Problem<Config>& problem, const Tile<Config>& tile, int query, const Accumulators<Config>& accumulators, const float (&factor)[2], char* buffers, int lane) {
+  __device__ void store_panels(const TmaProblem<Config>& problem, const Tile<Config>& tile, int query, const Accumulators<Config>& accumulators, const float (&factor)[2], char* buffers, int lane) {
 #pragma unroll
     for (int panel = 0; panel < Config::kWidthPanels; ++panel, buffer = (buffer + 1) % kBuffers) {
       char* staging = buffers + buffer * kBufferBytes;
@@ -54,26 +38,15 @@ struct Writer {
     }
   }
 
-  __device__ void store(const Problem<Config>& problem, const Shared<Config>& shared, const Tile<Config>& tile, const Softmax<Config>& softmax, const Accumulators<Config>& accumulators, int warp, int lane) {
+  __device__ void store(const TmaProblem<Config>& problem, const Shared<Config>& shared, const Tile<Config>& tile, const Softmax<Config>& softmax, const Accumulators<Config>& accumulators, int warp, int lane) {
     const typename Config::Shape& shape = problem.shape;
     const float total[2] = {softmax.whole_total(0), softmax.whole_total(1)};
-    if (problem.partials.splits > 1) {
-      for_own_rows(problem, tile, warp, lane, [&](int half, int head, int query) {
-        const int row = tile.split * problem.partials.rows + (tile.sequence.batch * shape.seq_q + query) * shape.heads + head;
-        if (lane % 4 == 0) problem.partials.tops_and_totals[row] = {softmax.top[half], total[half]};
-        auto* pairs = reinterpret_cast<float2*>(problem.partials.accumulators + row * shape.head_dim_v) + lane % 4;
-#pragma unroll
-        for (int i = 0; i < Config::kWidth / 8; ++i) {
-          if (exists<Config>(shape, i)) pairs[4 * i] = {accumulators[4 * i + 2 * half], accumulators[4 * i + 2 * half + 1]};
-        }
-      });
-      return;
-    }
+    if (problem.partials.splits > 1) return store_partials(problem, tile, softmax.top, total, accumulators, warp, lane);
 
     const float factor[2] = {reciprocal(total[0]), reciprocal(total[1])};
     if constexpr (kBuffers > 0) {
       // TMA takes whole queries, and stops only at the end of the tensor, not of a packed sequence.
-      const int heads = problem.tiling.pack, first_query = tile.query + problem.tiling.row(warp / 4, warp % 4 * 16).query;
+      const int heads = problem.tiling.pack, first_query = tile.query + problem.tiling.row(warp, 0).query;
       if (heads <= 16 && (heads & (heads - 1)) == 0 && tile.heads == heads &&
           (!Config::kVarlen || first_query + (16 * problem.tiling.pack_reciprocal >> 16) <= tile.sequence.queries)) {
         return store_panels(problem, tile, first_query, accumulators, factor, shared.staging() + warp * kBuffers * kBufferBytes, lane);
@@ -86,24 +59,6 @@ struct Writer {
         if (exists<Config>(shape, i)) pairs[4 * i] = pack<typename Config::Element>(accumulators[4 * i + 2 * half] * factor[half], accumulators[4 * i + 2 * half + 1] * factor[half]);
       }
     });
-  }
-};
-
-// Four columns of one row, over some of the splits.
-struct Partial {
-  float top, total;
-  float4 values;
-
-  __device__ void add(const Partial& other, float rate) {
-    const float best = fmaxf(top, other.top), shift = best == -INFINITY ? 0 : best;
-    const float own = power_of_two((top - shift) * rate), theirs = power_of_two((other.top - shift) * rate);
-    const auto mix = [&](float x, float y) { return x * own + y * theirs; };
-    *this = {best, mix(total, other.total), {mix(values.x, other.values.x), mix(values.y, other.values.y), mix(values.z, other.values.z), mix(values.w, other.values.w)} };
-  }
-
-  __device__ Partial from_lane(int distance) const {
-    const auto fetch = [&](float x) { return __shfl_down_sync(~0u, x, distance); };
-    return {fetch(top), fetch(total), {fetch(values.x), fetch(values.y), fetch(values.z), fetch(values.w)} };
   }
 };
 

@@ -1,4 +1,4 @@
-// The direct attention kernel: one thread loads, and each warpgroup takes 64 rows through the keys, a tile at a time.
+// Attention on Hopper: one thread loads, and each warpgroup takes 64 rows through the keys, a tile at a time.
 #pragma once
 
 #include "cutlass_gen_attention_load.cuh"
@@ -22,51 +22,12 @@ struct ClearCounter {
 #endif
 };
 
-// Eight lanes share the splits of four columns, and add them in a fixed order, so that every run gives the same bits.
-template <class Config>
-struct CombineSplits {
-  static constexpr int kThreads = 256, kBlocksAtOnce = 0, kLanes = 8;
-
-  struct Problem {
-    typename Config::Arguments arguments;
-    typename Config::Shape shape;
-    attention::Partials partials;
-  };
-
-#ifdef __CUDACC__
-  __device__ static void run(const Problem& problem) {
-    using namespace attention;
-    const auto& [arguments, shape, partials] = problem;
-    const int quads = shape.head_dim_v / 4, lane = threadIdx.x % 32;
-    const int index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / 32 * 4 + lane % 4, row = index / quads;
-    const int head = row % shape.heads, query = row / shape.heads % shape.seq_q, batch = row / shape.heads / shape.seq_q;
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-    const auto sequence = Sequence<Config>::at(arguments, shape, min(batch, shape.batch - 1));
-    const bool used = batch < shape.batch && query < sequence.queries;
-
-    Partial whole{-INFINITY};
-#pragma unroll 4
-    for (int split = lane / 4; used && split < partials.splits; split += kLanes) {
-      const float2 scalars = partials.tops_and_totals[split * partials.rows + row];
-      whole.add({scalars.x, scalars.y, reinterpret_cast<const float4*>(partials.accumulators)[split * partials.rows * quads + index]}, rate_of<Config>(shape));
-    }
-#pragma unroll
-    for (int distance = 16; distance >= 4; distance /= 2) whole.add(whole.from_lane(distance), rate_of<Config>(shape));
-    if (!used || lane >= 4) return;
-    const float factor = reciprocal(whole.total);
-    reinterpret_cast<uint2*>(sequence.out_at(arguments, shape, head, query))[index % quads] = {
-        pack<typename Config::Element>(whole.values.x * factor, whole.values.y * factor), pack<typename Config::Element>(whole.values.z * factor, whole.values.w * factor)};
-  }
-#endif
-};
-
 template <class Config>
 struct TiledAttention {
   using Arguments = typename Config::Arguments;
   using Shape = typename Config::Shape;
   using Schedule = attention::Schedule;
-  using Problem = attention::Problem<Config>;
+  using Problem = attention::TmaProblem<Config>;
   static constexpr int kThreads = Config::kThreads, kBlocksAtOnce = 1;
 
   static bool describe_tensors(Problem& problem) {
@@ -99,10 +60,9 @@ struct TiledAttention {
     int multiprocessors;
     if (const int status = count_multiprocessors(&multiprocessors, stream)) return status;
 
-    const int rows = ceil_div(shape.seq_q, Config::kWarpgroups * (64 / schedule.pack));
-    if (double(rows) * shape.batch * shape.kv_heads * ceil_div(shape.heads / shape.kv_heads, schedule.pack) * schedule.splits > INT32_MAX / 2) return kSizeOutOfRange;
+    if (!attention::Tiling<Config>::can_count(shape, schedule)) return kSizeOutOfRange;
     const attention::Partials partials(shape, schedule.splits, static_cast<char*>(workspace) + (schedule.counter ? kWorkspaceAlignment : 0));
-    Problem problem{arguments, shape, schedule, {shape, schedule}, partials, static_cast<int*>(workspace)};
+    Problem problem{{arguments, shape, {shape, schedule}, partials}, schedule, static_cast<int*>(workspace)};
     if (!describe_tensors(problem)) return kTensorMapRefused;
 
     const Start start = pdl_if(schedule.pdl);
@@ -113,11 +73,8 @@ struct TiledAttention {
     } else {
       blocks = ceil_div(blocks, ceil_div(blocks, multiprocessors));  // The fewest that finish in the fewest waves.
     }
-    const int status = enqueue<TiledAttention>(problem, {blocks, Config::kSharedBytes, 1, start}, stream);
-    if (status || schedule.splits == 1) return status;
-    using Combine = CombineSplits<Config>;
-    blocks = ceil_div(partials.rows * (shape.head_dim_v / 4), Combine::kThreads / Combine::kLanes);
-    return enqueue<Combine>({arguments, shape, partials}, {blocks, 0, 1, start}, stream);
+    if (const int status = enqueue<TiledAttention>(problem, {blocks, Config::kSharedBytes, 1, start}, stream)) return status;
+    return CombineSplits<Config>::launch({arguments, shape, partials}, start, stream);
   }
 
 #ifdef __CUDACC__

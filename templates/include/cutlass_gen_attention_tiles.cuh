@@ -1,20 +1,12 @@
-// How the direct attention kernel divides its work, and what its loader and its warpgroups share.
+// How the direct attention kernels divide their work.
 #pragma once
 
 #include "cutlass_gen_attention.cuh"
-#include "cutlass_gen_hopper.cuh"
+#include "cutlass_gen_launch.cuh"
 
 namespace cutlass_gen::attention {
 
-// In shared memory, a tile is cut into panels that are one swizzled line wide.
-// A Config's kDepth and kWidth are the widths of K and V, padded with zeros by TMA.
-inline constexpr int kPanel = 64, kLineBytes = 128, kQueryPanelBytes = 64 * kLineBytes;
-
-struct Schedule {
-  int pack, splits, section, counter, pdl;
-};
-
-// A warpgroup's 64 rows are `pack` heads of its first query, then of its second, and so on.
+// A tile's kTileRows are boxes of kBoxRows. Those are `pack` heads of the box's first query, then of its second, and so on.
 template <class Config>
 struct Tile {
   Sequence<Config> sequence;
@@ -26,12 +18,19 @@ struct Tile {
 
 template <class Config>
 struct Tiling {
-  int pack, pack_reciprocal, warpgroup_queries, tile_queries;
+  int pack, pack_reciprocal, box_queries, tile_queries;
   int group, rows, packs, streams;  // Heads in a group, tiles in a sequence, packs in a group, packs in the batch.
   int section, splits, count;
 
+  template <class Schedule>
+  static bool can_count(const typename Config::Shape& shape, const Schedule& schedule) {
+    const double rows = ceil_div(shape.seq_q, Config::kTileRows / Config::kBoxRows * (Config::kBoxRows / schedule.pack));
+    return rows * shape.batch * shape.kv_heads * ceil_div(shape.heads / shape.kv_heads, schedule.pack) * schedule.splits <= INT32_MAX / 2;
+  }
+
+  template <class Schedule>
   Tiling(const typename Config::Shape& shape, const Schedule& schedule)
-      : pack(schedule.pack), pack_reciprocal(65536 / pack + 1), warpgroup_queries(64 / pack), tile_queries(Config::kWarpgroups * warpgroup_queries),
+      : pack(schedule.pack), pack_reciprocal(65536 / pack + 1), box_queries(Config::kBoxRows / pack), tile_queries(Config::kTileRows / Config::kBoxRows * box_queries),
         group(shape.heads / shape.kv_heads), rows(ceil_div(shape.seq_q, tile_queries)), packs(ceil_div(group, pack)),
         streams(shape.batch * shape.kv_heads * packs), section(min(schedule.section, streams)), splits(schedule.splits), count(streams * rows * splits) {}
 
@@ -57,14 +56,23 @@ struct Tiling {
     return tile;
   }
 
-  // Of one of a warpgroup's rows, counted from the tile's first.
+  // Counted from the tile's first.
   struct Row {
     int head, query;
     bool used;
   };
-  __device__ Row row(int warpgroup, int index) const {
-    const int query = index * pack_reciprocal >> 16;
-    return {index - query * pack, warpgroup * warpgroup_queries + min(query, warpgroup_queries - 1), query < warpgroup_queries};
+  // A strip is 16 rows.
+  __device__ Row row(int strip, int in_strip) const {
+    constexpr int kStrips = Config::kBoxRows / 16;
+    const int index = strip % kStrips * 16 + in_strip, query = index * pack_reciprocal >> 16;
+    return {index - query * pack, strip / kStrips * box_queries + min(query, box_queries - 1), query < box_queries};
+  }
+
+  // Calls visit(head, query) if the tile has that row.
+  template <class Visit>
+  __device__ void if_exists(const Tile<Config>& tile, int strip, int in_strip, Visit visit) const {
+    const Row own = row(strip, in_strip);
+    if (own.used && own.head < tile.heads && tile.query + own.query < tile.sequence.queries) visit(tile.head + own.head, tile.query + own.query);
   }
 #endif
 };
@@ -85,37 +93,8 @@ template <class Config>
 struct Problem {
   typename Config::Arguments arguments;
   typename Config::Shape shape;
-  Schedule schedule;
   Tiling<Config> tiling;
   Partials partials;
-  int* counter;
-  CUtensorMap q, k, v, out, bias;
-  struct { int heads, queries; } bias_box;  // 1 along an axis that the bias does not have.
 };
-
-#ifdef __CUDACC__
-// Each user holds its own copy, with its own positions in the rings. Warpgroups take the query slots in turn.
-template <class Config>
-struct Shared {
-  static constexpr int kQuerySlots = Config::kWarpgroups * Config::kQueryStages, kBarriers = Config::kBarriersOffset;
-  char* bytes;
-  Pipeline<kQuerySlots> queries;
-  Pipeline<Config::kStages> keys, values;
-
-  __device__ explicit Shared(char* bytes)
-      : bytes(bytes), queries(bytes + kBarriers), keys(bytes + kBarriers + 16 * kQuerySlots), values(bytes + kBarriers + 16 * (kQuerySlots + Config::kStages)) {}
-
-  __device__ char* query_tile() const { return bytes + Config::kQueriesOffset + queries.stage * Config::kDepthPanels * kQueryPanelBytes; }
-  __device__ char* key_tile() const { return bytes + Config::kKeysOffset + keys.stage * Config::kDepthPanels * Config::kKeyPanelBytes; }
-  __device__ char* value_tile() const { return bytes + Config::kValuesOffset + values.stage * Config::kWidthPanels * Config::kKeyPanelBytes; }
-  __device__ char* bias_tile() const { return bytes + Config::kBiasOffset + keys.stage * Config::kBiasPanels * Config::kBiasPanelBytes; }
-  __device__ char* staging() const { return bytes + Config::kStagingOffset; }
-
-  // The loader announces a block's n-th tile here, before it signals its queries. The ring is longer than the loader
-  // can be ahead: it needs a free query slot for each tile.
-  __device__ Tile<Config>& notice(int n) const { return reinterpret_cast<Tile<Config>*>(bytes + Config::kNoticesOffset)[n & (Config::kNotices - 1)]; }
-  static_assert(Config::kNotices >= Config::kQueryStages + 4 && sizeof(Tile<Config>) <= Config::kNoticeBytes);
-};
-#endif
 
 }  // namespace cutlass_gen::attention

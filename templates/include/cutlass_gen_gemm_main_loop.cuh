@@ -2,21 +2,11 @@
 #pragma once
 
 #include "cutlass_gen_gemm_inputs.cuh"
+#include "cutlass_gen_gemm_tiles.cuh"
 
 #ifdef __CUDACC__
 
 namespace cutlass_gen {
-
-// The steps of one product that a block takes.
-struct Share {
-  int batch, first_step, steps;
-};
-
-// `index` counts the splits of all products, or of all tiles. The first splits take what is left over.
-__device__ inline Share split_share(unsigned steps, const Divisor& splits, unsigned index) {
-  const unsigned split = index % splits, each = steps / splits, left_over = steps % splits;
-  return {int(index / splits), int(split * each + min(split, left_over)), int(each + (split < left_over))};
-}
 
 // `Left` is the type of tile on the instruction's 64-row side, and `Right` that on its other side.
 template <class Config, class Left, class Right>

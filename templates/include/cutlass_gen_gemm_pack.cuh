@@ -1,8 +1,8 @@
-// Where TMA or the instruction cannot read an input as it is, a launch before the product packs it into the workspace:
-// with k contiguous, and each row at a multiple of 128 bytes.
+// Where a kernel's copies or its instruction cannot read an input as it is, a launch before the product packs it into the
+// workspace: with k contiguous, and each row at a multiple of 128 bytes.
 #pragma once
 
-#include "cutlass_gen_gemm_float32.cuh"
+#include "cutlass_gen_launch.cuh"
 
 namespace cutlass_gen {
 
@@ -78,6 +78,14 @@ struct Packing {
 #endif
 };
 
+template <class Op, bool PacksA, bool PacksB, bool AInParts = false, bool BInParts = false>
+struct Packings {
+  static constexpr bool kPacksA = PacksA, kPacksB = PacksB;
+  using PackingA = Packing<typename Op::Input, PacksA, !Op::kTransposeA, false, AInParts>;
+  using PackingB = Packing<typename Op::Input, PacksB, Op::kTransposeB, Op::kGated, BInParts>;
+};
+
+// The Config's Inputs are Packings.
 template <class Config>
 struct PackInputs {
   using Inputs = typename Config::Inputs;
@@ -88,37 +96,22 @@ struct PackInputs {
     typename Inputs::PackingB b;
   };
 
+  // Points `data` and `shape` at the copies that the problem will make.
+  static Problem redirect(typename Config::Arguments& data, typename Config::Shape& shape, void* workspace) {
+    auto* free = static_cast<typename Config::Input*>(workspace);
+    return {{data.a, shape.lda, shape.batch_stride_a, shape.batch, shape.m, shape.k, free}, {data.b, shape.ldb, shape.batch_stride_b, shape.batch, shape.n, shape.k, free}};
+  }
+
+  static int launch(const Problem& problem, Start start, cudaStream_t stream) {
+    return enqueue<PackInputs>(problem, {problem.a.blocks + problem.b.blocks, 0, 1, start}, stream);
+  }
+
 #ifdef __CUDACC__
   __device__ static void run(const Problem& problem) {
     if (Inputs::kPacksA && (!Inputs::kPacksB || blockIdx.x < problem.a.blocks)) problem.a.template copy<Inputs>(blockIdx.x);
     else if (Inputs::kPacksB) problem.b.template copy<Inputs>(blockIdx.x - problem.a.blocks);
   }
 #endif
-};
-
-template <class Op, bool PacksA, bool PacksB, bool InParts, bool Swapped>
-struct PackedInputs : MatrixInputs<Op>, Float32Parts<Op, Swapped> {
-  using Input = typename Op::Input;
-  static constexpr bool kPacksA = PacksA, kPacksB = PacksB, kInParts = InParts;
-  static constexpr Floats kLeft = InParts ? Floats::kWhole : Floats::kRounded, kRight = InParts ? Floats::kInParts : Floats::kRounded;
-
-  template <int Rows, int Sharers>
-  using A = InputTile<Op, Rows, PacksA || !Op::kTransposeA, Sharers, false, Swapped ? kRight : kLeft>;
-  template <int Rows, int Sharers>
-  using B = InputTile<Op, Rows, PacksB || Op::kTransposeB, Sharers, Op::kGated, Swapped ? kLeft : kRight>;
-  using PackingA = Packing<Input, PacksA, !Op::kTransposeA, false, InParts && Swapped>;
-  using PackingB = Packing<Input, PacksB, Op::kTransposeB, Op::kGated, InParts && !Swapped>;
-
-  template <class Kernel, class Problem>
-  static int describe(Problem* problem, void* workspace, cudaStream_t stream, bool wide_reads = false) {
-    auto data = problem->arguments;
-    auto shape = problem->shape;
-    auto* free = static_cast<Input*>(workspace);
-    const PackingA a(data.a, shape.lda, shape.batch_stride_a, shape.batch, shape.m, shape.k, free);
-    const PackingB b(data.b, shape.ldb, shape.batch_stride_b, shape.batch, shape.n, shape.k, free);
-    if (const int status = MatrixInputs<Op>::template describe_at<Kernel>(problem, data, shape, wide_reads)) return status;
-    return enqueue<PackInputs<typename Kernel::Configuration>>({a, b}, {a.blocks + b.blocks, 0, 1, pdl_if(problem->schedule.pdl)}, stream);
-  }
 };
 
 }  // namespace cutlass_gen

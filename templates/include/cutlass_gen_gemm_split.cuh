@@ -32,7 +32,7 @@ struct SplitGemm : TiledGemm<Config, PartialSums<Config>> {
     const int stride = B::kHalves * round_up(shape.n, 64), width = B::kHalves * round_up(shape.n, B::kRun), splits = schedule.splits;
     const int64_t matrix = int64_t(shape.m) * stride;
     auto* partials = static_cast<typename Config::Accumulator*>(workspace);
-    const typename Tiled::Problem problem{{}, {}, {}, arguments, shape, {schedule.raster_group, schedule.pdl, schedule.prefetch, 0, 0}, {}, splits};
+    const typename Tiled::Problem problem{{}, {}, {}, arguments, shape, {schedule.raster_group, schedule.pdl, schedule.prefetch, 0, 0}, {}, 0, 0, splits};
     if (const int status = Tiled::template start<SplitGemm>(problem, partials, width, stride, matrix, partials + matrix * shape.batch * splits, stream)) return status;
     // Whatever came before the first launch, the second follows one of ours.
     return AddSplits<Config>::launch(arguments, shape, partials, splits, stride, B::kRun, Start::kPdl, stream);

@@ -7,13 +7,6 @@
 
 namespace cutlass_gen {
 
-// Clusters snake through raster groups of rows, column by column, so that neighbours in time share operands in L2.
-struct TileOrder {
-  int rows, columns, count;
-  Divisor of_matrix, of_group, height, last_height;
-  int wave_rows, wave_columns;  // About what the clusters cover at one time.
-};
-
 // `Stored` says what is written. If it is not `Config`, a block takes one of several splits of k.
 template <class Config, class Stored = Config>
 struct TiledGemm {
@@ -39,12 +32,13 @@ struct TiledGemm {
     Arguments arguments;
     Shape shape;
     Schedule schedule;
-    TileOrder order;
+    TileOrder order;              // Of clusters.
+    int wave_rows, wave_columns;  // About what they cover at one time.
     Divisor splits;
   };
 
   static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
-    return start<TiledGemm>({{}, {}, {}, arguments, shape, schedule, {}, 1}, arguments.out, shape.n, shape.ldd, shape.batch_stride_d, workspace, stream);
+    return start<TiledGemm>({{}, {}, {}, arguments, shape, schedule, {}, 0, 0, 1}, arguments.out, shape.n, shape.ldd, shape.batch_stride_d, workspace, stream);
   }
 
   // The results go to a matrix for each split of each product.
@@ -62,8 +56,8 @@ struct TiledGemm {
     const int places = kCluster > 2 ? multiprocessors * 120 / 132 : multiprocessors;
     // The fewest clusters that finish in the fewest waves: idle multiprocessors leave power and bandwidth to the rest.
     const int clusters = ceil_div(count, ceil_div(count, max(1, places / kCluster)));
-    const int wave_rows = min(rows, max(group, clusters / columns)), wave_columns = min(columns, max(1, clusters / group));
-    problem.order = {rows, columns, count, rows * columns, group * columns, group, (rows - 1) % group + 1, wave_rows, wave_columns};
+    problem.order = TileOrder::of(matrices, rows, columns, group);
+    problem.wave_rows = min(rows, max(group, clusters / columns)), problem.wave_columns = min(columns, max(1, clusters / group));
 
     const int box_columns = kTransposed ? 64 * kColumns / kTileN : Config::kStoreBytes / sizeof(T), box_rows = kTileM % 16 ? 8 : 16;
     if (!Stored::kPlainStores && !describe_tensor(&problem.out, results, {{width, 1, box_columns}, {shape.m, stride, box_rows}, {matrices, batch_stride, 1}})) {
@@ -79,12 +73,8 @@ struct TiledGemm {
   using Stages = typename Loop::Stages;
 
   __device__ static Place tile_at(const TileOrder& order, unsigned index, int rank) {
-    const unsigned batch = index / order.of_matrix, in_batch = index % order.of_matrix;
-    const unsigned group_index = in_batch / order.of_group, in_group = in_batch % order.of_group, first_row = group_index * order.height.value;
-    const Divisor whole = order.height, last = order.last_height, height = first_row + whole.value < order.rows ? whole : last;
-    const int row = first_row + in_group % height, across = in_group / height, back = order.columns - 1 - across;
-    const int column = group_index % 2 ? back : across;
-    return {int(batch), (row * kClusterM + rank % kClusterM) * kTileM, (column * kClusterN + rank / kClusterM) * kColumns};
+    const auto [batch, row, column] = order.at(index);
+    return {batch, (row * kClusterM + rank % kClusterM) * kTileM, (column * kClusterN + rank / kClusterM) * kColumns};
   }
 
   // `matrix` counts the splits of all products.
@@ -111,8 +101,8 @@ struct TiledGemm {
   __device__ static void prefetch(const Problem& problem, Place tile, int rank, int warp) {
     const Share share = share_of(problem, tile.batch);
     const int ahead = min(share.steps, problem.schedule.prefetch);
-    if (warp == 0) A::prefetch(source_of_a(problem, tile, share, rank), share.first_step, ahead, tile.column / (kColumns * kClusterN), problem.order.wave_columns);
-    else B::prefetch(source_of_b(problem, tile, share, rank), share.first_step, ahead, tile.row / (kTileM * kClusterM), problem.order.wave_rows);
+    if (warp == 0) A::prefetch(source_of_a(problem, tile, share, rank), share.first_step, ahead, tile.column / (kColumns * kClusterN), problem.wave_columns);
+    else B::prefetch(source_of_b(problem, tile, share, rank), share.first_step, ahead, tile.row / (kTileM * kClusterM), problem.wave_rows);
   }
 
   __device__ static void load_tiles(const Problem& problem, Place tile, Stages stages, char* shared, int rank) {

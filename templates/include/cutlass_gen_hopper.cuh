@@ -1,6 +1,7 @@
 // Hopper's asynchronous machinery: TMA, WGMMA, clusters, and pipelines in shared memory.
 #pragma once
 
+#include "cutlass_gen_fragments.cuh"
 #include "cutlass_gen_launch.cuh"
 
 #ifdef __CUDACC__
@@ -10,7 +11,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
-#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL) && (__CUDA_ARCH__ == 900 || !defined(CUTLASS_GEN_SEVERAL_ARCHS))
 #error "Compile this file with -gencode=arch=compute_90a,code=sm_90a"
 #endif
 #endif
@@ -130,34 +131,6 @@ __device__ inline uint64_t tile_descriptor(const char* tile) {
   constexpr uint64_t kSwizzle = LineBytes == 128 ? 1 : LineBytes == 64 ? 2 : 3;
   constexpr uint64_t kLayout = uint64_t(PanelBytes >> 4) << 16 | uint64_t(8 * LineBytes >> 4) << 32 | kSwizzle << 62;
   return kLayout | (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
-}
-
-// Where TMA puts a byte of a tile. The pattern also keeps a warp's accesses in different banks.
-template <int LineBytes>
-__device__ inline int swizzled(int line, int byte) {
-  const int offset = line * LineBytes + byte;
-  return offset ^ (offset >> 7 & (LineBytes / 16 - 1)) << 4;
-}
-
-// Two floats, rounded to a 16-bit type.
-template <class T>
-__device__ inline uint32_t pack(float first, float second) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  }
-  return pair;
-}
-
-template <class T>
-__device__ inline float2 unpack(uint32_t pair) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(reinterpret_cast<const __half2&>(pair));
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
-  }
 }
 #endif
 

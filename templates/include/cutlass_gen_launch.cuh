@@ -18,6 +18,10 @@ inline int status_of(cudaError_t error) {
   return no_code ? kWrongArchitecture : kCudaError + int(error);
 }
 
+// Where one source serves several architectures, each of nvcc's passes leaves out the kernels that are not for it.
+template <class Kernel>
+inline constexpr bool kIsCompiled = true;
+
 #ifdef CUTLASS_GEN_CUBINS
 struct Cubin {
   const void* image;
@@ -42,7 +46,8 @@ cudaError_t find_kernel(const void** function) {
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::kThreads, Kernel::kBlocksAtOnce) void kernel(const __grid_constant__ typename Kernel::Problem problem) {
 #ifdef __CUDA_ARCH__  // Spares the host's pass from instantiating it all a second time.
-  Kernel::run(problem);
+  if constexpr (kIsCompiled<Kernel>) Kernel::run(problem);
+  else __trap();
 #endif
 }
 

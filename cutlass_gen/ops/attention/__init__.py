@@ -3,9 +3,13 @@
 from cutlass_gen.ops.attention.classic import ClassicAttention
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.attention.examples import examples
+from cutlass_gen.ops.attention.mma import MmaAttention
 from cutlass_gen.ops.attention.tiled import TiledAttention
 from cutlass_gen.ops.config import Family
 
 FAMILY = Family(
-    descriptions=(Attention,), kernels=(TiledAttention, ClassicAttention), examples=examples, cpu_header="attention_cpu"
+    descriptions=(Attention,),
+    kernels=(TiledAttention, MmaAttention, ClassicAttention),
+    examples=examples,
+    cpu_header="attention_cpu",
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from cutlass_gen.core.sizes import ceil_div
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT32
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
@@ -19,7 +19,7 @@ def _access_width(op: Attention, arch: Arch) -> int:
     """Elements in one load. At 1, the products are scalar."""
     numbers = (number for place in op.places.values() for number in (place.width, *place.offsets))
     width = math.gcd(op.element_type.elements_in(16), *numbers)
-    on_tensor_cores = width >= _TENSOR_CORE_ALIGNMENT and (arch.capability >= 80 or op.element_type != FLOAT32)
+    on_tensor_cores = width >= _TENSOR_CORE_ALIGNMENT and (arch.has(Feature.TF32) or op.element_type != FLOAT32)
     return width if on_tensor_cores else 1
 
 
@@ -44,8 +44,8 @@ class ClassicAttention(Config):
 
     @classmethod
     def kernel_rejection(cls, op: Attention, arch: Arch) -> str | None:
-        if arch.capability < 80 and op.element_type == BFLOAT16:
-            return "needs sm_80 or later for dtype bfloat16"
+        if op.element_type == BFLOAT16 and not arch.has(Feature.BFLOAT16):
+            return f"{needs(Feature.BFLOAT16)} for dtype bfloat16"
         return None
 
     @classmethod
@@ -80,7 +80,7 @@ class ClassicAttention(Config):
         outputs = op.all_query_heads * op.seq_q * op.sizes["head_dim_v"]
         return KernelPlan(
             constants={
-                "arch_tag": "Sm50" if width == 1 else "Sm75" if arch.capability < 80 else "Sm80",
+                "arch_tag": "Sm50" if width == 1 else "Sm80" if arch.has(Feature.CP_ASYNC) else "Sm75",
                 "access_width": width,
                 "is_wide": self._is_wide(op),
                 "accumulator_bytes": FLOAT32.item_bytes if needs_accumulator else 0,

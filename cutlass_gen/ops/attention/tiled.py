@@ -1,23 +1,23 @@
-"""The `direct` kernel: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
+"""Hopper's `direct` kernel: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
 
 import itertools
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import ClassVar
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import ceil_div, round_up
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import Arch, Feature
 from cutlass_gen.ops import hopper
+from cutlass_gen.ops.attention import tiling
 from cutlass_gen.ops.attention.description import Attention
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
-from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
+from cutlass_gen.ops.config import DIRECT_COMPILE_COST, CompileCost, KernelPlan, slowest
+from cutlass_gen.ops.costs import COSTS
+from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 
 _PANEL = LINE_BYTES // 2  # Elements in one swizzled line.
-_MAX_WIDTH = 256
 _TILE_KEYS = range(16, 257, 16)
 _NOTICES, _NOTICE_BYTES = 8, 48  # The ring in which the loader announces tiles.
 _SHORT_BIAS_ROWS = 16
@@ -30,12 +30,6 @@ def _panels(width: int) -> int:
     return ceil_div(width, _PANEL)
 
 
-def _copies_bias(op: Attention) -> bool:
-    """Otherwise each thread reads its own elements, since TMA needs aligned rows."""
-    row_bytes = 2 * op.sizes["seq_kv"]
-    return "k" in (op.bias or "") and row_bytes > 0 and row_bytes % hopper.TMA_ALIGNMENT == 0
-
-
 @cache
 def _shared_memory(sizes: tuple[tuple[str, int], ...], barriers: int) -> Arena:
     tiles = [Buffer(name, size, hopper.SWIZZLE_ALIGNMENT) for name, size in sizes]
@@ -43,23 +37,13 @@ def _shared_memory(sizes: tuple[tuple[str, int], ...], barriers: int) -> Arena:
     return lay_out(*tiles, *small)
 
 
-@lru_cache(maxsize=1024)
-def _steps(op: Attention, tile_queries: int, tile_keys: int) -> tuple[float, int]:
-    """The mean and the most of a tile, from a sample of tiles."""
-    rows = ceil_div(op.seq_q, tile_queries)
-    firsts = (row * tile_queries for row in {(rows - 1) * i // 31 for i in range(32)})
-    spans = (op.visible_keys(first, min(op.seq_q, first + tile_queries) - 1) for first in firsts)
-    steps = [max(1, ceil_div(keys.stop, tile_keys) - keys.start // tile_keys) for keys in spans]
-    return max(1, statistics.fmean(steps) * (0.6 if op.is_ragged and op.batch > 1 else 1)), max(steps)
-
-
 @dataclass(frozen=True, eq=False)
-class TiledAttention(Config):
+class TiledAttention(tiling.TilingAttention):
     backend: ClassVar[str] = "direct"
     form: ClassVar[str] = "tiled"
     headers: ClassVar[tuple[str, ...]] = ("attention_tiled",)
     entries: ClassVar[tuple[str, ...]] = ("TiledAttention", "ClearCounter", "CombineSplits")
-    compile_cost: ClassVar[CompileCost] = replace(hopper.COMPILE_COST, together=4)
+    compile_cost: ClassVar[CompileCost] = replace(DIRECT_COMPILE_COST, together=4)
     run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "counter", "overlap")
 
     warpgroups: int
@@ -68,9 +52,9 @@ class TiledAttention(Config):
     query_stages: int
     store_buffers: int  # For each warp. With none, results go out from registers.
     turns: bool  # Warpgroups issue their products in a fixed order, so that one's softmax hides behind another's.
-    pack: int = 1  # Query heads of one group that share a tile, and so its K and V.
-    splits: int = 1  # Parts of the keys, combined through the workspace by a second launch.
-    section: int = 1  # Heads whose tiles are sorted together, longest first. Their K and V should fit in L2.
+    pack: int = 1
+    splits: int = 1
+    section: int = 1
     counter: bool = False  # Blocks take tiles from a counter in the workspace, not in a fixed order.
     overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
 
@@ -79,7 +63,7 @@ class TiledAttention(Config):
         return self.warpgroups * (MMA_ROWS // self.pack)
 
     def _bias_rows(self, op: Attention) -> int:
-        if not _copies_bias(op):
+        if not tiling.copies_bias(op):
             return 0
         return self.warpgroups * MMA_ROWS if "q" in str(op.bias) else _SHORT_BIAS_ROWS
 
@@ -99,28 +83,14 @@ class TiledAttention(Config):
         sizes = tuple((name, count * LINE_BYTES) for name, count in lines.items())
         return _shared_memory(sizes, barriers=2 * (slots + 2 * self.stages))
 
-    def _rows(self, op: Attention) -> int:
-        return ceil_div(op.seq_q, self.tile_queries)
-
-    def _packs(self, op: Attention) -> int:
-        return op.all_query_heads // op.group * ceil_div(op.group, self.pack)
-
-    def _tiles(self, op: Attention) -> int:
-        return self._packs(op) * self._rows(op) * self.splits
-
-    def _partial_bytes(self, op: Attention) -> int:
-        """Each split keeps, for each row, its float32 accumulators, its highest score and its total weight."""
-        rows = op.all_query_heads * op.sizes["seq_q"]
-        return (self.splits > 1) * self.splits * rows * 4 * (op.sizes["head_dim_v"] + 2)
+    @classmethod
+    def suits(cls, arch: Arch) -> bool:
+        return arch.has(Feature.WGMMA)
 
     @classmethod
     def kernel_rejection(cls, op: Attention, arch: Arch) -> str | None:
-        if reason := hopper.rejection(arch, op.element_type):
+        if reason := hopper.rejection(arch, op.element_type) or tiling.size_rejection(op):
             return reason
-        if any(place.width % 8 or place.width > _MAX_WIDTH for place in op.places.values()):
-            return f"needs head_dim and head_dim_v to be multiples of 8 up to {_MAX_WIDTH}"
-        if op.output_size == 0:  # A tensor map has no empty axis.
-            return "needs batch and seq_q to be at least 1"
         for role, place in op.places.items():
             if reason := hopper.stride_rejection(role, (2 * offset for offset in place.offsets)):
                 return reason
@@ -130,12 +100,13 @@ class TiledAttention(Config):
 
     @classmethod
     def space(cls, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
+        block_counts = [waves * arch.multiprocessors for waves in ((1, 2, 4, 8) if op.is_ragged else (1, 2, 3))]
         for warpgroups, tile_keys in itertools.product(_REGISTERS, _TILE_KEYS):
             shape = cls(warpgroups, tile_keys, stages=2, query_stages=1, store_buffers=0, turns=False)
             if shape.config_rejection(op, arch) is None and shape._suits(op):
                 for config in shape._pipelines(op, arch):
                     for turns in (True, False) if warpgroups > 1 else (False,):
-                        yield from config.replace(turns=turns)._schedules(op, arch)
+                        yield from config.replace(turns=turns)._schedules(op, arch, block_counts)
 
     def _suits(self, op: Attention) -> bool:
         keys = max(1, op.sizes["seq_kv"])
@@ -159,29 +130,12 @@ class TiledAttention(Config):
                 kept.append(option)
                 yield config
 
-    def _schedules(self, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
-        widest = self.replace(pack=ceil_div(op.group, ceil_div(op.group, self._widest_pack(op))))
-        for packed in dict.fromkeys((widest, self)) if op.seq_q > MMA_ROWS else (widest,):
-            for splits in packed._split_counts(op, arch):
-                yield next(packed.replace(splits=splits).variants(op, arch))
-
-    def _split_counts(self, op: Attention, arch: Arch) -> list[int]:
-        """Those that fill whole waves. Only a few waves' worth, which also bounds the workspace."""
-        most = _steps(op, self.tile_queries, self.tile_keys)[1] // 2
-        waves = (1, 2, 4, 8) if op.is_ragged else (1, 2, 3)
-        return sorted({1} | {max(1, min(most, count * arch.multiprocessors // self._tiles(op))) for count in waves})
-
     def variants(self, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
         # A counter evens out tiles of unequal length.
         is_uneven = self._tiles(op) > arch.multiprocessors and (op.causal or op.is_ragged)
-        sections = [1]
-        if is_uneven and op.causal and self._rows(op) > 1:
-            bytes_each = 2 * max(1, op.seq_kv) * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
-            heads = self._packs(op)
-            fitting = (max(1, round(megabytes * 2**20 / bytes_each)) for megabytes in (12, 28, 4))
-            sections = [*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1]
+        sections = list(self._sections(op, arch))
         counters = (True, False) if is_uneven else (False,)
-        for counter, section in itertools.product(counters, dict.fromkeys(sections)):
+        for counter, section in itertools.product(counters, sections):
             yield self.replace(counter=counter, section=section, overlap=True)
         yield self.replace(counter=counters[0], section=sections[0], overlap=False)
 
@@ -195,19 +149,13 @@ class TiledAttention(Config):
         # One tile's keys are in use while the previous one's values are.
         if self.stages < 2 or self._shared_memory(op).size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
-        if not 1 <= self.pack <= self._widest_pack(op):
-            return f"needs a pack from 1 to {self._widest_pack(op)}"
-        if self.splits < 1 or self.section < 1:
-            return "needs splits and a section of at least 1"
-        if self._tiles(op) > MAX_BLOCKS // 2 or self._partial_bytes(op) > MAX_BLOCKS:
-            return "has too many tiles to count in 32 bits"
-        return None
+        return self._schedule_rejection(op)
 
     def _step_clocks(self, op: Attention) -> float:
         depth, width = round_up(op.head_dim, 16), round_up(op.sizes["head_dim_v"], 16)
         scores = depth / 16 * hopper.instruction_clocks(self.tile_keys)
         products = scores + self.tile_keys * width / 32
-        bias = COSTS["attention_copied_bias_clocks"] if _copies_bias(op) else COSTS["attention_read_bias_clocks"]
+        bias = COSTS["attention_copied_bias_clocks"] if tiling.copies_bias(op) else COSTS["attention_read_bias_clocks"]
         each_key = COSTS["attention_key_clocks"] + bias * bool(op.bias)
         softmax = self.tile_keys * each_key + COSTS["attention_softmax_clocks"]
         # One warpgroup's own chain from scores to weights, which the others have to cover.
@@ -218,7 +166,7 @@ class TiledAttention(Config):
         return clocks * (COSTS["attention_without_turns"] if self.warpgroups > 1 and not self.turns else 1)
 
     def estimate(self, op: Attention, arch: Arch) -> float:
-        mean, most = (max(1, steps / self.splits) for steps in _steps(op, self.tile_queries, self.tile_keys))
+        mean, most = (max(1, steps / self.splits) for steps in self._steps(op))
         step = self._step_clocks(op)
         each = COSTS[f"attention_store_clocks_{self.store_buffers if self.splits == 1 else 0}"]
         between = COSTS["attention_tile_clocks"] + self.warpgroups * op.sizes["head_dim_v"] * each
@@ -235,20 +183,16 @@ class TiledAttention(Config):
 
     def plan(self, op: Attention, arch: Arch) -> KernelPlan:
         registers = _REGISTERS[self.warpgroups][0]
-        copied = (*op.main_inputs, "out", *["bias"] * _copies_bias(op))
+        constants = {
+            "threads": 128 * self.warpgroups + (128 if registers else 32),
+            "registers": registers or (0, 0),
+            "bias_rows": self._bias_rows(op),
+            "notices": (_NOTICES, _NOTICE_BYTES),
+            "shared_memory": self._shared_memory(op),
+        }
         return KernelPlan(
-            constants={
-                "threads": 128 * self.warpgroups + (128 if registers else 32),
-                "registers": registers or (0, 0),
-                "depth": round_up(op.head_dim, 16),
-                "width": round_up(op.sizes["head_dim_v"], 16),
-                "bias_rows": self._bias_rows(op),
-                # Otherwise the scale goes into the exponent's multiply-add, which needs it positive and moderate.
-                "scales_first": op.bias is not None or not 1e-20 < op.softmax_scale <= 8,
-                "notices": (_NOTICES, _NOTICE_BYTES),
-                "shared_memory": self._shared_memory(op),
-            },
-            alignments={t.name: hopper.TMA_ALIGNMENT if t.name in copied else t.dtype.item_bytes for t in op.tensors},
+            constants=tiling.shared_constants(op) | constants,
+            alignments=tiling.alignments(op),
             workspace_size=WORKSPACE_ALIGNMENT * self.counter + self._partial_bytes(op),
         )
 
@@ -258,9 +202,7 @@ class TiledAttention(Config):
             f"direct {MMA_ROWS * self.warpgroups}x{self.tile_keys}": True,
             f"stages {self.query_stages}/{self.stages}/{self.store_buffers}": True,
             "turns": self.turns,
-            f"{self.pack} heads a tile": self.pack > 1,
-            f"{self.splits} splits": self.splits > 1,
-            f"section {self.section}": self.section > 1,
+            **self._schedule_label,
             "counter": self.counter,
             "no PDL": not self.overlap,
         }

@@ -7,11 +7,12 @@ from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.conv.direct import SwappedConv, TiledConv
 from cutlass_gen.ops.conv.examples import examples
 from cutlass_gen.ops.conv.halo import HaloConv
+from cutlass_gen.ops.conv.mma import MmaConv
 from cutlass_gen.ops.conv.repacked import RepackedConv
 
 FAMILY = Family(
     descriptions=(Conv2d,),
-    kernels=(TiledConv, SwappedConv, RepackedConv, HaloConv, DepthwiseConv, ClassicConv),
+    kernels=(TiledConv, SwappedConv, RepackedConv, MmaConv, HaloConv, DepthwiseConv, ClassicConv),
     examples=examples,
     cpu_header="gemm_cpu",
 )

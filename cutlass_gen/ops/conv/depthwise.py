@@ -8,11 +8,10 @@ from typing import ClassVar, Self
 
 from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch
-from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
+from cutlass_gen.ops.config import DIRECT_COMPILE_COST, MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.conv import portable
 from cutlass_gen.ops.conv.description import Axis, Conv2d
-from cutlass_gen.ops.conv.portable import MAX_REGISTERS
+from cutlass_gen.ops.occupancy import MAX_REGISTERS, blocks_that_fit
 
 _THREADS, _MAX_LANES = 128, 32
 _VECTORS, _COLUMNS = (1, 2, 4, 8), (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16)
@@ -59,7 +58,7 @@ class DepthwiseConv(Config):
     form: ClassVar[str] = "depthwise"
     headers: ClassVar[tuple[str, ...]] = ("conv_depthwise",)
     entries: ClassVar[tuple[str, ...]] = ("DepthwiseConv",)
-    compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
+    compile_cost: ClassVar[CompileCost] = DIRECT_COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("lanes", "rows", "prefetch", "overlap", "early")
 
     vector: int  # A thread's channels,
@@ -95,7 +94,7 @@ class DepthwiseConv(Config):
         return op.input_type.bytes_for(_MAX_LANES * self.vector * op.taps)
 
     def _resident(self, op: Conv2d, arch: Arch) -> int:
-        return portable.blocks_that_fit(arch, _THREADS, self._registers(op), self._shared_memory(op))
+        return blocks_that_fit(arch, _THREADS, self._registers(op), self._shared_memory(op))
 
     def _blocks(self, op: Conv2d) -> int:
         down, across = op.window_axes
@@ -110,7 +109,7 @@ class DepthwiseConv(Config):
             return "needs a batch of at least 1"
         if any(axis.stride * axis.dilation > _MAX_SPACING for axis in op.window_axes):
             return "needs a shorter stride or dilation"
-        return cls(vector=1, columns=1)._size_rejection(op, arch)
+        return cls(vector=1, columns=1).size_rejection(op, arch)
 
     @classmethod
     def space(cls, op: Conv2d, arch: Arch) -> Iterator[Self]:
@@ -122,7 +121,7 @@ class DepthwiseConv(Config):
             shape = cls(vector, columns)
             # Reading weights at each use is for windows that leave no choice.
             is_useful = columns < 2 * width and (vector == 1 or shape._holds_weights(op))
-            if is_useful and shape._size_rejection(op, arch) is None:
+            if is_useful and shape.size_rejection(op, arch) is None:
                 lanes = _lanes(op, vector)
                 yield from (cls(vector, columns, rows, lanes) for rows in sorted(heights))
 
@@ -130,7 +129,7 @@ class DepthwiseConv(Config):
         for start, prefetch in itertools.product(portable.starts(arch), _PREFETCHES):
             yield self.replace(prefetch=prefetch, **start)
 
-    def _size_rejection(self, op: Conv2d, arch: Arch) -> str | None:
+    def size_rejection(self, op: Conv2d, arch: Arch) -> str | None:
         if self.vector not in _VECTORS or op.input_type.bytes_for(self.vector) > 16 or op.out_channels % self.vector:
             return "needs a vector of 1, 2, 4 or 8 that divides the channels, within 16 bytes"
         if self.vector > 1 and op.n > 1:
@@ -142,7 +141,7 @@ class DepthwiseConv(Config):
         return "does not fit in shared memory" if self._shared_memory(op) > arch.shared_memory else None
 
     def config_rejection(self, op: Conv2d, arch: Arch) -> str | None:
-        if reason := self._size_rejection(op, arch):
+        if reason := self.size_rejection(op, arch):
             return reason
         if not (1 <= self.lanes <= _MAX_LANES and 1 <= self.rows <= _MAX_ROWS):
             return f"needs from 1 to {_MAX_LANES} lanes, and from 1 to {_MAX_ROWS} rows"

@@ -10,12 +10,12 @@ from typing import ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.sizes import ceil_div, round_up
-from cutlass_gen.core.target import Arch
-from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import CompileCost, Config, KernelPlan, slowest
+from cutlass_gen.core.target import Arch, needs
+from cutlass_gen.ops import mma
+from cutlass_gen.ops.config import DIRECT_COMPILE_COST, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.conv import portable
 from cutlass_gen.ops.conv.description import Axis, Conv2d
-from cutlass_gen.ops.conv.portable import MAX_REGISTERS, SCHEDULERS
+from cutlass_gen.ops.occupancy import MAX_REGISTERS, SCHEDULERS, blocks_that_fit
 
 _QUAD, _QUAD_BYTES = 4, 8  # The channels that a thread gives to one instruction.
 _MAX_CHANNELS, _MAX_WARPS, _MAX_PASS_GROUPS = 63, 16, 8
@@ -24,7 +24,7 @@ _MOST_HELD_QUADS = 16
 _SPARE_REGISTERS = 44
 
 _START_US = 3
-_MMA_RATE = 0.6  # From Hopper on, mma.sync reaches only this share of the tensor cores' rate.
+
 _PIECE_INSTRUCTIONS, _FRAGMENT_INSTRUCTIONS, _PIXEL_INSTRUCTIONS, _STORE_INSTRUCTIONS = 25, 50, 12, 3
 _LATENCY_CLOCKS = 1200
 _STORE_CLOCKS, _QUAD_CLOCKS = 4, 2  # Of the load and store unit, for one instruction.
@@ -113,7 +113,7 @@ class HaloConv(Config):
     form: ClassVar[str] = "halo"
     headers: ClassVar[tuple[str, ...]] = ("conv_halo",)
     entries: ClassVar[tuple[str, ...]] = ("HaloConv",)
-    compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
+    compile_cost: ClassVar[CompileCost] = DIRECT_COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("overlap", "early")
 
     tile_images: int
@@ -160,12 +160,12 @@ class HaloConv(Config):
         return sums + operands + held + self.warp_m * 3 // 4 + _SPARE_REGISTERS
 
     def _resident(self, op: Conv2d, arch: Arch) -> int:
-        return portable.blocks_that_fit(arch, 32 * self._warps, self._registers(op), self._shared_memory(op).size)
+        return blocks_that_fit(arch, 32 * self._warps, self._registers(op), self._shared_memory(op).size)
 
     @classmethod
     def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:
-        if arch.capability < 80:
-            return "needs sm_80 or later"
+        if not arch.has(mma.FEATURES):
+            return needs(mma.FEATURES)
         if op.input_type.bits != 16:
             return f"takes float16, bfloat16, not dtype {op.dtype}"
         if op.group_channels > _MAX_CHANNELS:
@@ -215,7 +215,7 @@ class HaloConv(Config):
         instructions += products * (1 if self.pass_groups == 1 else 2) + 2 * quads + fragments
         instructions += 2 * columns * _PIXEL_INSTRUCTIONS + halo.pieces / 32 / self._warps * _PIECE_INSTRUCTIONS
         accesses = 4 * fragments + _QUAD_CLOCKS * quads + _STORE_CLOCKS * stores
-        rate = arch.half_macs_per_clock * (_MMA_RATE if arch.capability >= 90 else 1)
+        rate = arch.half_macs_per_clock * arch.mma_share
         return (
             self._warps * products * 16 * 8 * 16 / rate,
             self._warps * accesses + 2 * reads + halo.pieces * halo.piece_bytes / 128,

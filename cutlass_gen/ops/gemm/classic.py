@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from cutlass_gen.core.sizes import ceil_div
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan
 from cutlass_gen.ops.gemm.product import Product, vector_width
@@ -37,7 +37,7 @@ class MathUnit:
 
 
 def _unit(op: Product, arch: Arch) -> MathUnit:
-    turing = arch.capability < 80
+    turing = not arch.has(Feature.WIDE_MMA)
     if op.input_type.bits == 16:
         return MathUnit((16, 8, 8 if turing else 16), _SMALL + _LARGE, (32, 64), 1)
     if op.math == "tf32":
@@ -55,8 +55,8 @@ def _input_widths(op: Product, unit: MathUnit) -> tuple[int, int]:
 
 
 def _stage_counts(op: Product, arch: Arch, unit: MathUnit, widths: tuple[int, int]) -> tuple[int, ...]:
-    # Deeper pipelines use asynchronous copies, which came with sm_80 and move at least 4 bytes.
-    if arch.capability < 80 or min(widths) * op.input_type.bits < 32:
+    # Deeper pipelines use asynchronous copies, which move at least 4 bytes.
+    if not arch.has(Feature.CP_ASYNC) or min(widths) * op.input_type.bits < 32:
         return (2,)
     return (3, 4) if unit.is_scalar else (3, 4, 5)
 
@@ -102,10 +102,10 @@ class ClassicGemm(Config):
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
         if op.input_type == FLOAT8:
             return f"does not take dtype {op.dtype}"
-        if arch.capability < 80 and op.input_type == BFLOAT16:
-            return "needs sm_80 or later for dtype bfloat16"
-        if arch.capability < 80 and op.math:
-            return f"needs sm_80 or later for math {op.math}"
+        if op.input_type == BFLOAT16 and not arch.has(Feature.BFLOAT16):
+            return f"{needs(Feature.BFLOAT16)} for dtype bfloat16"
+        if op.math and not arch.has(Feature.TF32):
+            return f"{needs(Feature.TF32)} for math {op.math}"
         return None
 
     @classmethod
@@ -147,8 +147,7 @@ class ClassicGemm(Config):
         unit = _unit(op, arch)
         waves = max(1, ceil_div(self._blocks(op), arch.multiprocessors))
         together = min(waves, arch.shared_memory // self._shared_memory(op), 3)
-        # From Hopper on, these instructions reach about 60% of the tensor cores' rate.
-        rate = arch.half_macs_per_clock * unit.rate * (0.6 if arch.capability >= 90 else 1)
+        rate = arch.half_macs_per_clock * unit.rate * arch.mma_share
         # Small warp tiles reread shared memory more for each product.
         products = self.tile_m * self.tile_n * self.tile_k / rate * (0.7 + 12 / self.warp_m + 12 / self.warp_n)
         accesses = (self.tile_m / self.align_a + self.tile_n / self.align_b) * self.tile_k
@@ -168,7 +167,9 @@ class ClassicGemm(Config):
         return KernelPlan(
             constants={
                 "unit": unit,
-                "arch_tag": "Sm75" if arch.capability < 80 or (unit.is_scalar and self.stages == 2) else "Sm80",
+                "arch_tag": "Sm80"
+                if arch.has(Feature.CP_ASYNC) and not (unit.is_scalar and self.stages == 2)
+                else "Sm75",
                 "staged_type": staged,
                 "shared_memory_limit": arch.shared_memory,
             },

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from cutlass_gen.core.sizes import ceil_div, round_up
-from cutlass_gen.core.target import BLACKWELL, HOPPER, Arch
+from cutlass_gen.core.target import HOPPER, Arch, Feature, needs
 from cutlass_gen.core.tensor import FLOAT32
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
@@ -14,7 +14,7 @@ from cutlass_gen.ops.gemm.product import Product
 
 # Each takes a minute to compile, so they are few: tile_m, tile_n, cluster_m, cluster_n, pingpong, stream_k.
 _KERNELS = {
-    HOPPER: (
+    Feature.WGMMA: (
         (128, 256, 2, 1, False, False),
         (128, 256, 1, 1, False, False),
         (256, 128, 1, 2, False, False),
@@ -30,7 +30,7 @@ _KERNELS = {
         (128, 64, 1, 1, False, True),
     ),
     # The two blocks of a cluster issue each instruction together.
-    BLACKWELL: (
+    Feature.TCGEN05: (
         (128, 256, 2, 1, False, False),
         (128, 128, 2, 1, False, False),
         (128, 256, 1, 1, False, False),
@@ -44,6 +44,10 @@ _SHORTEST_SHARE = 8  # CUTLASS gives no block fewer steps of a tile that it shar
 _MOST_SPLIT_TILES = 1024
 _MOST_STREAM_K_BLOCKS = HOPPER.multiprocessors  # Fixed, so that a workspace's size does not depend on the card.
 _FLAG_BYTES, _WORKSPACE_PADDING = 8, 256  # For each shared tile, and for rounding the accumulators and the flags up.
+
+
+def _kernels_of(arch: Arch) -> tuple[tuple[int, int, int, int, bool, bool], ...]:
+    return next((kernels for feature, kernels in _KERNELS.items() if arch.has(feature)), ())
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +91,8 @@ class CollectiveGemm(Config):
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
-        if arch not in _KERNELS:
-            return f"needs {' or '.join(known.name for known in _KERNELS)}"
+        if not _kernels_of(arch):
+            return f"{needs(Feature.WGMMA)}, or else {needs(Feature.TCGEN05).removeprefix('needs ')}"
         if op.gated:
             return "does not take gated=True"
         if op.input_type == FLOAT32 and op.math != "tf32":
@@ -101,7 +105,7 @@ class CollectiveGemm(Config):
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
-        for fields in _KERNELS[arch]:
+        for fields in _kernels_of(arch):
             # Neighbouring blocks should share the larger operand.
             kernel = cls(*fields, along_n=op.m > op.n)
             yield kernel
@@ -117,10 +121,10 @@ class CollectiveGemm(Config):
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:
         kernel = (self.tile_m, self.tile_n, self.cluster_m, self.cluster_n, self.pingpong, self.stream_k)
-        if kernel not in _KERNELS[arch]:
+        if kernel not in _kernels_of(arch):
             return "has no such tile, cluster and schedule"
         sums_per_thread = self.tile_m * self.tile_n // (128 if self.pingpong else 256)
-        if arch == HOPPER and op.promotes_accumulators and sums_per_thread > 64:
+        if arch.has(Feature.WGMMA) and op.promotes_accumulators and sums_per_thread > 64:
             return "has more accumulators than fit in registers"
         if self.swizzle not in _SWIZZLES:
             return f"needs a swizzle out of {_SWIZZLES}"
@@ -149,7 +153,7 @@ class CollectiveGemm(Config):
         source = next((each for each in op.fused.operands if each.is_matrix and each.dtype == op.output_type), None)
         copied = [*op.main_inputs, "out", *([source.name] if source else [])]
         return KernelPlan(
-            constants={"source": source, "is_hopper": arch == HOPPER, "most_blocks": _MOST_STREAM_K_BLOCKS},
+            constants={"source": source, "is_hopper": arch.has(Feature.WGMMA), "most_blocks": _MOST_STREAM_K_BLOCKS},
             alignments=op.operand_alignments(2) | dict.fromkeys(copied, hopper.TMA_ALIGNMENT),
             workspace_size=self._workspace_size(op),
         )

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import wraps
 from typing import NamedTuple, TypeVar
 
-from cutlass_gen.core.sizes import round_up
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import FLOAT32, Tensor
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import slowest
+from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
-from cutlass_gen.ops.hopper import COSTS
 
 _INSTRUCTIONS_A_STEP = 4
 _SECTOR_BYTES = 32
@@ -37,6 +37,11 @@ def once_each(function: Callable[[Product], Answer]) -> Callable[[Product], Answ
         return known[key] if key in known else known.setdefault(key, function(op))
 
     return remembered
+
+
+def even_group(rows: int, near: int) -> int:
+    """The height of raster groups that share the rows evenly."""
+    return max(1, ceil_div(rows, max(1, round(rows / max(1, near)))))
 
 
 def start_label(overlap: bool, prefetch: int) -> str:
@@ -79,7 +84,7 @@ def stride_rejection(matrix: Tensor) -> str | None:
     return hopper.stride_rejection(matrix.name, matrix.byte_strides[:-1])
 
 
-def _size_rejection(op: Product) -> str | None:
+def size_rejection(op: Product) -> str | None:
     # A tensor map has no empty axis.
     if not all(0 < size <= MAX_TMA_SIZE for size in op.extents.values()):
         return f"needs every size to be from 1 to {MAX_TMA_SIZE}"
@@ -88,7 +93,7 @@ def _size_rejection(op: Product) -> str | None:
 
 def load_rejection(op: Product) -> str | None:
     """Of the inputs as they are."""
-    if reason := _size_rejection(op):
+    if reason := size_rejection(op):
         return reason
     # The instructions transpose only 16-bit operands.
     if op.input_type.bits != 16 and (op.transpose_a or not op.transpose_b):
@@ -106,7 +111,7 @@ def store_rejection(op: Product) -> str | None:
 
 def rejection(op: Product, arch: Arch) -> str | None:
     if isinstance(op, AnyGemm):  # Its inputs can be packed.
-        return hopper.rejection(arch, op.input_type, op.input_types) or _size_rejection(op)
+        return hopper.rejection(arch, op.input_type, op.input_types) or size_rejection(op)
     return hopper.rejection(arch, op.input_type) or load_rejection(op)
 
 

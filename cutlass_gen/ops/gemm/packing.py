@@ -1,18 +1,19 @@
-"""How the `direct` kernels get at inputs that TMA or the instruction cannot read: a first launch packs them."""
+"""How the `direct` kernels get at inputs that they cannot copy or multiply as they are: a first launch packs them."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from cutlass_gen.core.sizes import round_up
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import Arch, Feature
 from cutlass_gen.core.tensor import BFLOAT16, DType
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import Config
+from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
+from cutlass_gen.ops.hopper import LINE_BYTES
 
 _LONGEST_K = 2**29  # Three parts of each element are counted in 32 bits.
 _PRODUCTS_OF_PARTS = 3  # Six, each of half a step.
@@ -54,10 +55,14 @@ class PackingGemm(Config):
 
     pack_a: bool
     pack_b: bool
-    in_parts: bool  # Exact float32, as sums of bfloat16.
+    in_parts = False  # Exact float32, as sums of bfloat16.
 
     @classmethod
-    def _reasons_to_pack(cls, op: Product) -> tuple[str | None, str | None]:
+    def suits(cls, arch: Arch) -> bool:
+        return arch.has(Feature.WGMMA)
+
+    @classmethod
+    def _reasons_to_pack(cls, op: Product) -> tuple[str | None, ...]:
         (a, b), cut = _obstacles(op), "is cut into parts" if direct.needs_parts(op) else None
         return (cut or a, b) if cls.swaps else (a, cut or b)
 
@@ -128,7 +133,7 @@ class PackingGemm(Config):
 
     @property
     def optional_launches(self) -> Mapping[str, str]:
-        return {"PackInputs": "gemm_pack"} if self.packs else {}
+        return {"PackInputs": "gemm_packed_inputs"} if self.packs else {}
 
     @property
     def packing_label(self) -> list[str]:

@@ -9,10 +9,10 @@ from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import FLOAT32, DType
 from cutlass_gen.ops.config import KernelPlan
+from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.product import Product, vector_width
 from cutlass_gen.ops.gemm.tiled import TiledGemm
-from cutlass_gen.ops.hopper import COSTS
 
 _ROWS, _COLUMNS = (64, 128, 192, 256), (16, 32, 64, 96, 128, 160, 192, 256)
 _FEWEST_STEPS = 6  # Of one split. Shorter ones do not pay for the second launch.

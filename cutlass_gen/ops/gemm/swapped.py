@@ -10,11 +10,12 @@ from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, KernelPlan, slowest
+from cutlass_gen.ops.config import DIRECT_COMPILE_COST, MAX_BLOCKS, CompileCost, KernelPlan, slowest
+from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.packing import PackingGemm, line_bytes
 from cutlass_gen.ops.gemm.product import Product, vector_width
-from cutlass_gen.ops.hopper import COSTS, LINE_BYTES
+from cutlass_gen.ops.hopper import LINE_BYTES
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = range(1, 9)  # Larger clusters are not portable.
@@ -41,7 +42,7 @@ class SwappedGemm(PackingGemm):
     form: ClassVar[str] = "swapped"
     headers: ClassVar[tuple[str, ...]] = ("gemm_swapped",)
     entries: ClassVar[tuple[str, ...]] = ("SwappedGemm",)
-    compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
+    compile_cost: ClassVar[CompileCost] = DIRECT_COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("splits", "overlap", "prefetch")
     swaps: ClassVar[bool] = True
 

@@ -12,11 +12,12 @@ from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops import hopper
-from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, KernelPlan, slowest
+from cutlass_gen.ops.config import DIRECT_COMPILE_COST, MAX_BLOCKS, CompileCost, KernelPlan, slowest
+from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.packing import PackingGemm, line_bytes
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.ops.hopper import COSTS, LINE_BYTES, MMA_ROWS
+from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 
 Tile = tuple[int, int, bool]  # Its height and width, and whether it is transposed.
 
@@ -48,7 +49,7 @@ class TiledGemm(PackingGemm):
     form: ClassVar[str] = "tiled"
     headers: ClassVar[tuple[str, ...]] = ("gemm_tiled",)
     entries: ClassVar[tuple[str, ...]] = ("TiledGemm",)
-    compile_cost: ClassVar[CompileCost] = hopper.COMPILE_COST
+    compile_cost: ClassVar[CompileCost] = DIRECT_COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("band", "overlap", "prefetch", "early", "wide_reads")
     style_fields: ClassVar[tuple[str, ...]] = ("pingpong",)
     swaps: ClassVar[bool] = False
@@ -161,11 +162,11 @@ class TiledGemm(PackingGemm):
         rows, _ = self._cluster_grid(op)
         # One wave of tiles reads the fewest bytes when it covers a square of the output.
         square = round(math.sqrt(arch.multiprocessors * self.tile_m * self.tile_n) / (self.tile_m * self.cluster_m))
-        first, starts = _even_group(rows, square), _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
+        first, starts = direct.even_group(rows, square), _EARLY_STARTS if self._shares(op, arch) else _LATE_STARTS
         usual = self.replace(band=first, wide_reads=False, **starts[0])
         yield from (usual.replace(**start) for start in starts)
         # Even in a single wave the order counts, since it decides which multiprocessors read the same lines.
-        others = (_even_group(rows, 2 * square if self._tiles(op) > arch.multiprocessors else 2), 1)
+        others = (direct.even_group(rows, 2 * square if self._tiles(op) > arch.multiprocessors else 2), 1)
         yield from (usual.replace(band=band) for band in dict.fromkeys(others) if band != first)
         if rows == 1 and self._tiles(op) > arch.multiprocessors:  # Then b is one long stream.
             yield usual.replace(wide_reads=True)
@@ -265,10 +266,6 @@ class TiledGemm(PackingGemm):
         parts += ["plain stores"] * self.plain_stores + self.packing_label
         parts += [f"raster group {self.band}", direct.start_label(self.overlap, self.prefetch)]
         return ", ".join(parts + ["early"] * self.early + ["wide reads"] * self.wide_reads)
-
-
-def _even_group(rows: int, near: int) -> int:
-    return max(1, ceil_div(rows, max(1, round(rows / max(1, near)))))
 
 
 def _tiles_for(m: int) -> Iterator[Tile]:

@@ -32,7 +32,7 @@ def library(tmp_path_factory):
 @pytest.fixture(scope="module")
 def neighbours(tmp_path_factory):
     path, nvcc = tmp_path_factory.mktemp("neighbours") / "neighbours.so", find_nvcc()
-    flags = (HOPPER.gencode, "-shared", "-Xcompiler=-fPIC", *(f"-L{folder}" for folder in nvcc.library_folders))
+    flags = (*HOPPER.gencodes, "-shared", "-Xcompiler=-fPIC", *(f"-L{folder}" for folder in nvcc.library_folders))
     subprocess.run([nvcc.path, *flags, Path(__file__).with_name("neighbours.cu"), "-o", path], check=True)
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
         ("enqueue", ctypes.CDLL(path))

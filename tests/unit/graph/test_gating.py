@@ -4,7 +4,7 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.core.target import BLACKWELL, HOPPER
+from cutlass_gen.core.target import HOPPER, parse_arch
 from cutlass_gen.graph import plan
 from tests.graph_cases import ROWS, graph_of
 from tests.unit.graph.test_passes import steps_of
@@ -83,8 +83,8 @@ def test_separate_weights_are_not_copied():
         (HOPPER, None, True, True),
         (HOPPER, None, False, False),
         (HOPPER, "collective", True, False),
-        (BLACKWELL, None, True, False),
-        (BLACKWELL, "classic", True, True),
+        (parse_arch("sm_100a"), None, True, False),
+        (parse_arch("sm_100a"), "classic", True, True),
     ],
 )
 def test_it_never_costs_a_graph_its_back_end(arch, backend, fuse, is_gated):

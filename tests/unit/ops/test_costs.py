@@ -5,7 +5,7 @@ import statistics
 import numpy as np
 import pytest
 
-from cutlass_gen.ops.hopper import COSTS
+from cutlass_gen.ops.costs import COSTS
 from profiler import cost_models
 
 
