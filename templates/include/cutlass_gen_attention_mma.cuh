@@ -65,6 +65,8 @@ struct MmaWarp {
   __device__ void find_scores(int stage, Scores<Config> (&scores)[kStrips]) {
     const FragmentReader<typename Keys::Tile, false, true> reader(0, 0, lane);
 #pragma unroll
+    for (int i = 0; i < kStrips * kTileKeys / 2; ++i) scores[i % kStrips][i / kStrips] = 0;
+#pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       auto& queries = held[Config::kHoldsQueries ? slice : 0];
       if constexpr (!Config::kHoldsQueries) read_queries(slice, queries);
@@ -188,7 +190,7 @@ struct MmaWarp {
       else values.copy(value_tile(0), in_sequence(key));
       commit_copies();
       const bool sees = key < furthest_end;
-      Scores<Config> scores[kStrips] = {};
+      Scores<Config> scores[kStrips];
       if (sees) {
         find_scores(stage, scores);
 #pragma unroll

@@ -38,7 +38,12 @@ struct Pitch {
 
   template <class T>
   __device__ static Pitch of(int64_t stride) { return {uint32_t(stride / (16 / sizeof(T)))}; }
-  __device__ const char* down(const char* address, uint32_t rows) const { return address + uint64_t(chunks) * (16 * rows); }
+
+  // In C++, the compiler would keep each product in two registers.
+  __device__ const char* down(const char* address, uint32_t rows) const {
+    if (rows) asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(chunks), "r"(16 * rows));
+    return address;
+  }
 };
 
 // Lines of `Bytes` in shared memory, cut into swizzled panels that are `PanelWidth` bytes wide.
