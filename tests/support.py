@@ -17,6 +17,7 @@ from cutlass_gen.toolchain.discovery import cutlass_include, find_nvcc
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"
+MMA_ARCH = "sm_120"  # It has all that the kernels on mma.sync can use, and the least shared memory.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -60,6 +61,15 @@ def on_every_kernel(ops, arch="sm_90a"):
         for op in ops
         for form, config in first_of_each_kernel(op, arch).items()
     }
+
+
+def on_mma(ops):
+    """The same for the kernels that Hopper does not use."""
+    return {op: config for op, config in on_every_kernel(ops, MMA_ARCH).items() if config.form == "mma"}
+
+
+def on_hopper_and_mma(ops):
+    return on_every_kernel(ops := list(ops)) | on_mma(ops)
 
 
 def on_collective(ops):

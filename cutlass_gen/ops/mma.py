@@ -6,7 +6,6 @@ from typing import NamedTuple
 from cutlass_gen.core.target import Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8, FLOAT16, DType
 from cutlass_gen.ops.config import slowest
-from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.occupancy import SCHEDULERS
 
 CHUNK_BYTES = 16  # Of one cp.async.
@@ -49,6 +48,7 @@ class Step(NamedTuple):
     others: float  # Of its schedulers, for all other instructions.
     loads: float  # From L2.
     latency: float  # Which its warps spend waiting.
+    alone: float  # Times its instructions' clocks, when no other block fills the gaps between them.
 
     def clocks(self, blocks: int) -> float:
         """For that many blocks side by side. One's work fills the time in which another waits."""
@@ -56,4 +56,4 @@ class Step(NamedTuple):
         turns = max(blocks, crowding)
         together = slowest(turns * self.products, turns * self.others, blocks * self.shared_memory, blocks * self.loads)
         alone = crowding * (self.products + self.others) * min(1, SCHEDULERS / self.warps)
-        return slowest(together, COSTS["mma_alone"] * alone + self.latency)
+        return slowest(together, self.alone * alone + self.latency)

@@ -262,7 +262,7 @@ struct MmaAttention {
     wait_for_previous_kernel();
     const attention::Tile<Config> tile = problem.tiling.at(problem.arguments, problem.shape, blockIdx.x);
     if (!tile.steps) return;
-    attention::MmaWarp<Config> warp{problem, tile, shared, int(threadIdx.x / 32) * (Config::kWarpRows / 16), int(threadIdx.x % 32)};
+    attention::MmaWarp<Config> warp{problem, tile, shared, warp_index() * (Config::kWarpRows / 16), int(threadIdx.x % 32)};
     warp.take_steps();
     let_next_kernel_start();
     warp.store();

@@ -181,7 +181,7 @@ struct MmaGemm {
     constexpr int kStepK = Config::kStepBytes / sizeof(typename Config::Input);
     const Shape& shape = problem.shape;
     const int lane = threadIdx.x % 32;
-    const Role role(threadIdx.x / 32);
+    const Role role(warp_index());
     const Place tile = problem.order.at(blockIdx.x);
     const Share share = split_share(ceil_div(shape.k, kStepK), problem.splits, tile.batch);
     const int row = tile.row * kTileM, column = tile.column * kColumns, k = share.first_step * kStepK, end_k = min(shape.k, k + share.steps * kStepK);

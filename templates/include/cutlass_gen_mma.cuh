@@ -90,6 +90,9 @@ struct TileCopy {
   }
 };
 
+// The shuffle tells the compiler that all lanes agree, so what follows from it stays in uniform registers.
+__device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 __device__ inline void commit_copies() { cute::cp_async_fence(); }
 
 // Afterwards the block sees all but its last `Pending` commits, and has done with what it read before.

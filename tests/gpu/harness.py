@@ -1,13 +1,26 @@
 """Calls a library's C functions on guarded device memory, and compares results with NumPy."""
 
 import ctypes
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
+from cutlass_gen.core.target import HOPPER, Arch
 from cutlass_gen.runtime import driver
+from tests.support import MMA_ARCH, build_each
 
 GUARD = 512
 POISON = 0xFF
+
+
+@contextmanager
+def compiling_for_hopper():
+    """So that it runs the source of any architecture."""
+    own, portable = HOPPER.gencodes, ["-gencode=arch=compute_90,code=sm_90"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Arch, "gencodes", property(lambda arch: own if arch == HOPPER else portable))
+        yield
 
 
 def random_arguments(op, seed=0):
@@ -96,6 +109,19 @@ class Library:
 
     def call(self, name, arguments=None, sizes=()):
         return Call(self.module[name].op, self.function(name), self.module[name].workspace_size, arguments, sizes)
+
+
+class Libraries(Library):
+    """One for Hopper's kernels and one for those on mma.sync, used as if they were one."""
+
+    def __init__(self, configs, name, folder):
+        self.module, self.handle = {}, {}
+        for arch in (HOPPER.name, MMA_ARCH):
+            if own := {op: c for op, c in configs.items() if (c["form"] == "mma") == (arch == MMA_ARCH)}:
+                with compiling_for_hopper():
+                    library = Library(build_each(own, f"{name}_{arch}", arch), folder / arch)
+                self.module |= library.module
+                self.handle |= {function: library.handle[function] for function in library.module}
 
 
 class Call:

@@ -14,10 +14,11 @@ from cutlass_gen.profiler.bench import Bench, Binary, KernelLaunch
 from cutlass_gen.runtime import driver
 from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_toolchain
+from tests.gpu.harness import compiling_for_hopper
 
 
-def distinct_binaries(ops, counts, chance):
-    found = {config.compiled_fields: config for op in ops for config in cg.candidates(op, "sm_90a")}
+def distinct_binaries(ops, counts, chance, arch=HOPPER):
+    found = {config.compiled_fields: config for op in ops for config in cg.candidates(op, arch.name)}
     by_form = {form: [config for config in found.values() if config.form == form] for form in counts}
     return [config for form, count in counts.items() for config in chance.sample(by_form[form], count)]
 
@@ -42,6 +43,7 @@ class Sweep:
     compiled_for: object
     checker: Binary
     binaries: dict
+    arch: object
 
     def run(self, shapes, ragged, reschedule):
         chance = random.Random(self.kind)
@@ -51,10 +53,10 @@ class Sweep:
             bench = Bench(op, self.checker, stream, seed=seed)
             for compiled, binary in self.binaries.items():
                 config = reschedule(op, compiled, chance)
-                if config.rejection(op, HOPPER):
+                if config.rejection(op, self.arch):
                     continue
-                plan = config.plan(op, HOPPER)
-                if plan.constants == config.plan(self.compiled_for, HOPPER).constants:
+                plan = config.plan(op, self.arch)
+                if plan.constants == config.plan(self.compiled_for, self.arch).constants:
                     checked += 1
                     launch = KernelLaunch(binary, tuple(config.schedule.values()), plan.workspace_size)
                     if problem := bench.check(launch, runs=3):
@@ -64,18 +66,18 @@ class Sweep:
 
 
 @contextmanager
-def compiling_sweeps(kinds, seeds):
+def compiling_sweeps(kinds, seeds, arch=HOPPER):
     """`kinds` maps a name to its fields, and how many candidates of each form to draw from `seeds(fields)`."""
     toolchain = find_toolchain()
     ctypes.CDLL(toolchain.nvcc.shared_runtime, ctypes.RTLD_GLOBAL)
     checkers, probes, units = {}, {}, []
     for kind, (fields, counts) in kinds.items():
         ops = seeds(fields)
-        configs = distinct_binaries(ops, counts, random.Random(kind))
-        probes[kind] = {config: candidate_probe(ops[-1], config, HOPPER) for config in configs}
+        configs = distinct_binaries(ops, counts, random.Random(kind), arch)
+        probes[kind] = {config: candidate_probe(ops[-1], config, arch) for config in configs}
         checkers[kind] = checker_probe(ops[-1])
         units += [probe.unit for probe in (*probes[kind].values(), checkers[kind])]
-    with Compiler(toolchain, HOPPER) as compiler:
+    with compiling_for_hopper(), Compiler(toolchain, arch) as compiler:
         libraries = dict(zip((unit.code for unit in units), compiler.probes(units), strict=True))
 
         def binary(probe):
@@ -84,7 +86,7 @@ def compiling_sweeps(kinds, seeds):
         def sweep_of(kind):
             fields, _ = kinds[kind]
             binaries = {config: binary(probe) for config, probe in probes[kind].items()}
-            return Sweep(kind, fields, seeds(fields)[-1], binary(checkers[kind]), binaries)
+            return Sweep(kind, fields, seeds(fields)[-1], binary(checkers[kind]), binaries, arch)
 
         yield sweep_of
 

@@ -161,6 +161,7 @@ class MmaAttention(tiling.TilingAttention):
             others + COSTS["mma_attention_strip_clocks"] * warps * self.warp_rows / 64,
             loads=(tiles + bias) / COSTS["mma_attention_l2_bytes_a_clock"],
             latency=slowest(waiting, COSTS["mma_attention_latency_clocks"] / max(0.5, self.stages - 1)),
+            alone=COSTS["mma_attention_alone"],
         )
 
     def estimate(self, op: Attention, arch: Arch) -> float:

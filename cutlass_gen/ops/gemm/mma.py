@@ -222,6 +222,7 @@ class MmaGemm(PackingGemm):
             others=chunks * self.step_bytes / mma.CHUNK_BYTES / 128,
             loads=loaded / COSTS["mma_l2_bytes_a_clock"],
             latency=slowest(COSTS["mma_barrier_clocks"], COSTS["mma_latency_clocks"] / (self.stages - 1)),
+            alone=COSTS["mma_alone"],
         )
 
     def _memory_bytes(self, op: Product, arch: Arch, at_once: int) -> float:

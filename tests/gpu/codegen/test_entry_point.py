@@ -136,7 +136,7 @@ def test_nothing_is_remembered_from_another_context(library):
 
 
 def test_a_library_for_another_architecture_is_refused(tmp_path):
-    module = cg.build([SQUARE], arch="sm_80")
+    module = cg.build([SQUARE], arch="sm_120")
     assert Library(module, tmp_path).call("square").launch() == WRONG_ARCHITECTURE
     with pytest.raises(cg.Error, match="another GPU architecture"):
         module["square"](**random_arguments(SQUARE))

@@ -38,16 +38,9 @@ def ragged(fields, chance):
 
 
 def reschedule(op, config, chance):
-    if config.form == "classic":
-        return config
-    return dataclasses.replace(
-        config,
-        pack=min(op.group, chance.choice((1, 2, 3, 4, 16, 64))),
-        splits=chance.choice((1, 1, 1, 2, 11)),
-        section=chance.choice((1, 2, 7, 1000)),
-        counter=chance.choice((False, True)),
-        overlap=chance.choice((False, True)),
-    )
+    choices = {"pack": [min(op.group, pack) for pack in (1, 2, 3, 4, 16, 64)], "splits": (1, 1, 1, 2, 11)}
+    choices |= {"section": (1, 2, 7, 1000), "counter": (False, True), "overlap": (False, True)}
+    return dataclasses.replace(config, **{name: chance.choice(choices[name]) for name in config.run_time_fields})
 
 
 @pytest.fixture(scope="module")

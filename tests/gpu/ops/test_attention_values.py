@@ -9,8 +9,8 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.runtime import driver
-from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, kernels_of, on_every_kernel
+from tests.gpu.harness import GUARD, Guarded, Libraries, assert_close, random_arguments
+from tests.support import kernels_of, on_hopper_and_mma
 
 SMALL = {"batch": 4, "seq_q": 16, "seq_kv": 8, "heads": 32, "head_dim": 8, "head_dim_v": 16}
 ONE_HEAD = {"batch": 1, "heads": 1, "head_dim": 8, "head_dim_v": 16}
@@ -49,8 +49,8 @@ CORNERS = {
     cg.Attention(**ONE_HEAD, seq_q=5, seq_kv=2, causal="bottom_right", name="corner2"): [0, 0, 0, 1, 1.5],
 }
 CACHE = {"batch": 4, "seq_q": 1, "seq_kv": 8192, "heads": 8, "kv_heads": 2, "head_dim": 128}
-RANDOM = on_every_kernel(random_cases())
-SPECIAL = on_every_kernel(
+RANDOM = on_hopper_and_mma(random_cases())
+SPECIAL = on_hopper_and_mma(
     [
         *CORNERS,
         *(
@@ -66,7 +66,7 @@ SPECIAL = on_every_kernel(
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return Library(build_each(RANDOM | SPECIAL, "attention_values"), tmp_path_factory.mktemp("values"))
+    return Libraries(RANDOM | SPECIAL, "attention_values", tmp_path_factory.mktemp("values"))
 
 
 @pytest.mark.parametrize("name", [op.name for op in RANDOM])

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
-from tests.gpu.harness import Library, assert_close, random_arguments
+from tests.gpu.harness import Libraries, assert_close, random_arguments
 from tests.gpu.ops import test_conv_sweep
 from tests.gpu.sweep import compiling_sweeps, reschedule_product
-from tests.support import build_each, kernels_of, on_every_kernel
+from tests.support import kernels_of, on_hopper_and_mma
 
 grouped = partial(cg.Conv2d, batch=2, height=9, width=11, kernel=3, padding=1)
-CONFIGS = on_every_kernel(
+CONFIGS = on_hopper_and_mma(
     [
         grouped(in_channels=24, out_channels=24, groups=24, kernel=7, padding=3, name="depthwise"),
         grouped(in_channels=5, out_channels=15, groups=5, stride=2, name="multiplier"),
@@ -49,7 +49,7 @@ def seeds(fields):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return Library(build_each(CONFIGS, "groups"), tmp_path_factory.mktemp("groups"))
+    return Libraries(CONFIGS, "groups", tmp_path_factory.mktemp("groups"))
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.core import target
-from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, kernels_of, on_every_kernel
+from tests.gpu.harness import GUARD, Guarded, Libraries, assert_close, random_arguments
+from tests.support import kernels_of, on_hopper_and_mma
 
 plain = partial(cg.Conv2d, batch=2, height=9, width=11, in_channels=16, out_channels=24, kernel=3, padding=1)
 depthwise = partial(plain, in_channels=24, groups=24)
-RANDOM = on_every_kernel(
+RANDOM = on_hopper_and_mma(
     [
         plain(height=1, width=1, name="one_pixel"),
         plain(kernel=(9, 11), padding=0, batch=300, name="one_window"),
@@ -32,7 +31,7 @@ RANDOM = on_every_kernel(
         depthwise(height=30, width=41, dilation=12, padding=12, name="depthwise_dilated"),
     ]
 )
-SPECIAL = on_every_kernel(
+SPECIAL = on_hopper_and_mma(
     [
         plain(in_channels=3, out_channels=45, name="poisoned_few"),
         plain(name="poisoned_many"),
@@ -51,7 +50,7 @@ SPECIAL = on_every_kernel(
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return Library(build_each(RANDOM | SPECIAL, "values"), tmp_path_factory.mktemp("values"))
+    return Libraries(RANDOM | SPECIAL, "values", tmp_path_factory.mktemp("values"))
 
 
 @pytest.mark.parametrize("op", RANDOM, ids=lambda op: op.name)
@@ -83,17 +82,6 @@ def test_last_image_of_over_two_billion_inputs(library, name):
     w.write(arguments["w"])
     assert library.function(name)(x.pointer, w.pointer, out.pointer, workspace.pointer, workspace.size, 0) == 0
     assert_close(one, out.read()[-1:], arguments)
-
-
-@pytest.mark.parametrize("arch", ["sm_75", "sm_86"])
-def test_kernels_for_older_architectures(arch, tmp_path, monkeypatch):
-    monkeypatch.setattr(target.Arch, "gencode", "-gencode=arch=compute_90,code=sm_90")
-    ops = on_every_kernel([plain(name="plain"), depthwise(name="depthwise")], arch)
-    library = Library(
-        build_each({op: own for op, own in ops.items() if own.backend == "direct"}, "older", arch), tmp_path
-    )
-    for name in library.module:
-        library.call(name).assert_right()
 
 
 @pytest.mark.parametrize("batch", ["images=0..40", "?"])

@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.gpu.harness import Library
-from tests.support import all_examples, build_each, on_collective, on_every_kernel
+from tests.gpu.harness import Libraries
+from tests.support import all_examples, on_collective, on_hopper_and_mma
 
-CONFIGS = on_every_kernel(all_examples()) | on_collective(all_examples())
+CONFIGS = on_hopper_and_mma(all_examples()) | on_collective(all_examples())
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return Library(build_each(CONFIGS, "examples"), tmp_path_factory.mktemp("examples"))
+    return Libraries(CONFIGS, "examples", tmp_path_factory.mktemp("examples"))
 
 
 @pytest.mark.parametrize("name", [op.name for op in CONFIGS])

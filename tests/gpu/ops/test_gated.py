@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 
 import cutlass_gen as cg
-from tests.gpu.harness import Library, assert_close, random_arguments
+from tests.gpu.harness import Libraries, assert_close, random_arguments
 from tests.gpu.ops.test_gemm_sweep import ragged, seeds
 from tests.gpu.sweep import compiling_sweeps, reschedule_product
-from tests.support import build_each, kernels_of, on_every_kernel
+from tests.support import kernels_of, on_hopper_and_mma
 
 gated = partial(cg.Gemm, m=150, n=200, k=264, gated=True)
 CASES = [
@@ -30,7 +30,7 @@ UNSPLIT = {
     for op in CASES
     if op.dtype != "float8_e4m3"
 }
-CONFIGS = on_every_kernel(CASES) | UNSPLIT
+CONFIGS = on_hopper_and_mma(CASES) | UNSPLIT
 RANGED = [gated(m="?", name="any_rows"), gated(m=9, n="0..300", k="0..300", transpose_b=False, name="any_weights")]
 
 OPERANDS = {"epilogue": "silu(gate * row + bias) * up + residual", "operands": {"row": "bm:float32", "bias": "bn"}}
@@ -46,7 +46,7 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return Library(build_each(CONFIGS, "gated"), tmp_path_factory.mktemp("gated"))
+    return Libraries(CONFIGS, "gated", tmp_path_factory.mktemp("gated"))
 
 
 @pytest.fixture(scope="module")

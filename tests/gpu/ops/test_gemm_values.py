@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cutlass_gen as cg
-from tests.gpu.harness import GUARD, Guarded, Library, assert_close, random_arguments
-from tests.support import build_each, kernels_of, on_collective, on_every_kernel
+from tests.gpu.harness import GUARD, Guarded, Libraries, assert_close, random_arguments
+from tests.support import kernels_of, on_collective, on_hopper_and_mma
 
 
 def common_layers():
@@ -40,7 +40,7 @@ def awkward_cases():
 
 EVERY_FUNCTION = "sqrt(abs(acc) + 1) + log(2 + erf(acc)) * sigmoid(-acc) + exp(-relu(acc)) + gelu_tanh(tanh(acc))"
 GELU = cg.Gemm(m=2048, n=64, k=8, out_dtype="float32", epilogue="gelu(residual)", name="gelu_alone")
-RANDOM = on_every_kernel(
+RANDOM = on_hopper_and_mma(
     [
         *common_layers(),
         *awkward_cases(),
@@ -57,12 +57,12 @@ SPECIAL_CASES = [
     cg.Gemm(m=128, n=128, k=16384, epilogue="bias_gelu", name="deep"),
     cg.Gemm(m=64, n=64, k=65536, dtype="float8_e4m3", out_dtype="float32", name="narrow"),
 ]
-SPECIAL = on_every_kernel([*SPECIAL_CASES, GELU]) | on_collective(SPECIAL_CASES)
+SPECIAL = on_hopper_and_mma([*SPECIAL_CASES, GELU]) | on_collective(SPECIAL_CASES)
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return Library(build_each(RANDOM | SPECIAL, "values"), tmp_path_factory.mktemp("values"))
+    return Libraries(RANDOM | SPECIAL, "values", tmp_path_factory.mktemp("values"))
 
 
 @pytest.mark.parametrize("op", RANDOM, ids=lambda op: op.name)

@@ -1,31 +1,38 @@
-"""Sources emitted for older GPUs, compiled for this one so that their values can be checked."""
+"""Sources emitted for other GPUs, compiled for this one so that their values can be checked."""
 
 import dataclasses
 
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.core import target
+from cutlass_gen.core.target import ARCHS, HOPPER
 from cutlass_gen.ops.candidates import backends
-from tests.gpu.harness import Library
-from tests.support import all_examples, build_each, first_of_each_kernel
+from tests.gpu.harness import Library, compiling_for_hopper
+from tests.support import all_examples, build_each, on_every_kernel
 
-ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89")
-LARGE = cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="large")
+plain = cg.Conv2d(batch=2, height=9, width=11, in_channels=16, out_channels=24, kernel=3, padding=1, name="plain")
+TYPICAL = [
+    cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="large"),
+    cg.Gemm(m=5, n=768, k=4096, name="few_rows"),
+    cg.Attention(batch=2, seq_q=700, heads=4, head_dim=128, causal=True, name="prefill"),
+    cg.Attention(batch=2, seq_q=1, seq_kv=3000, heads=8, kv_heads=2, head_dim=128, name="decode"),
+    plain,
+    dataclasses.replace(plain, in_channels=24, groups=24, name="depthwise"),
+]
 
 
 def cases(arch):
-    # sm_86 and sm_89 differ from sm_80 only in which tiles fit.
-    examples = all_examples() if arch in ARCHS[:2] else {op.family: op for op in all_examples()}.values()
-    if arch == "sm_75":
+    if arch.name not in ("sm_75", "sm_80"):  # Later ones have sm_80's sources, but for which tiles fit.
+        return {op: config for op, config in on_every_kernel(TYPICAL, arch.name).items() if config.backend == "direct"}
+    examples = all_examples()
+    if arch.name == "sm_75":
         examples = [dataclasses.replace(op, dtype="float16") if op.dtype == "bfloat16" else op for op in examples]
-    ops = [op for op in (*examples, LARGE) if backends(op, target.parse_arch(arch))]
-    return {op: first_of_each_kernel(op, arch)["classic"] for op in ops}
+    return on_every_kernel((op for op in (*examples, *TYPICAL) if backends(op, arch)), arch.name)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-def test_values(arch, tmp_path, monkeypatch):
-    monkeypatch.setattr(target.Arch, "gencode", "-gencode=arch=compute_90,code=sm_90")
-    library = Library(build_each(cases(arch), "older", arch), tmp_path)
+@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != HOPPER], ids=lambda arch: arch.name)
+def test_values(arch, tmp_path):
+    with compiling_for_hopper():
+        library = Library(build_each(cases(arch), "other", arch.name), tmp_path)
     for name in library.module:
         library.call(name).assert_right()
