@@ -39,7 +39,7 @@ def start_rejection(arch: Arch, overlap: bool) -> str | None:
     return None if overlap in starts(arch) else f"{needs(Feature.PDL)} for overlap"
 
 
-class Step(NamedTuple):
+class StepCost(NamedTuple):
     """The clocks that one block's step takes of a multiprocessor's units."""
 
     warps: int

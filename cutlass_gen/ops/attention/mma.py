@@ -144,7 +144,7 @@ class MmaAttention(tiling.TilingAttention):
             return f"needs from 1 to {_MOST_STAGES} stages, within shared memory"
         return mma.start_rejection(arch, self.overlap) or self._schedule_rejection(op)
 
-    def _step(self, op: Attention, arch: Arch) -> mma.Step:
+    def _step(self, op: Attention, arch: Arch) -> mma.StepCost:
         depth, width = round_up(op.head_dim, 16), round_up(op.sizes["head_dim_v"], 16)
         # A warp without rows only copies.
         warps = min(self.warps, ceil_div(min(op.seq_q, self.tile_queries) * self.pack, self.warp_rows))
@@ -154,7 +154,7 @@ class MmaAttention(tiling.TilingAttention):
         each = COSTS["mma_attention_score_clocks"] + COSTS["mma_attention_bias_clocks"] * bool(op.bias)
         others = scores * each / 128 + COSTS["mma_attention_chunk_clocks"] * (tiles + 2 * bias) / mma.CHUNK_BYTES / 128
         waiting = COSTS["mma_attention_barrier_clocks"] * (2 if self.stages == 1 else 1)
-        return mma.Step(
+        return mma.StepCost(
             self.warps,
             COSTS["mma_attention_products"] * scores * (depth + width) / (arch.half_macs_per_clock * arch.mma_share),
             COSTS["mma_attention_shared_memory"] * read / BANK_BYTES,

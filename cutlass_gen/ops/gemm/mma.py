@@ -208,14 +208,14 @@ class MmaGemm(PackingGemm):
         narrowness: float = (128 / math.gcd(128, panel)) ** COSTS["mma_narrow_panels"]
         return rows * self.step_bytes * narrowness * (1 if packs or alignment == 128 else COSTS["mma_across_lines"])
 
-    def _step(self, op: Product, arch: Arch) -> mma.Step:
+    def _step(self, op: Product, arch: Arch) -> mma.StepCost:
         rate = 2 * arch.half_macs_per_clock * arch.mma_share  # In bytes of k.
         fragments = self._warps // self.warps_k * (self.warp_m + self.warp_n) * self.step_bytes
         of_a, of_b, _ = direct.row_alignments(op)
         loaded = self._loaded_bytes(min(self.tile_m, op.m), self.warp_m, op.transpose_a, of_a, self.pack_a)
         loaded += self._loaded_bytes(self.tile_n, self.warp_n, not op.transpose_b, of_b, self.pack_b)
         chunks = self.tile_m * self._chunk_clocks(op) + self.tile_n * COSTS["mma_chunk_clocks"]
-        return mma.Step(
+        return mma.StepCost(
             self._warps,
             products=COSTS["mma_products"] * self.tile_m * self.tile_n * self.step_bytes / rate,
             shared_memory=COSTS["mma_shared_memory"] * (fragments + self._stage_bytes) / BANK_BYTES,

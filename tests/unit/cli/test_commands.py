@@ -37,7 +37,7 @@ def test_generate_names_the_module_after_the_file(tmp_path):
         ((*GEMM, "bias"), "expected name=value"),
         ((*GEMM, "epilogue=system('ls')"), "epilogue: 'system'"),
         ((*GEMM, "--arch", "sm_52"), "arch: "),
-        ((*GEMM, "--arch", "sm_80", "--backend", "direct"), "Use classic"),
+        ((*GEMM, "--arch", "sm_75", "--backend", "direct"), "Use classic"),
         (("gem", "m=64"), "Did you mean 'gemm'"),
         (("missing.csv",), "missing.csv: No such file"),
     ],

@@ -22,7 +22,7 @@ BERT_BASE |= {"type_vocab_size": 2, "max_position_embeddings": 512, "layer_norm_
 
 def signature_of(graph):
     lowered = plan.lowered(graph, fuse=True)
-    return graphs.graph_source("module", lowered, CPU, [])._exports[0]
+    return graphs.graph_source("module", lowered, [CPU], [])._exports[0]
 
 
 def steps_of(function, **inputs):

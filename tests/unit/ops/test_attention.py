@@ -105,9 +105,9 @@ def test_every_attention_has_candidates_and_direct_takes_what_it_should(seq_q, s
         bias=data.draw(st.sampled_from([None, "bhqk", "hk", "q"])),
         varlen=data.draw(st.booleans()),
     )
-    arch = data.draw(st.sampled_from([75, 86, 90, 90]))
+    arch = data.draw(st.sampled_from([75, 80, 86, 90, 90, 120]))
     configs = cg.candidates(op, arch)
-    assert any(c.backend == "direct" for c in configs) == (arch == 90 and eighths <= 32 and seq_q > 0)
+    assert any(c.backend == "direct" for c in configs) == (arch >= 80 and eighths <= 32 and seq_q > 0)
     config = data.draw(st.sampled_from(configs))
     assert legal_config(op, parse_arch(arch), json.loads(json.dumps(config))) == config
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cutlass_gen as cg
-from cutlass_gen.core.target import HOPPER, Gpu, parse_arch
+from cutlass_gen.core.target import ARCHS, HOPPER, Gpu, parse_arch
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.profiler.plan import plan_search
@@ -20,14 +20,14 @@ sizes = st.integers(0, 70) | st.integers(1, 2000).map(lambda size: 8 * size)
 @given(sizes, sizes, sizes, st.sampled_from(["float16", "float32", "int8"]), st.booleans(), st.booleans(), st.data())
 def test_every_gemm_has_candidates_that_survive_json(m, n, k, dtype, transpose_a, transpose_b, data):
     op = cg.Gemm(m=m, n=n, k=k, dtype=dtype, transpose_a=transpose_a, transpose_b=transpose_b)
-    arch = data.draw(st.sampled_from([75, 80, 86, 89, 90, 100]))
+    arch = data.draw(st.sampled_from([arch.name for arch in ARCHS]))
     config = data.draw(st.sampled_from(cg.candidates(op, arch)))
     assert legal_config(op, parse_arch(arch), json.loads(json.dumps(config))) == config
 
 
 @pytest.mark.parametrize("arch", SHARED_KILOBYTES)
 def test_classic_tiles_fit_each_architecture(arch):
-    needs = [c.stages * (c.tile_m + c.tile_n) * c.tile_k * 2 / 1024 for c in cg.candidates(LAYER, arch)]
+    needs = [c.stages * (c.tile_m + c.tile_n) * c.tile_k * 2 / 1024 for c in cg.candidates(LAYER, arch, "classic")]
     assert SHARED_KILOBYTES[arch] / 2 < max(needs) <= SHARED_KILOBYTES[arch]
 
 
@@ -61,7 +61,7 @@ def test_only_a_single_wave_leaves_room_for_the_next_kernel():
 def test_an_odd_m_rules_nothing_out():
     op = cg.Gemm(m=1471, n=256, k=512)
     assert cg.candidates(op)[0].backend == "direct"
-    assert {(c.align_a, c.align_b, c.align_out) for c in cg.candidates(op, "sm_80")} == {(8, 8, 8)}
+    assert {(c.align_a, c.align_b, c.align_out) for c in cg.candidates(op, "sm_80", "classic")} == {(8, 8, 8)}
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_an_unaligned_bound_keeps_the_splits():
 
 def test_a_workspace_without_bound_asks_for_a_range():
     with pytest.raises(ValueError, match=r"^seq_q: the workspace .* give a range"):
-        cg.emit(cg.Attention(batch=1, seq_q="?", **HEADS), "sm_80")
+        cg.emit(cg.Attention(batch=1, seq_q="?", **HEADS), "sm_80", "classic")
 
 
 def test_a_configuration_must_cover_its_range():
