@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import cutlass_gen
-from cutlass_gen.cli import cache, doctor, kernels, profile
+from cutlass_gen.cli import cache, doctor, kernels, profile, selftest
 from cutlass_gen.core.errors import Error, InputError, log
 
 
@@ -62,5 +62,7 @@ def main() -> None:
     """
 
 
-for command in (kernels.generate, profile.profile, kernels.build, kernels.candidates, cache.cache, doctor.doctor):
+for command in (kernels.generate, profile.profile, kernels.build, kernels.candidates, cache.cache):
     main.add_command(command)
+main.add_command(doctor.doctor)
+main.add_command(selftest.selftest)
