@@ -121,6 +121,26 @@ struct CollectiveGemm<Config, List<Operands...>, List<Scalars...>> {
     else return cute::make_stride(cute::_1{}, stride, batch_stride);
   }
 
+  // Up to CUDA 13.1, drivers mark each tensor map as being for 128 KB or more, and Blackwell then faults on a smaller
+  // tensor. CUTLASS takes that mark off only from 4.4.1 on. Hopper ignores it.
+  static void correct_tensor_maps(Problem& problem, const Shape& shape) {
+    int driver;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver > 13010) return;
+    const auto correct = [&](const auto& copy, int rows, int columns, int64_t stride, int64_t batch_stride, int bytes) {
+      constexpr uint64_t kIsLarge = 1 << 21;
+      const int64_t span = (shape.batch - 1) * batch_stride + (rows - 1) * stride + columns;
+      if (span * bytes < 128 * 1024) reinterpret_cast<uint64_t*>(const_cast<cute::TmaDescriptor*>(copy.get_tma_descriptor()))[1] &= ~kIsLarge;
+    };
+    const auto correct_inputs = [&](const auto& a, const auto& b) {
+      correct(a, Config::kTransposeA ? shape.k : shape.m, Config::kTransposeA ? shape.m : shape.k, shape.lda, shape.batch_stride_a, sizeof(Element));
+      correct(b, Config::kTransposeB ? shape.n : shape.k, Config::kTransposeB ? shape.k : shape.n, shape.ldb, shape.batch_stride_b, sizeof(Element));
+    };
+    correct_inputs(problem.mainloop.tma_load_a, problem.mainloop.tma_load_b);
+    if constexpr (Architecture::kMinComputeCapability > 90) correct_inputs(problem.mainloop.tma_load_a_fallback, problem.mainloop.tma_load_b_fallback);
+    if constexpr (kHasSource) correct(problem.epilogue.tma_load_c, shape.m, shape.n, shape.ldd, Config::Source::batch_stride(shape), sizeof(Stored));
+    correct(problem.epilogue.tma_store_d, shape.m, shape.n, shape.ldd, shape.batch_stride_d, sizeof(Stored));
+  }
+
   static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
     if (const int status = prepare<CollectiveGemm>(Stock::SharedStorageSize)) return status;
     if (int64_t(shape.batch) * ceil_div(shape.m, kTileM) * ceil_div(shape.n, kTileN) > INT32_MAX / 2) return kSizeOutOfRange;
@@ -152,7 +172,8 @@ struct CollectiveGemm<Config, List<Operands...>, List<Scalars...>> {
       // Clears the flags by which blocks take turns at a tile. Fixed turns give the same bits on every run.
       if (Stock::initialize_workspace(gemm, workspace, stream) != cutlass::Status::kSuccess) return kCudaError + cudaErrorUnknown;
     }
-    const Problem problem = Stock::to_underlying_arguments(gemm, workspace);
+    Problem problem = Stock::to_underlying_arguments(gemm, workspace);
+    correct_tensor_maps(problem, shape);
     const dim3 blocks = Stock::get_grid_shape(problem);
     const Start start = kStreamK ? Start::kCooperative : Start::kPdl;
     return enqueue<CollectiveGemm>(problem, {blocks.x, Stock::SharedStorageSize, dim3(kClusterM, kClusterN), start, blocks.y, blocks.z}, stream);
