@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -77,9 +77,12 @@ def race(
     length: Round = PUBLISHED,
     ways: Collection[str] = WAYS,
     plain: Kernel | None = None,
+    narrow: Callable[[Peers], None] = lambda peers: None,
 ) -> Race:
+    """`narrow` may change who the peers are."""
     sets, ours = operand_sets(op), {name: with_workspace(kernel) for name, kernel in kernels.items()}
     with peers_of(op, sets[0], compiling=True) as peers:
+        narrow(peers)
         _check(op, sets[0], ours, peers)
         if not peers:
             raise RuntimeError(f"no peer takes it: {peers.failed}")

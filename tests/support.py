@@ -18,6 +18,9 @@ from cutlass_gen.toolchain.discovery import cutlass_include, find_nvcc
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 MMA_ARCH = "sm_120"  # It has all that the kernels on mma.sync can use, and the least shared memory.
+# The most for one block, from the CUDA programming guide.
+SHARED_KILOBYTES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90a": 227}
+SHARED_KILOBYTES |= {"sm_100a": 227, "sm_103a": 227, "sm_110a": 227, "sm_120": 99, "sm_121": 99}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -136,3 +139,13 @@ def build_deployment_example(folder, from_source):
 
 
 C_EXAMPLE_OPERATION = ("gemm", "name=ffn", "m=128", "n=256", "k=64", "out_dtype=float32", "epilogue=bias_relu")
+_CONV = cg.Conv2d(batch=8, height=28, width=28, in_channels=128, out_channels=128, kernel=3, padding=1, name="conv")
+TYPICAL = [
+    cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="large"),
+    cg.Gemm(m=5, n=768, k=4096, name="few_rows"),
+    cg.Attention(batch=2, seq_q=700, heads=4, head_dim=128, causal=True, name="prefill"),
+    cg.Attention(batch=2, seq_q=1, seq_kv=3000, heads=8, kv_heads=2, head_dim=128, name="decode"),
+    _CONV,
+    dataclasses.replace(_CONV, in_channels=3, name="stem"),
+    dataclasses.replace(_CONV, groups=128, name="depthwise"),
+]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.target import Arch
+from cutlass_gen.core.target import Arch, Feature
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.config import Config, check_backend
 from cutlass_gen.ops.conv.description import Conv2d
@@ -23,9 +23,16 @@ def backends(op: Operation, arch: Arch) -> list[str]:
     return sorted({kernel.backend for kernel, rejection in _rejections(op, arch).items() if rejection is None})
 
 
-def had_only_classic(op: Operation, arch: Arch) -> bool:
-    """Before `direct` packed inputs. Exports from then name that back end for what was a search of all."""
-    if not isinstance(fixed := op.typical, Product) or "collective" in backends(op, arch):
+def was_the_only_backend(op: Operation, arch: Arch, backend: str | None) -> bool:
+    """In the first release, whose exports name that back end for what was a search of all.
+
+    `direct` was then only for Hopper, and did not pack inputs.
+    """
+    if [own for own in backends(op, arch) if own != "direct"] != [backend]:
+        return False
+    if not arch.has(Feature.WGMMA):
+        return True
+    if backend != "classic" or not isinstance(fixed := op.typical, Product):
         return False
     windows = isinstance(fixed, Conv2d) and window_rejection(fixed)
     return bool(fixed.input_type.bits != 16 or load_rejection(fixed) or windows)

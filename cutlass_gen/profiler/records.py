@@ -18,7 +18,7 @@ from cutlass_gen.core.checks import check_format, flag, one_of, read_limited, re
 from cutlass_gen.core.errors import InputError, ToolchainError
 from cutlass_gen.core.storage import cache_root, caching, digest, publish, writing_to
 from cutlass_gen.core.target import Arch, parse_arch
-from cutlass_gen.ops.candidates import backends, had_only_classic
+from cutlass_gen.ops.candidates import backends, was_the_only_backend
 from cutlass_gen.ops.config import BACKENDS
 from cutlass_gen.ops.config_parsing import read_config, read_plain_config, read_sizes
 from cutlass_gen.ops.operation import Operation
@@ -198,7 +198,7 @@ def _locked() -> Iterator[None]:
 def store(record: Record) -> bool:
     """Keeps the record unless a better informed one is there."""
     op, arch = record.result.op, record.arch
-    searched_all = record.backend == "classic" and record.stale and had_only_classic(op, arch)
+    searched_all = record.stale and was_the_only_backend(op, arch, record.backend)
     path = _path(op, arch, record.result.gpu, None if searched_all else record.backend, record.result.apart)
     with _locked():
         old = _read(path)

@@ -1,4 +1,4 @@
-"""Compiles the families' awkward examples for sm_75 and sm_90a, and one GEMM for each other architecture.
+"""Compiles the families' awkward examples for sm_75 and sm_90a, and those that the kernels on mma.sync take.
 
 Of the `collective` kernels only two are compiled here.
 """
@@ -21,21 +21,25 @@ from cutlass_gen.ops.candidates import backends
 from cutlass_gen.toolchain.capacity import parallel_jobs
 from cutlass_gen.toolchain.compiler import Compiler
 from cutlass_gen.toolchain.discovery import find_nvcc, find_toolchain
-from tests.support import all_examples, build_each, exported_symbols, on_collective, on_every_kernel, run_python
+from tests.support import (
+    MMA_ARCH,
+    all_examples,
+    build_each,
+    exported_symbols,
+    on_collective,
+    on_every_kernel,
+    on_mma,
+    run_python,
+)
 
 CALLS = (f"{name}({', '.join(['acc'] * FUNCTIONS[name].arity)})" for name in CALLABLE_NAMES)
 EVERY_FUNCTION = cg.Gemm(m=512, n=512, k=512, epilogue=" + ".join(CALLS), name="every_function")
 
 
-def examples_for(arch):
-    examples = [op for op in all_examples() if backends(op, parse_arch(arch))]
-    # Later architectures share sm_80's sources, apart from which tiles fit.
-    return {"sm_75": examples, "sm_90a": [*examples, EVERY_FUNCTION]}.get(arch, [EVERY_FUNCTION])
-
-
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_75", "sm_80", "sm_86", "sm_89", "sm_100a"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_75", MMA_ARCH])
 def test_libraries_export_their_functions_and_nothing_else(arch, tmp_path):
-    module = build_each(on_every_kernel(examples_for(arch), arch), "examples", arch)
+    examples = [op for op in all_examples() if backends(op, parse_arch(arch))] + [EVERY_FUNCTION] * (arch != "sm_75")
+    module = build_each(on_mma(examples) if arch == MMA_ARCH else on_every_kernel(examples, arch), "examples", arch)
     module.save(tmp_path)
     own = {f"{name}{suffix}" for name in module for suffix in ("", "_workspace_size")}
     shared = {"examples_module_workspace_size", "examples_status_string"}

@@ -8,15 +8,17 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.runtime import driver
-from tests.gpu.harness import Guarded, Library, assert_close, random_arguments
+from tests.gpu.harness import Guarded, Library, assert_close, compiling_for_hopper, random_arguments
 from tests.support import (
     C_EXAMPLE_OPERATION,
+    MMA_ARCH,
     ROOT,
     all_examples,
     build_each,
     compile_c_example,
     on_collective,
     on_every_kernel,
+    on_mma,
     run_cli,
     run_python,
 )
@@ -142,19 +144,23 @@ def test_a_library_for_another_architecture_is_refused(tmp_path):
         module["square"](**random_arguments(SQUARE))
 
 
-def test_every_form_is_clean_under_memcheck(tmp_path):
+@pytest.mark.parametrize("arch", ["sm_90a", MMA_ARCH])
+def test_every_form_is_clean_under_memcheck(arch, tmp_path):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer on PATH")
     gemm = cg.Gemm(m=2001, n=1336, k=136, epilogue="acc + bias + residual")
     attention = cg.Attention(batch=3, seq_q=601, seq_kv=520, heads=16, head_dim=72, causal="top_left", varlen=True)
     traits = ("form", "pingpong", "cluster_m", "cluster_n", "transposed", "counter", "store_buffers")
+    traits += ("warps_k", "warps", "holds_queries")
     forms = {}
     for op in (gemm, attention):
-        for config in (config for config in cg.candidates(op) if config.backend != "collective"):
+        for config in (config for config in cg.candidates(op, arch) if config.backend != "collective"):
             key = (*map(config.get, traits), config.get("splits", 1) > 1, getattr(config, "warpgroups", 0))
             forms.setdefault((op, key), config)
     configs = {dataclasses.replace(op, name=f"form{i}"): config for i, ((op, _), config) in enumerate(forms.items())}
-    build_each(configs | on_collective([gemm]) | on_every_kernel(all_examples()), "sanitised").save(tmp_path)
+    configs |= on_mma(all_examples()) if arch == MMA_ARCH else on_collective([gemm]) | on_every_kernel(all_examples())
+    with compiling_for_hopper():
+        build_each(configs, "sanitised", arch).save(tmp_path)
     # Calls on NumPy arrays allocate each tensor separately and exactly, so any stray access is seen.
     script = """if True:
         import sys, cutlass_gen

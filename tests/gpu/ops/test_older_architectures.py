@@ -4,21 +4,10 @@ import dataclasses
 
 import pytest
 
-import cutlass_gen as cg
 from cutlass_gen.core.target import ARCHS, HOPPER
 from cutlass_gen.ops.candidates import backends
 from tests.gpu.harness import Library, compiling_for_hopper
-from tests.support import all_examples, build_each, on_every_kernel
-
-plain = cg.Conv2d(batch=2, height=9, width=11, in_channels=16, out_channels=24, kernel=3, padding=1, name="plain")
-TYPICAL = [
-    cg.Gemm(m=1820, n=768, k=768, epilogue="bias_gelu", name="large"),
-    cg.Gemm(m=5, n=768, k=4096, name="few_rows"),
-    cg.Attention(batch=2, seq_q=700, heads=4, head_dim=128, causal=True, name="prefill"),
-    cg.Attention(batch=2, seq_q=1, seq_kv=3000, heads=8, kv_heads=2, head_dim=128, name="decode"),
-    plain,
-    dataclasses.replace(plain, in_channels=24, groups=24, name="depthwise"),
-]
+from tests.support import TYPICAL, all_examples, build_each, on_every_kernel
 
 
 def cases(arch):

@@ -10,9 +10,10 @@ from cutlass_gen.core.target import ARCHS, HOPPER, Gpu, parse_arch
 from cutlass_gen.ops.candidates import ranked
 from cutlass_gen.ops.config_parsing import legal_config
 from cutlass_gen.profiler.plan import plan_search
+from tests.support import SHARED_KILOBYTES
 
 LAYER = cg.Gemm(m=1820, n=768, k=768)
-SHARED_KILOBYTES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99}
+
 sizes = st.integers(0, 70) | st.integers(1, 2000).map(lambda size: 8 * size)
 
 
@@ -25,7 +26,7 @@ def test_every_gemm_has_candidates_that_survive_json(m, n, k, dtype, transpose_a
     assert legal_config(op, parse_arch(arch), json.loads(json.dumps(config))) == config
 
 
-@pytest.mark.parametrize("arch", SHARED_KILOBYTES)
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_120"])
 def test_classic_tiles_fit_each_architecture(arch):
     needs = [c.stages * (c.tile_m + c.tile_n) * c.tile_k * 2 / 1024 for c in cg.candidates(LAYER, arch, "classic")]
     assert SHARED_KILOBYTES[arch] / 2 < max(needs) <= SHARED_KILOBYTES[arch]

@@ -7,9 +7,10 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.core.errors import StaleWinnerWarning
-from cutlass_gen.core.target import HOPPER
+from cutlass_gen.core.target import HOPPER, parse_arch
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.results import Result, Trial
+from cutlass_gen.runtime import driver
 from tests.graph_cases import graph_of
 from tests.support import FIXTURES, run_python
 from tests.unit.graph.test_gating import of_columns
@@ -228,6 +229,50 @@ def test_an_old_export_from_when_only_classic_ran_answers_for_all_back_ends(fiel
     config = cg.candidates(op, 90, "classic")[-1]
     records.store(record(config, op=op, backend="classic", templates="earlier"))
     assert (winner(op), winner(op, backend="classic")) == (config if is_found else None, config)
+
+
+@pytest.mark.parametrize(
+    ("op", "arch", "backend"),
+    [
+        (OP, "sm_80", "classic"),
+        (cg.Attention(batch=1, seq_q=64, heads=2, head_dim=64), "sm_89", "classic"),
+        (cg.Gemm(m=64, n=64, k=64, dtype="float8_e4m3"), "sm_100a", "collective"),
+    ],
+)
+def test_an_old_export_from_before_direct_came_to_its_architecture_answers_for_all_back_ends(op, arch, backend):
+    config = cg.candidates(op, arch, backend)[-1]
+    records.store(dataclasses.replace(record(config, op=op, backend=backend, templates="old"), arch=parse_arch(arch)))
+    with pytest.warns(StaleWinnerWarning):
+        assert cg.emit(op, arch, gpu=GPU, require_tuned=True).code == cg.emit(op, arch, config=config).code
+
+
+def on_sm_80(index, gpu, is_later=False):
+    config = cg.candidates(OP, "sm_80")[index]
+    own = record(config, gpu=gpu, apart=True)
+    records.store(dataclasses.replace(own, arch=parse_arch("sm_80"), on_later_gpu=is_later))
+    return cg.emit(OP, "sm_80", config=config).code
+
+
+def test_winners_from_a_later_gpu_serve_only_that_model(monkeypatch):
+    monkeypatch.setattr(driver, "gpu_if_present", lambda: None)
+    guessed, later = cg.emit(OP, "sm_80").code, on_sm_80(3, "Later card", is_later=True)
+    assert cg.emit(OP, "sm_80").code == guessed != later == cg.emit(OP, "sm_80", gpu="Later card").code
+    own = on_sm_80(5, "Own card")
+    assert cg.emit(OP, "sm_80").code == own
+
+
+def test_each_architecture_of_a_list_takes_its_own_winners(monkeypatch):
+    monkeypatch.setattr(driver, "gpu_if_present", lambda: None)
+    records.store(record(CONFIGS[7]))
+    on_sm_80(3, "First"), on_sm_80(9, "Second")
+    with pytest.raises(ValueError, match=r"^gpu: winners for sm_80 .* First, Second"):
+        cg.emit(OP, "sm_80,sm_90a")
+    with pytest.raises(ValueError, match=r"^gpu: First and Second both have winners for sm_80"):
+        cg.emit(OP, "sm_80,sm_90a", gpu=["First", "Second"])
+    with pytest.raises(ValueError, match=r"^gpu: no winners .* for 'Third'"):
+        cg.emit(OP, "sm_80,sm_90a", gpu=["First", "Third"])
+    code = cg.emit(OP, "sm_80,sm_90a", gpu="Second", require_tuned=True).code
+    assert CONFIGS[7].label in code and cg.candidates(OP, "sm_80")[9].label in code
 
 
 def test_a_graph_keeps_the_winners_and_configurations_of_its_plain_products():
