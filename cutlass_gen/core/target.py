@@ -21,6 +21,7 @@ class Feature(enum.Flag):
     PDL = enum.auto()
     WGMMA = enum.auto()  # With TMA and clusters.
     TCGEN05 = enum.auto()  # Likewise.
+    TCGEN05_INT8 = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Arch:
 _AMPERE = Feature.CP_ASYNC | Feature.WIDE_MMA | Feature.BFLOAT16 | Feature.TF32
 _ADA = _AMPERE | Feature.FLOAT8
 _LATER = _ADA | Feature.PDL
+_BLACKWELL = _LATER | Feature.TCGEN05 | Feature.TCGEN05_INT8
 _KB, _MB = 2**10, 2**20
 
 HOPPER = Arch("sm_90a", _LATER | Feature.WGMMA, 227 * _KB, 132, 1750, 3.0e6, 50 * _MB, 2048, 0.6)
@@ -94,9 +96,9 @@ ARCHS = (
     Arch("sm_87", _AMPERE, 163 * _KB, 16, 1300, 0.18e6, 4 * _MB, 1024),  # Orin
     ADA,
     HOPPER,
-    Arch("sm_100a", _LATER | Feature.TCGEN05, 227 * _KB, 148, 1850, 7.0e6, 126 * _MB, 4096, 0.25),  # B200
+    Arch("sm_100a", _BLACKWELL, 227 * _KB, 148, 1850, 7.0e6, 126 * _MB, 4096, 0.25),  # B200
     Arch("sm_103a", _LATER | Feature.TCGEN05, 227 * _KB, 148, 1850, 7.0e6, 126 * _MB, 4096, 0.25, (12, 9)),  # B300
-    Arch("sm_110a", _LATER | Feature.TCGEN05, 227 * _KB, 20, 1575, 0.24e6, 32 * _MB, 4096, 0.25, (13, 0)),  # Thor
+    Arch("sm_110a", _BLACKWELL, 227 * _KB, 20, 1575, 0.24e6, 32 * _MB, 4096, 0.25, (13, 0)),  # Thor
     Arch("sm_120", _LATER, 99 * _KB, 188, 2400, 1.6e6, 128 * _MB, 512),  # RTX PRO 6000
     Arch("sm_121", _LATER, 99 * _KB, 48, 2400, 0.24e6, 24 * _MB, 512, 1, (12, 9)),  # GB10
 )

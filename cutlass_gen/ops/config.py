@@ -60,7 +60,7 @@ class Config(FrozenDict[Any]):
     run_time_fields: ClassVar[tuple[str, ...]]  # Kernel arguments: configurations that differ only here share a binary.
     optional_flags: ClassVar[tuple[str, ...]] = ()  # In the dict only if set, so that stored ones read back the same.
     style_fields: ClassVar[tuple[str, ...]] = ()  # The cost model errs differently for each value of these.
-    rival: ClassVar[str | None] = None  # A back end that is timed beside it, however far off its estimates are.
+    races_all_backends: ClassVar[bool] = False  # Whatever the estimates, since on other cards they may be far off.
 
     def __post_init__(self) -> None:
         fields = {name: value for name, value in vars(self).items() if value or name not in self.optional_flags}

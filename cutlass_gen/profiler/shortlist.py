@@ -37,9 +37,10 @@ def by_binary(estimates: Mapping[Config, float]) -> list[list[Config]]:
         binaries.setdefault(config.compiled_fields, []).append(config)
     best, seen, places = next(iter(estimates)), Counter[object](), {}
     for rank, (first, *_) in enumerate(binaries.values()):
-        is_close = first.backend == best.backend and estimates[first] <= _CLOSE * estimates[best]
+        is_close = estimates[first] <= _CLOSE * estimates[best]
+        is_rival = is_close if first.backend == best.backend else best.races_all_backends
         style = type(first), *(first[name] for name in first.style_fields)
-        places[first] = min(rank, 4 * seen[style] + 1.5) if is_close or first.backend == best.rival else rank
+        places[first] = min(rank, 4 * seen[style] + 1.5) if is_rival else rank
         seen[style] += 1
     return sorted(binaries.values(), key=lambda configs: places[configs[0]])
 

@@ -40,7 +40,7 @@ class MmaAttention(tiling.TilingAttention):
     compile_cost: ClassVar[CompileCost] = replace(DIRECT_COMPILE_COST, together=4)
     run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "overlap")
     style_fields: ClassVar[tuple[str, ...]] = ("warps", "warp_rows")
-    rival: ClassVar[str | None] = "classic"
+    races_all_backends: ClassVar[bool] = True
 
     warps: int
     warp_rows: int

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import HOPPER, Arch, Feature, needs
-from cutlass_gen.core.tensor import FLOAT32
+from cutlass_gen.core.tensor import FLOAT32, INT8
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct
@@ -95,6 +95,8 @@ class CollectiveGemm(Config):
             return f"{needs(Feature.WGMMA)}, or else {needs(Feature.TCGEN05).removeprefix('needs ')}"
         if op.gated:
             return "does not take gated=True"
+        if op.input_type == INT8 and arch.has(Feature.TCGEN05) and not arch.has(Feature.TCGEN05_INT8):
+            return f"has no instruction for dtype int8 on {arch.name}"  # CUTLASS would compile a kernel that traps.
         if op.input_type == FLOAT32 and op.math != "tf32":
             return "takes dtype float32 only with math tf32"
         return direct.load_rejection(op) or direct.store_rejection(op)

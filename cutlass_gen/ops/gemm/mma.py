@@ -64,7 +64,7 @@ class MmaGemm(PackingGemm):
     compile_cost: ClassVar[CompileCost] = DIRECT_COMPILE_COST
     run_time_fields: ClassVar[tuple[str, ...]] = ("band", "splits", "overlap")
     style_fields: ClassVar[tuple[str, ...]] = ("warps_k",)
-    rival: ClassVar[str | None] = "classic"
+    races_all_backends: ClassVar[bool] = True
     swaps: ClassVar[bool] = False
 
     tile_m: int

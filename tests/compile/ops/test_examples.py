@@ -53,7 +53,7 @@ def test_collective_kernels_compile_beside_others():
     hopper = on_collective([every_operand]) | on_every_kernel([float8])
     sources = [
         cg.emit(list(hopper), "sm_90a", config={op.name: config for op, config in hopper.items()}),
-        cg.emit(float8, "sm_100a"),
+        cg.emit(float8, "sm_100a", "collective"),
     ]
 
     def compile_cleanly(source):

@@ -84,3 +84,10 @@ def test_float8_needs_a_card_that_has_it():
     assert cg.candidates(op, "sm_89")[0].form == "mma"
     with pytest.raises(ValueError, match=r"^arch: .*needs sm_89 or later"):
         cg.emit(op, "sm_86,sm_89")
+
+
+@pytest.mark.parametrize(("arch", "has_tcgen05_int8"), [("sm_100a", True), ("sm_103a", False), ("sm_110a", True)])
+def test_blackwell_races_every_back_end_that_has_the_instruction(arch, has_tcgen05_int8):
+    (plan,) = plan_search(cg.Gemm(m=64, n=512, k=512, dtype="int8"), parse_arch(arch), None, "default", None).values()
+    raced = {candidate.best_guess.backend for candidate in plan.candidates}
+    assert raced == {"direct", "classic", *["collective"] * has_tcgen05_int8}
