@@ -177,11 +177,12 @@ def test_only_what_an_earlier_release_would_misread_has_the_later_format():
     assert formats == [[1, 1], [2, 1, 2]]
 
 
-def test_exports_and_caches_of_format_2_open_whole(empty_cache):
-    shutil.copytree(FIXTURES / "winners_2", empty_cache / "winners")
-    found = records.read_export(FIXTURES / "export_2.json")
-    assert json.loads(records.export_text(found)) == json.loads((FIXTURES / "export_2.json").read_text())
-    assert {own.result.apart for own in found} == {False, True}
+@pytest.mark.parametrize(("version", "kinds"), [(2, {(False, False), (True, False)}), (3, {(True, True)})])
+def test_exports_and_caches_of_later_formats_open_whole(empty_cache, version, kinds):
+    shutil.copytree(FIXTURES / f"winners_{version}", empty_cache / "winners")
+    found = records.read_export(export := FIXTURES / f"export_{version}.json")
+    assert json.loads(records.export_text(found)) == json.loads(export.read_text())
+    assert {(own.result.apart, own.on_later_gpu) for own in found} == kinds
     for stored in found:
         result = stored.result
         assert records.find(result.op, stored.arch, result.gpu, stored.backend, result.apart) == stored
