@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from cutlass_gen.core.target import ADA, ARCHS, LEAST_SHARED_MEMORY, Arch
+from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.intervals import best_guess
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.ops.ranged import AnyConfig, Case, cases
+from cutlass_gen.ops.ranged import AnyConfig, Case, Sizes, cases, workspace_up_to
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +52,18 @@ class EntryPoint:
     @classmethod
     def of(cls, wanted: Sequence[Variant], backend: str | None) -> "EntryPoint":
         """Adds best guesses for the GPUs that those leave out."""
-        op, archs = wanted[0].op, [variant.arch for variant in wanted]
+        given, archs = cls(tuple(wanted)), [variant.arch for variant in wanted]
         added = [(own.arch.on_any_later_gpu, backend) for own in wanted if _strands_a_gpu(own, archs)]
         added += [(arch, None) for arch in compiled_archs(archs)[len(archs) :]]
-        return cls((*wanted, *(Variant(op, best_guess(op, arch, backend), arch) for arch, backend in added)))
+        guesses = ((best_guess(given.op, arch, own, partial(given._covers, arch)), arch) for arch, own in added)
+        return cls((*wanted, *(Variant(given.op, config, arch) for config, arch in guesses)))
+
+    def _covers(self, arch: Arch, upper: Sizes, config: Config) -> bool:
+        """Whether it would ask callers for no more workspace or alignment."""
+        need = workspace_up_to(self.op, upper, config, arch)
+        alignments = config.plan(self.op.typical_up_to(upper), arch).alignments
+        is_aligned = all(alignments[name] <= given for name, given in self.alignments.items())
+        return is_aligned and need is not None and need <= self.workspace_size
 
     @property
     def op(self) -> Operation:
@@ -68,10 +77,10 @@ class EntryPoint:
     def _cases(self) -> list[Case]:
         return [case for variant in self.variants for case in variant.cases]
 
-    @property
+    @cached_property
     def workspace_size(self) -> int:
         return max(case.workspace_size for case in self._cases)
 
-    @property
+    @cached_property
     def alignments(self) -> dict[str, int]:
         return {t.name: max(case.plan.alignments[t.name] for case in self._cases) for t in self.op.tensors}

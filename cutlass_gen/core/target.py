@@ -76,7 +76,8 @@ class Arch:
         if self.host is None:
             codes = [self.name, virtual] if self.is_portable else [self.name]
         else:  # Given PTX, the driver would compile a search's candidates one at a time.
-            codes = [f"sm_{self.host}" if self.host in _BY_CAPABILITY else virtual]
+            first = max(self.capability, self.host // 10 * 10)  # Machine code serves the rest of its generation.
+            codes = [f"sm_{first}" if first in _BY_CAPABILITY else virtual]
         return [f"-gencode=arch={virtual},code={code}" for code in codes]
 
 

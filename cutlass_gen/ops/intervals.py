@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cutlass_gen.core.errors import InputError
@@ -12,6 +12,8 @@ from cutlass_gen.ops.candidates import backends, copy_allowance, ranked, usable_
 from cutlass_gen.ops.config import Config
 from cutlass_gen.ops.operation import TYPICAL_LIMIT, Operation
 from cutlass_gen.ops.ranged import AnyConfig, RangedConfig, Sizes, cases_of, odd_sizes, workspace_up_to
+
+Preference = Callable[[Sizes, Config], bool]  # Of a configuration, up to some sizes. It goes before speed.
 
 FINE, COARSE = 8, 1  # Steps to a doubling.
 # From each size on, the smallest step. Times jump where a size needs another tile, so finer ones would find nothing.
@@ -82,6 +84,10 @@ def _needs_range(op: Operation) -> InputError:
     return InputError(f"{names}: the workspace of {op.name} grows with its sizes; give a range such as 1..8192, not ?")
 
 
+def _any(upper: Sizes, config: Config) -> bool:
+    return True
+
+
 @dataclass
 class Choices:
     """The configurations chosen so far, interval by interval."""
@@ -90,6 +96,7 @@ class Choices:
     arch: Arch
     backend: str | None
     pairs: list[tuple[Sizes, Config]] = field(default_factory=list)
+    is_preferred: Preference = _any
 
     def usable_in(self, upper: Sizes) -> Iterator[Config]:
         """Earlier kernels that could serve this interval too, each with its latest schedule."""
@@ -112,6 +119,7 @@ class Choices:
         rescheduled = (next(config.variants(fixed, self.arch)) for config in self.usable_in(upper))
         earlier = {config: config.estimate(fixed, self.arch) for config in rescheduled}
         estimates = estimates_within(self.op, upper, self.arch, self.backend) | earlier
+        estimates = {c: own for c, own in estimates.items() if self.is_preferred(upper, c)} or estimates
         self.pairs.append((upper, self.best(estimates, _GUESS_TOLERANCE)))
 
     def finish(self) -> RangedConfig:
@@ -126,8 +134,9 @@ class Choices:
         largest = self.op.largest_sizes
         odd = ranked(self.op.at(odd_sizes(self.op, largest)), self.arch, fallbacks=self.backend is not None)
 
-        def reluctance(config: Config) -> tuple[bool, bool]:
-            return not _is_affordable(self.op, largest, config, self.arch), self.backend not in (None, config.backend)
+        def reluctance(config: Config) -> tuple[bool, ...]:
+            is_costly = not _is_affordable(self.op, largest, config, self.arch)
+            return is_costly, self.backend not in (None, config.backend), not self.is_preferred(largest, config)
 
         for config in sorted(odd, key=reluctance):
             if self.takes_everything(largest, config):
@@ -139,11 +148,12 @@ class Choices:
         return any(case.takes_everything(self.op) for case in cases_of(self.op, upper, config, self.arch))
 
 
-def best_guess(op: Operation, arch: Arch, backend: str | None) -> AnyConfig:
+def best_guess(op: Operation, arch: Arch, backend: str | None, is_preferred: Preference = _any) -> AnyConfig:
     """What the cost models choose, for any operation."""
     if not op.dims:
-        return next(iter(ranked(op, arch, backend)))
-    choices = Choices(op, arch, backend)
+        estimates = ranked(op, arch, backend)
+        return next((config for config in estimates if is_preferred((), config)), next(iter(estimates)))
+    choices = Choices(op, arch, backend, is_preferred=is_preferred)
     for upper in intervals(op, COARSE):
         choices.guess(upper)
     return choices.finish()

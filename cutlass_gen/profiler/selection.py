@@ -84,19 +84,20 @@ def requested_models(archs: Sequence[Arch], gpu: object) -> list[str | None]:
         raise InputError(f"gpu: expected a model's name as `cutlass-gen cache list` shows it, got {gpu!r}")
     if len(archs) == len(names) == 1:
         return list(names)
-    found: list[str | None] = []
-    for arch in archs:
-        known = (
-            [*records.cached_models(arch), *([present.model] if (present := _present_gpu(arch)) else [])]
-            if names
-            else []
-        )
-        if len(own := [name for name in dict.fromkeys(names) if name in known]) > 1:
-            raise InputError(f"gpu: {' and '.join(own)} both have winners for {arch.name}; choose one")
-        found.append(next(iter(own), None))
-    if unused := [name for name in names if name not in found]:
-        raise InputError(f"gpu: no winners of {', '.join(arch.name for arch in archs)} are cached for {unused[0]!r}")
-    return found
+    found: dict[Arch, str] = {}
+    for name in dict.fromkeys(names):
+        if (arch := _arch_of_model(archs, name)) is None:
+            raise InputError(f"gpu: no winners of {', '.join(arch.name for arch in archs)} are cached for {name!r}")
+        if found.setdefault(arch, name) != name:
+            raise InputError(f"gpu: {found[arch]} and {name} both have winners for {arch.name}; choose one")
+    return [found.get(arch) for arch in archs]
+
+
+def _arch_of_model(archs: Sequence[Arch], model: str) -> Arch | None:
+    """The one that it would run, as far as that is known."""
+    present = gpu if (gpu := driver.gpu_if_present()) and gpu.model == model else None
+    own = (a for a in archs if (a.runs_on(present.capability) if present else model in records.cached_models(a)))
+    return max(own, key=lambda arch: arch.capability, default=None)
 
 
 def winners_model(arch: Arch, requested: str | None) -> str | None:

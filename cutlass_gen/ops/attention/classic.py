@@ -67,7 +67,8 @@ class ClassicAttention(Config):
         steps = ceil_div(len(op.visible_keys(op.seq_q // 2, op.seq_q // 2 + self.tile_queries)), self.tile_keys)
         # The second product is always a whole number of tiles wide.
         depth = op.head_dim + ceil_div(op.sizes["head_dim_v"], self.tile_keys) * self.tile_keys
-        rate = arch.half_macs_per_clock / (16 if _access_width(op, arch) == 1 else op.element_type.item_bytes**2 / 1.5)
+        share = 1 / 16 if _access_width(op, arch) == 1 else 1.5 * arch.mma_share / op.element_type.item_bytes**2
+        rate = share * arch.half_macs_per_clock
         step = (self.tile_queries + 16) * self.tile_keys * (depth / rate + 0.1) + 300
         clocks = ceil_div(self._blocks(op), arch.multiprocessors) * (steps * step + 1500)
         # Its loads are short and wait for one another, so they reach only part of the memory's rate.

@@ -36,11 +36,14 @@ def test_bad_lists_are_refused(value):
         cg.emit(cg.Gemm(m=8, n=8, k=8), value)
 
 
-@pytest.mark.parametrize(("capability", "name"), [(88, "sm_86"), (101, "sm_89"), (122, "sm_120"), (150, "sm_120")])
-def test_an_unknown_gpu_gets_portable_kernels_within_99_kb(capability, name):
+@pytest.mark.parametrize(
+    ("capability", "name", "code"),
+    [(88, "sm_86", "sm_86"), (101, "sm_89", "sm_100"), (122, "sm_120", "sm_120"), (150, "sm_120", "compute_120")],
+)
+def test_an_unknown_gpu_gets_portable_kernels_within_99_kb(capability, name, code):
     arch = arch_to_tune(card(capability))
     assert (arch.name, arch.shared_memory) == (name, 99 * 1024)
-    assert arch.gencodes == ["-gencode=arch=compute_{0},code=compute_{0}".format(name.removeprefix("sm_"))]
+    assert arch.gencodes == [f"-gencode=arch={name.replace('sm', 'compute')},code={code}"]
 
 
 def test_a_gpu_that_is_too_old_is_named():

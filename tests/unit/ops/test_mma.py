@@ -91,3 +91,21 @@ def test_blackwell_races_every_back_end_that_has_the_instruction(arch, has_tcgen
     (plan,) = plan_search(cg.Gemm(m=64, n=512, k=512, dtype="int8"), parse_arch(arch), None, "default", None).values()
     raced = {candidate.best_guess.backend for candidate in plan.candidates}
     assert raced == {"direct", "classic", *["collective"] * has_tcgen05_int8}
+
+
+@pytest.mark.parametrize("arch", WITHOUT_WGMMA)
+def test_untuned_attention_is_direct(arch):
+    ops = (cg.Attention(batch=1, seq_q=length, heads=8, head_dim=128, causal=True) for length in (1, 512, 2048))
+    assert {cg.candidates(op, arch)[0].form for op in ops} == {"mma"}
+
+
+@pytest.mark.parametrize("m", [128, 1024, "1..1024"])
+@pytest.mark.parametrize("k", [1028, 8192])
+def test_the_kernel_for_cards_with_less_shared_memory_asks_no_more_of_the_caller(m, k):
+    fixed = cg.Gemm(m=1024, n=1024, k=k)
+    stock = (config for config in cg.candidates(fixed, "sm_80", "classic") if config.splits == 1)
+    widest = max(stock, key=lambda config: config.stages * config.tile_k * (config.tile_m + config.tile_n))
+    op = dataclasses.replace(fixed, m=m)
+    source = cg.emit(op, "sm_80", config=[[[1024], widest]] if op.dims else widest)
+    assert "choose_variant" in source.code and source.workspace_size == 0
+    assert f"strides [{k}, 1], aligned to {2 * widest.align_a} bytes" in source.header

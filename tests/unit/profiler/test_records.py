@@ -7,9 +7,10 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.core.errors import StaleWinnerWarning
-from cutlass_gen.core.target import HOPPER, parse_arch
+from cutlass_gen.core.target import HOPPER, Gpu, parse_arch, parse_archs
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.results import Result, Trial
+from cutlass_gen.profiler.selection import requested_models
 from cutlass_gen.runtime import driver
 from tests.graph_cases import graph_of
 from tests.support import FIXTURES, run_python
@@ -274,6 +275,15 @@ def test_each_architecture_of_a_list_takes_its_own_winners(monkeypatch):
         cg.emit(OP, "sm_80,sm_90a", gpu=["First", "Third"])
     code = cg.emit(OP, "sm_80,sm_90a", gpu="Second", require_tuned=True).code
     assert CONFIGS[7].label in code and cg.candidates(OP, "sm_80")[9].label in code
+
+
+def test_a_model_is_named_for_the_latest_architecture_that_it_would_run(monkeypatch):
+    monkeypatch.setattr(driver, "gpu_if_present", lambda: Gpu(0, "Present", 120, 0, 100, (13, 0)))
+    records.store(record())
+    on_sm_80(3, "Own card"), on_sm_80(4, GPU, is_later=True)
+    archs = parse_archs("sm_80,sm_89,sm_90a")
+    assert requested_models(archs, [GPU, "Present", "Own card"]) == ["Own card", "Present", GPU]
+    assert requested_models(archs, GPU) == [None, None, GPU]
 
 
 def test_a_graph_keeps_the_winners_and_configurations_of_its_plain_products():
