@@ -14,15 +14,18 @@ def times():
     return cost_models.read_measurements("sm_90a")
 
 
+@pytest.mark.parametrize("arch", cost_models.MEASUREMENTS)
 @pytest.mark.parametrize("family", ["gemm", "attention"])
-def test_the_first_choice_is_near_the_fastest_and_the_shortlist_holds_it(times, family):
+def test_the_first_choice_is_near_the_fastest_and_the_shortlist_holds_it(family, arch):
+    card, times = cost_models.measured_card(arch), cost_models.read_measurements(arch)
     own = {op: measured for op, measured in times.items() if cost_models.family_of(op) == family}
-    assert statistics.fmean(cost_models.share_of_best_speed(own, cost_models.measured_card("sm_90a"), 1)) > 0.95
-    assert statistics.fmean(cost_models.share_of_best_speed(own, cost_models.measured_card("sm_90a"), 24)) > 0.995
+    assert statistics.fmean(cost_models.share_of_best_speed(own, card, 1)) > 0.95
+    assert statistics.fmean(cost_models.share_of_best_speed(own, card, 24)) > 0.995
 
 
-def test_estimates_are_near_the_real_times(times):
-    card = cost_models.measured_card("sm_90a")
+@pytest.mark.parametrize("arch", cost_models.MEASUREMENTS)
+def test_estimates_are_near_the_real_times(arch):
+    card, times = cost_models.measured_card(arch), cost_models.read_measurements(arch)
     ratios = [config.estimate(op, card) / time for op, own in times.items() for config, time in own.items()]
     low, high = np.quantile(ratios, [0.05, 0.95])
     assert 0.75 < low < high < 1.3
