@@ -20,6 +20,7 @@ from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.search import Search, executor_for
 from cutlass_gen.profiler.selection import requested_models, target_arch, target_archs, winners_model
+from cutlass_gen.runtime.module import Module
 
 
 def _module_options(command: options.Command) -> options.Command:
@@ -60,11 +61,14 @@ def _tune_on(
         return {"gpu": [gpu.model, *models[1:]], "arch": [own.name for own in archs]}
 
 
-def _print_choices(ops: Sequence[Operation], arch: Arch, model: str | None, backend: str | None) -> None:
+def _print_choices(module: Module, arch: Arch, is_first: bool, model: str | None, backend: str | None) -> None:
+    ops = [kernel.op for kernel in module.values()]
     found = {op: records.find(op, arch, model, backend) if model else None for op in ops}
     if winners := [record.result for record in found.values() if record]:
         print_results(winners, show_cached=False)
-    if defaults := [(op.name, best_guess(op, arch, backend).label) for op in ops if not found[op]]:
+    # A module keeps only its first architecture's configurations, and guessing over a range is slow.
+    guesses = {op: module[op.name].config if is_first else best_guess(op, arch, backend) for op in ops if not found[op]}
+    if defaults := [(op.name, config.label) for op, config in guesses.items()]:
         print_table(("operation", "default, not tuned"), defaults)
 
 
@@ -97,7 +101,7 @@ def build(
     for arch, model in zip(archs, requested_models(archs, given["gpu"]), strict=True):
         if len(archs) > 1:
             click.echo(f"{arch.name}:")
-        _print_choices(ops, arch, winners_model(arch, model), given["backend"])
+        _print_choices(module, arch, arch == archs[0], winners_model(arch, model), given["backend"])
     message = "Wrote the module %s for %s to %s (workspace: %d bytes)"
     log.info(message, module.name, module.arch, output, module.workspace_size)
 

@@ -71,10 +71,8 @@ def selftest(arch: str | None, effort: str, backend: str | None, jobs: int | Non
     """Check kernels against float64 on this GPU, and time typical ones beside PyTorch. Takes some minutes."""
     from unittest.mock import patch  # Slow to import.
 
-    search, executor = (
-        Search(effort, backend, jobs, arch=arch),
-        local_executor(local_gpus(None if device is None else [device])),
-    )
+    search = Search(effort, backend, jobs, arch=arch)
+    executor = local_executor(local_gpus(None if device is None else [device]))
     target, checks = arch_to_tune(executor.gpu, arch), _Checks(executor)
     # Cached winners would not be checked again.
     with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, CUTLASS_GEN_CACHE=empty):

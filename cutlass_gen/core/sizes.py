@@ -29,6 +29,11 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def even_part(length: int, most: int) -> int:
+    """The shortest part of which as few cover the length as of `most`."""
+    return ceil_div(length, ceil_div(length, most))
+
+
 class Symbolic:
     @property
     def terms(self) -> _Terms:

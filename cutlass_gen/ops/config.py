@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self, cast
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, cast
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.frozen import FrozenDict
 from cutlass_gen.core.target import Arch
+from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops.operation import Operation
 
 BACKENDS = ("classic", "collective", "direct")
@@ -22,6 +23,10 @@ _replaced = lru_cache(maxsize=2**16, typed=True)(dataclasses.replace)
 def check_backend(backend: object) -> None:
     if backend is not None:
         one_of("backend", backend, BACKENDS)
+
+
+def type_rejection(inputs: DType, allowed: Sequence[DType]) -> str | None:
+    return None if inputs in allowed else f"takes {', '.join(each.name for each in allowed)}, not dtype {inputs.name}"
 
 
 def slowest(*times: float) -> float:

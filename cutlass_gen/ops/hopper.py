@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from cutlass_gen.core.arena import Arena
 from cutlass_gen.core.target import HOPPER, Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT16, DType
+from cutlass_gen.ops.config import type_rejection
 
 LINE_BYTES = 128
 SWIZZLE_ALIGNMENT = 1024
@@ -17,7 +18,7 @@ BARRIER_BYTES = 8
 def rejection(arch: Arch, inputs: DType, allowed: Sequence[DType] = (FLOAT16, BFLOAT16)) -> str | None:
     if not arch.has(Feature.WGMMA):
         return needs(Feature.WGMMA)
-    return None if inputs in allowed else f"takes {', '.join(each.name for each in allowed)}, not dtype {inputs.name}"
+    return type_rejection(inputs, allowed)
 
 
 def stride_rejection(name: str, byte_strides: Iterable[int]) -> str | None:

@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 from cutlass_gen.core.target import Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8, FLOAT16, DType
-from cutlass_gen.ops.config import slowest
+from cutlass_gen.ops.config import slowest, type_rejection
 from cutlass_gen.ops.occupancy import SCHEDULERS
 
 CHUNK_BYTES = 16  # Of one cp.async.
 SLICE_BYTES = 32  # Of k, in one instruction.
 BANK_BYTES = 128  # What shared memory moves in a clock.
 _LONGEST_PITCH = 2**36  # Kernels count the chunks between rows in 32 bits.
-FEATURES = Feature.CP_ASYNC | Feature.WIDE_MMA
+_FEATURES = Feature.CP_ASYNC | Feature.WIDE_MMA
 
 
 def rejection(arch: Arch, inputs: DType, allowed: Sequence[DType] = (FLOAT16, BFLOAT16)) -> str | None:
-    if not arch.has(FEATURES):
-        return needs(FEATURES)
-    if inputs not in allowed:
-        return f"takes {', '.join(each.name for each in allowed)}, not dtype {inputs.name}"
+    if not arch.has(_FEATURES):
+        return needs(_FEATURES)
+    if reason := type_rejection(inputs, allowed):
+        return reason
     if inputs == FLOAT8 and not arch.has(Feature.FLOAT8):
         return f"{needs(Feature.FLOAT8)} for dtype {inputs.name}"
     return None
@@ -52,8 +52,8 @@ class StepCost(NamedTuple):
 
     def clocks(self, blocks: int) -> float:
         """For that many blocks side by side. One's work fills the time in which another waits."""
-        crowding = max(1, SCHEDULERS / self.warps)  # Fewer warps than schedulers leave some idle.
-        turns = max(blocks, crowding)
+        crowding = SCHEDULERS / self.warps  # Fewer warps than schedulers leave some idle.
+        turns = max(1, blocks, crowding)
         together = slowest(turns * self.products, turns * self.others, blocks * self.shared_memory, blocks * self.loads)
-        alone = crowding * (self.products + self.others) * min(1, SCHEDULERS / self.warps)
+        alone = crowding * (self.products + self.others)
         return slowest(together, self.alone * alone + self.latency)

@@ -105,14 +105,12 @@ class MmaAttention(tiling.TilingAttention):
         for warps, warp_rows, tile_keys, holds in itertools.product(_WARPS, _WARP_ROWS, _TILE_KEYS, (True, False)):
             shape = cls(warps, warp_rows, tile_keys, stages=1, holds_queries=holds)
             if shape.config_rejection(op, arch) is None and shape._suits(op, arch):
-                for config in map(shape._with_stages, range(1, 1 + (2 if warps > 2 else _MOST_STAGES))):
+                for stages in range(1, 1 + (2 if warps > 2 else _MOST_STAGES)):
+                    config = shape.replace(stages=stages)
                     if config.config_rejection(op, arch) is None:
                         at_once = config._resident(op, arch) * arch.multiprocessors
                         counts = (arch.multiprocessors, at_once, 2 * at_once, *[4 * at_once] * op.is_ragged)
                         yield from config._schedules(op, arch, counts)
-
-    def _with_stages(self, stages: int) -> Self:
-        return self.replace(stages=stages)
 
     def _suits(self, op: Attention, arch: Arch) -> bool:
         rows, keys = op.seq_q * op.group, max(1, op.sizes["seq_kv"])

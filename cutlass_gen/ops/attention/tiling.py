@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Self
 
-from cutlass_gen.core.sizes import ceil_div, round_up
+from cutlass_gen.core.sizes import ceil_div, even_part, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.config import MAX_BLOCKS, Config
@@ -86,7 +86,7 @@ class TilingAttention(Config):
 
     def _schedules(self, op: Attention, arch: Arch, block_counts: Sequence[int]) -> Iterator[Self]:
         """With the splits that give about so many blocks. Those are few, which also bounds the workspace."""
-        widest = self.replace(pack=ceil_div(op.group, ceil_div(op.group, self._widest_pack(op))))
+        widest = self.replace(pack=even_part(op.group, self._widest_pack(op)))
         for packed in dict.fromkeys((widest, self)) if op.seq_q > 64 else (widest,):
             most, tiles = packed._steps(op)[1] // 2, packed._tiles(op)
             for splits in sorted({1} | {max(1, min(most, count // tiles)) for count in block_counts}):
@@ -98,7 +98,7 @@ class TilingAttention(Config):
         bytes_each = 2 * max(1, op.seq_kv) * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
         heads = self._packs(op)
         fitting = (max(1, round(share * arch.l2_bytes / bytes_each)) for share in _SECTION_SHARES)
-        return dict.fromkeys([*(min(2**16, ceil_div(heads, ceil_div(heads, count))) for count in fitting), 1])
+        return dict.fromkeys([*(min(2**16, even_part(heads, count)) for count in fitting), 1])
 
     def _schedule_rejection(self, op: Attention) -> str | None:
         if not 1 <= self.pack <= self._widest_pack(op):

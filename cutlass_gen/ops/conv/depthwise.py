@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from cutlass_gen.core.sizes import ceil_div
+from cutlass_gen.core.sizes import ceil_div, even_part
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops.config import DIRECT_COMPILE_COST, MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.conv import portable
@@ -109,19 +109,19 @@ class DepthwiseConv(Config):
             return "needs a batch of at least 1"
         if any(axis.stride * axis.dilation > _MAX_SPACING for axis in op.window_axes):
             return "needs a shorter stride or dilation"
-        return cls(vector=1, columns=1).size_rejection(op, arch)
+        return cls(vector=1, columns=1)._size_rejection(op, arch)
 
     @classmethod
     def space(cls, op: Conv2d, arch: Arch) -> Iterator[Self]:
         down, across = op.window_axes
         height, width = (ceil_div(axis.windows, _phases(axis)) for axis in (down, across))
-        heights = {portable.even_part(height, min(_MAX_ROWS, ceil_div(height, parts))) for parts in range(1, 17)}
-        heights |= {portable.even_part(height, most) for most in (2, 4, 8, 16, 32)}
+        heights = {even_part(height, min(_MAX_ROWS, ceil_div(height, parts))) for parts in range(1, 17)}
+        heights |= {even_part(height, most) for most in (2, 4, 8, 16, 32)}
         for vector, columns in itertools.product(_VECTORS, _COLUMNS):
             shape = cls(vector, columns)
             # Reading weights at each use is for windows that leave no choice.
             is_useful = columns < 2 * width and (vector == 1 or shape._holds_weights(op))
-            if is_useful and shape.size_rejection(op, arch) is None:
+            if is_useful and shape._size_rejection(op, arch) is None:
                 lanes = _lanes(op, vector)
                 yield from (cls(vector, columns, rows, lanes) for rows in sorted(heights))
 
@@ -129,7 +129,7 @@ class DepthwiseConv(Config):
         for start, prefetch in itertools.product(portable.starts(arch), _PREFETCHES):
             yield self.replace(prefetch=prefetch, **start)
 
-    def size_rejection(self, op: Conv2d, arch: Arch) -> str | None:
+    def _size_rejection(self, op: Conv2d, arch: Arch) -> str | None:
         if self.vector not in _VECTORS or op.input_type.bytes_for(self.vector) > 16 or op.out_channels % self.vector:
             return "needs a vector of 1, 2, 4 or 8 that divides the channels, within 16 bytes"
         if self.vector > 1 and op.n > 1:
@@ -141,7 +141,7 @@ class DepthwiseConv(Config):
         return "does not fit in shared memory" if self._shared_memory(op) > arch.shared_memory else None
 
     def config_rejection(self, op: Conv2d, arch: Arch) -> str | None:
-        if reason := self.size_rejection(op, arch):
+        if reason := self._size_rejection(op, arch):
             return reason
         if not (1 <= self.lanes <= _MAX_LANES and 1 <= self.rows <= _MAX_ROWS):
             return f"needs from 1 to {_MAX_LANES} lanes, and from 1 to {_MAX_ROWS} rows"

@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 from typing import ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.sizes import ceil_div, round_up
-from cutlass_gen.core.target import Arch, needs
+from cutlass_gen.core.sizes import ceil_div, even_part, round_up
+from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import mma
 from cutlass_gen.ops.config import DIRECT_COMPILE_COST, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.conv import portable
@@ -24,7 +24,6 @@ _MOST_HELD_QUADS = 16
 _SPARE_REGISTERS = 44
 
 _START_US = 3
-
 _PIECE_INSTRUCTIONS, _FRAGMENT_INSTRUCTIONS, _PIXEL_INSTRUCTIONS, _STORE_INSTRUCTIONS = 25, 50, 12, 3
 _LATENCY_CLOCKS = 1200
 _STORE_CLOCKS, _QUAD_CLOCKS = 4, 2  # Of the load and store unit, for one instruction.
@@ -78,8 +77,8 @@ def _pixel_tile(down: Axis, across: Axis, pixels: int) -> tuple[int, int, int]:
     """Images, rows and columns: the fewest tiles, and the smallest halos."""
 
     def tile(most: int) -> tuple[int, int, int]:
-        width = portable.even_part(across.windows, most)
-        height = portable.even_part(down.windows, pixels // width)
+        width = even_part(across.windows, most)
+        height = even_part(down.windows, pixels // width)
         is_whole = (height, width) == (down.windows, across.windows)
         return pixels // (height * width) if is_whole else 1, height, width
 
@@ -103,7 +102,7 @@ def _channel_tiles(op: Conv2d) -> Iterator[tuple[int, int, int, int]]:
             for groups in sorted({round_up(size, pass_groups) for size in sizes}):
                 yield groups, round_up(op.n, warp_n), pass_groups, warp_n
         else:
-            for tile_n in sorted({round_up(portable.even_part(op.n, most), warp_n) for most in (64, 128, 256)}):
+            for tile_n in sorted({round_up(even_part(op.n, most), warp_n) for most in (64, 128, 256)}):
                 yield 1, tile_n, 1, warp_n
 
 
@@ -164,10 +163,8 @@ class HaloConv(Config):
 
     @classmethod
     def kernel_rejection(cls, op: Conv2d, arch: Arch) -> str | None:
-        if not arch.has(mma.FEATURES):
-            return needs(mma.FEATURES)
-        if op.input_type.bits != 16:
-            return f"takes float16, bfloat16, not dtype {op.dtype}"
+        if reason := mma.rejection(arch, op.input_type):
+            return reason
         if op.group_channels > _MAX_CHANNELS:
             return f"needs at most {_MAX_CHANNELS} input channels in a group"
         if op.m == 0:

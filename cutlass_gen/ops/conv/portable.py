@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch, Feature
 from cutlass_gen.ops.conv.description import Conv2d
 
@@ -16,11 +15,6 @@ def starts(arch: Arch) -> Iterator[dict[str, bool]]:
 
 def start_labels(overlap: bool, early: bool) -> list[str]:
     return ["no PDL"] * (not overlap) + ["late"] * (overlap and not early)
-
-
-def even_part(length: int, most: int) -> int:
-    """The shortest part of which as few cover the length as of `most`."""
-    return ceil_div(length, ceil_div(length, most))
 
 
 def window_fields(op: Conv2d, *fields: str) -> dict[str, tuple[int, ...]]:

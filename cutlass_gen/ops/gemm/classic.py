@@ -9,7 +9,7 @@ from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan
-from cutlass_gen.ops.gemm.product import Product, vector_width
+from cutlass_gen.ops.gemm.product import MAX_SPLIT_OUTPUTS, Product, vector_width
 
 # Rows and columns of a block's tile, then of a warp's.
 Shape = tuple[int, int, int, int]
@@ -18,7 +18,6 @@ _SMALL: tuple[Shape, ...] = ((128, 128, 64, 64), (128, 64, 64, 32), (64, 128, 32
 _LARGE: tuple[Shape, ...] = ((128, 256, 64, 64), (256, 128, 64, 64))
 _NARROW_WARPS: tuple[Shape, ...] = ((128, 128, 32, 64), (128, 64, 64, 32), (64, 128, 32, 64), (64, 64, 32, 32))
 _SPLITS = (1, 2, 4, 8, 16, 32)
-_MOST_SPLIT_OUTPUTS = 2**26  # Counted in 32 bits, with room for a range to end a little past the size that was tried.
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class ClassicGemm(Config):
             return "has too many narrow accesses for each thread"
         if not 1 <= self.splits <= max(1, ceil_div(op.k, self.tile_k)):
             return "needs at least one split, each with some of k"
-        if self._blocks(op) > MAX_BLOCKS or (self.splits > 1 and op.out.size > _MOST_SPLIT_OUTPUTS):
+        if self._blocks(op) > MAX_BLOCKS or (self.splits > 1 and op.out.size > MAX_SPLIT_OUTPUTS):
             return "has too many blocks for one launch"
         return None
 

@@ -17,7 +17,7 @@ from cutlass_gen.ops.config import DIRECT_COMPILE_COST, MAX_BLOCKS, CompileCost,
 from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm import direct
 from cutlass_gen.ops.gemm.packing import PackingGemm
-from cutlass_gen.ops.gemm.product import Product, vector_width
+from cutlass_gen.ops.gemm.product import MAX_SPLIT_OUTPUTS, Product, vector_width
 from cutlass_gen.ops.mma import BANK_BYTES, SLICE_BYTES
 
 _WARP_SIDES = (16, 32, 48, 64)
@@ -27,7 +27,6 @@ _GRIDS_THAT_SHARE_K = ((2, 2, 2), (1, 2, 2), (2, 1, 2), (1, 4, 2), (1, 1, 4), (1
 _SLICES = (4, 2)  # Of a warp in one step. Its two sets of fragments take turns, so the number is even.
 _MOST_STAGES, _ENOUGH_STAGE_BYTES = 8, 96 * 1024
 _FEWEST_STEPS = 4  # Of one split.
-_MOST_SPLIT_OUTPUTS = 2**26  # Counted in 32 bits, with room for a range to end a little past the size that was tried.
 _STRIP_ROWS = 16
 
 
@@ -194,7 +193,7 @@ class MmaGemm(PackingGemm):
             return "has more than fits in registers"
         if self.band < 1 or not 1 <= self.splits <= self._steps(op):
             return "needs a band of at least 1, and at least one split, each with some of k"
-        if self._blocks(op) > MAX_BLOCKS or (self.splits > 1 and op.out.size > _MOST_SPLIT_OUTPUTS):
+        if self._blocks(op) > MAX_BLOCKS or (self.splits > 1 and op.out.size > MAX_SPLIT_OUTPUTS):
             return "has too many blocks for one launch"
         return mma.start_rejection(arch, self.overlap) or self.packing_rejection(op)
 

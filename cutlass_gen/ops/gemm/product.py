@@ -20,6 +20,7 @@ from cutlass_gen.expression.syntax import evaluate
 from cutlass_gen.ops.operation import Operation
 
 MAX_SIZE = 2**31 - 1
+MAX_SPLIT_OUTPUTS = 2**26  # Counted in 32 bits, with room for a range to end a little past the size that was tried.
 MAX_TMA_SIZE = MAX_SIZE - 1024  # A tile's far edge must still be a 32-bit coordinate.
 
 _MATH_TYPES = {"tf32": FLOAT32, "3xtf32": FLOAT32, "fast": FLOAT8}

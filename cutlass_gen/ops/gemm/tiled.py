@@ -8,7 +8,7 @@ from functools import cache, cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
-from cutlass_gen.core.sizes import ceil_div, round_up
+from cutlass_gen.core.sizes import ceil_div, even_part, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.core.tensor import DType
 from cutlass_gen.ops import hopper
@@ -271,7 +271,7 @@ class TiledGemm(PackingGemm):
 def _tiles_for(m: int) -> Iterator[Tile]:
     """Those that are transposed share m evenly."""
     yield from itertools.product(_ROWS, range(16, 257, 16), [False])
-    even = {round_up(ceil_div(m, ceil_div(m, most)), unit) for unit in (8, 16) for most in range(32, 257, unit)}
+    even = {round_up(even_part(m, most), unit) for unit in (8, 16) for most in range(32, 257, unit)}
     yield from itertools.product(sorted(even), _ROWS, [True])
 
 
