@@ -1,4 +1,4 @@
-"""Compiles the families' awkward examples for sm_75 and sm_90a, and those that the kernels on mma.sync take.
+"""Compiles the families' awkward examples for sm_75, sm_90a and mma.sync, and one GEMM for other architectures.
 
 Of the `collective` kernels only two are compiled here.
 """
@@ -36,10 +36,18 @@ CALLS = (f"{name}({', '.join(['acc'] * FUNCTIONS[name].arity)})" for name in CAL
 EVERY_FUNCTION = cg.Gemm(m=512, n=512, k=512, epilogue=" + ".join(CALLS), name="every_function")
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_75", MMA_ARCH])
+def configs_for(arch):
+    examples = [op for op in all_examples() if backends(op, parse_arch(arch))]
+    if arch == MMA_ARCH:
+        return on_mma([*examples, EVERY_FUNCTION])
+    # The others share its sources, apart from which tiles fit.
+    ops = {"sm_75": examples, "sm_90a": [*examples, EVERY_FUNCTION]}.get(arch, [EVERY_FUNCTION])
+    return on_every_kernel(ops, arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_75", "sm_80", "sm_86", "sm_89", "sm_100a", MMA_ARCH])
 def test_libraries_export_their_functions_and_nothing_else(arch, tmp_path):
-    examples = [op for op in all_examples() if backends(op, parse_arch(arch))] + [EVERY_FUNCTION] * (arch != "sm_75")
-    module = build_each(on_mma(examples) if arch == MMA_ARCH else on_every_kernel(examples, arch), "examples", arch)
+    module = build_each(configs_for(arch), "examples", arch)
     module.save(tmp_path)
     own = {f"{name}{suffix}" for name in module for suffix in ("", "_workspace_size")}
     shared = {"examples_module_workspace_size", "examples_status_string"}

@@ -12,7 +12,8 @@ from tests.support import TYPICAL, all_examples, build_each, on_every_kernel
 
 def cases(arch):
     if arch.name not in ("sm_75", "sm_80"):  # Later ones have sm_80's sources, but for which tiles fit.
-        return {op: config for op, config in on_every_kernel(TYPICAL, arch.name).items() if config.backend == "direct"}
+        wanted = ("direct", "classic") if arch.name in ("sm_86", "sm_89") else ("direct",)
+        return {op: config for op, config in on_every_kernel(TYPICAL, arch.name).items() if config.backend in wanted}
     examples = all_examples()
     if arch.name == "sm_75":
         examples = [dataclasses.replace(op, dtype="float16") if op.dtype == "bfloat16" else op for op in examples]
