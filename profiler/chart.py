@@ -20,7 +20,6 @@ LANES = {
     "llama3_8b": "GEMM at untuned sizes",
     "gemm_tf32": "tf32 GEMM",
     "gemm_fp8": "Float8 GEMM",
-    "gemm_fp8_fast": "Float8 GEMM, fast sums",
     "attention": "Attention",
     "attention_serving": "Attention for serving",
     "resnet50": "ResNet-50",
