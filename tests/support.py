@@ -21,6 +21,7 @@ MMA_ARCH = "sm_120"  # It has all that the kernels on mma.sync can use, and the 
 # The most for one block, from the CUDA programming guide.
 SHARED_KILOBYTES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90a": 227}
 SHARED_KILOBYTES |= {"sm_100a": 227, "sm_103a": 227, "sm_110a": 227, "sm_120": 99, "sm_121": 99}
+WITHOUT_WGMMA = [name for name in SHARED_KILOBYTES if name not in ("sm_75", "sm_90a")]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -38,6 +39,11 @@ def run_python(*arguments, env=None, launcher=(), cwd=None):
 
 def run_cli(*arguments, **options):
     return run_python(ROOT / "cli.py", *arguments, **options)
+
+
+def nvcc_command(source):
+    """How a user would compile it, but for the files."""
+    return [find_nvcc().path, *source.flags, *(f"-I{folder}" for folder in source.include_dirs)]
 
 
 def all_examples():

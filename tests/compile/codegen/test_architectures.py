@@ -11,7 +11,7 @@ import cutlass_gen as cg
 from cutlass_gen import graph as G
 from cutlass_gen.toolchain.discovery import find_nvcc
 from tests.graph_cases import graph_of
-from tests.support import FIXTURES, SHARED_KILOBYTES, TYPICAL, exported_symbols
+from tests.support import FIXTURES, SHARED_KILOBYTES, TYPICAL, WITHOUT_WGMMA, exported_symbols, nvcc_command
 
 LARGE = cg.Gemm(m=4096, n=4096, k=4096, name="large")
 WRONG_ARCHITECTURE = 5
@@ -20,13 +20,12 @@ WRONG_ARCHITECTURE = 5
 def nvcc(source, folder, *options):
     """Returns what it printed."""
     (folder / "all.cu").write_text(source.code)
-    command = [find_nvcc().path, *source.flags, *(f"-I{own}" for own in source.include_dirs), *options, "all.cu"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    done = subprocess.run([*nvcc_command(source), *options, "all.cu"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stderr
 
 
-@pytest.mark.parametrize("arch", [name for name in SHARED_KILOBYTES if name not in ("sm_75", "sm_90a")])
+@pytest.mark.parametrize("arch", WITHOUT_WGMMA)
 def test_kernels_fit_their_own_target(arch, tmp_path):
     source = cg.emit(TYPICAL, arch, "direct")
     report = nvcc(source, tmp_path, "-fatbin", "-Xptxas=-v")

@@ -26,6 +26,7 @@ from tests.support import (
     all_examples,
     build_each,
     exported_symbols,
+    nvcc_command,
     on_collective,
     on_every_kernel,
     on_mma,
@@ -65,10 +66,9 @@ def test_collective_kernels_compile_beside_others():
     ]
 
     def compile_cleanly(source):
-        command = [find_nvcc().path, *source.flags, *(f"-I{folder}" for folder in source.include_dirs)]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "all.cu").write_text(source.code)
-            done = subprocess.run([*command, "-c", "all.cu"], cwd=folder, capture_output=True, text=True)
+            done = subprocess.run([*nvcc_command(source), "-c", "all.cu"], cwd=folder, capture_output=True, text=True)
         assert "CollectiveBuilder" in source.code
         assert (done.returncode, done.stderr) == (0, "")
 
@@ -88,7 +88,7 @@ def test_checkers_compile():
 def test_emitted_source_compiles_by_itself_cleanly_within_a_gigabyte(backend, tmp_path):
     source = cg.emit(cg.Gemm(m=4096, n=3072, k=768, epilogue="bias_gelu"), "sm_90a", backend)
     (tmp_path / "gemm.cu").write_text(source.code)
-    command = [find_nvcc().path, *source.flags, *(f"-I{folder}" for folder in source.include_dirs), "-c", "gemm.cu"]
+    command = [*nvcc_command(source), "-c", "gemm.cu"]
     script = """if True:
         import resource, subprocess, sys
         subprocess.run(sys.argv[1:], check=True)
@@ -100,22 +100,12 @@ def test_emitted_source_compiles_by_itself_cleanly_within_a_gigabyte(backend, tm
 
 
 def test_sources_with_different_names_link_together(tmp_path):
-    op, nvcc = cg.Gemm(m=64, n=64, k=64), find_nvcc()
+    op = cg.Gemm(m=64, n=64, k=64)
     for name in ("left", "right"):
         source = cg.emit(dataclasses.replace(op, name=name), "sm_90a")
         source.write(tmp_path)
-    folders = [*(f"-I{folder}" for folder in source.include_dirs), *(f"-L{folder}" for folder in nvcc.library_folders)]
-    command = [
-        nvcc.path,
-        *source.flags,
-        *folders,
-        "-shared",
-        "-Xcompiler=-fPIC",
-        "left.cu",
-        "right.cu",
-        "-o",
-        "both.so",
-    ]
+    folders = (f"-L{folder}" for folder in find_nvcc().library_folders)
+    command = [*nvcc_command(source), *folders, "-shared", "-Xcompiler=-fPIC", "left.cu", "right.cu", "-o", "both.so"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert {"left", "right"} <= exported_symbols(tmp_path / "both.so")
 
@@ -127,6 +117,5 @@ def test_any_kernels_can_share_a_file(tmp_path):
         path.name for path in sorted((TEMPLATES / "include").iterdir()) if not re.search("cpu|collective", path.name)
     )
     (tmp_path / "all.cu").write_text("".join(f'#include "{name}"\n' for name in names))
-    folders = (f"-I{folder}" for folder in (*source.include_dirs, TEMPLATES / "include"))
-    subprocess.run([find_nvcc().path, *source.flags, *folders, "-ptx", "all.cu"], cwd=tmp_path, check=True)
+    subprocess.run([*nvcc_command(source), f"-I{TEMPLATES / 'include'}", "-ptx", "all.cu"], cwd=tmp_path, check=True)
     assert ".target sm_90a" in (tmp_path / "all.ptx").read_text()

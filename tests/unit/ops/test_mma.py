@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 import cutlass_gen as cg
 from cutlass_gen.core.target import parse_arch
 from cutlass_gen.profiler.plan import plan_search
-from tests.support import SHARED_KILOBYTES
+from tests.support import SHARED_KILOBYTES, WITHOUT_WGMMA
 
-WITHOUT_WGMMA = [name for name in SHARED_KILOBYTES if name not in ("sm_75", "sm_90a")]
 sizes = st.integers(1, 9000)
 products = st.builds(
     cg.Gemm,
