@@ -1,14 +1,14 @@
 """The texts under templates/: Jinja's, with what all of them can use, and the plain headers that they include."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
 import jinja2
 
 from cutlass_gen.core.names import symbol_of
-from cutlass_gen.core.signature import CUDA_ERROR_BASE, MAX_CALL_SIZE, STATUSES, TENSOR_ALIGNMENT, WORKSPACE_ALIGNMENT
+from cutlass_gen.core.signature import CUDA_ERROR_BASE, STATUSES, TENSOR_ALIGNMENT, WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, Symbolic, expression
 from cutlass_gen.core.storage import SIGNATURE
 from cutlass_gen.core.target import CPU, Arch, Feature
@@ -19,15 +19,15 @@ TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PA
 _INCLUDE = re.compile(r'^#include "(cutlass_gen_\w+\.cuh)"\n', re.MULTILINE)
 
 
-def _labelled(numbers: Mapping[str, Size], parameters: Collection[str] = (), cast: str = "{}") -> str:
-    """C++ initialisers. Those named in `parameters` come from the function's arguments."""
+def _labelled(numbers: Mapping[str, Size], cast: str = "{}") -> str:
+    """C++ initialisers."""
 
-    def initialiser(name: str, number: Size) -> str:
-        if name in parameters or isinstance(number, Symbolic):
-            return cast.format(name if name in parameters else expression(number))
+    def initialiser(number: Size) -> str:
+        if isinstance(number, Symbolic):
+            return cast.format(expression(number))
         return f"{number}f" if isinstance(number, float) else str(number)
 
-    return ", ".join(f"/*{name}*/ {initialiser(name, number)}" for name, number in numbers.items())
+    return ", ".join(f"/*{name}*/ {initialiser(number)}" for name, number in numbers.items())
 
 
 _ENVIRONMENT = jinja2.Environment(
@@ -44,7 +44,6 @@ _ENVIRONMENT.globals.update(
     Feature=Feature,
     signature=SIGNATURE,
     tensor_alignment=TENSOR_ALIGNMENT,
-    max_call_size=MAX_CALL_SIZE,
     statuses=STATUSES,
     cuda_error_base=CUDA_ERROR_BASE,
     workspace_alignment=WORKSPACE_ALIGNMENT,

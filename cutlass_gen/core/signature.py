@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import Dim, Size, dims_in, evaluate, exact_quotient
+from cutlass_gen.core.sizes import Dim, PartCount, Size, dims_in, evaluate, exact_quotient
 from cutlass_gen.core.tensor import Tensor
 
 Shapes = Mapping[str, Sequence[Any]]  # By the names of tensors.
@@ -51,7 +51,7 @@ class _Equation(NamedTuple):
 
 def _equations(tensor: Tensor) -> Iterator[_Equation]:
     for axis, extent in enumerate(tensor.shape):
-        dims = {dim.name: dim for dim in dims_in(extent)}
+        dims = {dim.name: dim for dim in dims_in(extent) if not isinstance(dim, PartCount)}
         for name, dim in dims.items():
             rest = evaluate(extent, {**dims, name: 0})
             if dim not in dims_in(slope := exact_quotient(extent - rest, dim)):
@@ -98,6 +98,10 @@ class Signature:
             for size, name, axis, slope, rest, others in self._equations:
                 if size not in known and name in shapes and others <= known.keys() and (step := evaluate(slope, known)):
                     yield size, name, (shapes[name][axis] - evaluate(rest, known)) // step
+        for tensor in self.tensors:
+            for extent, count in zip(tensor.shape, shapes.get(tensor.name, ()), strict=False):
+                if isinstance(extent, PartCount) and extent.name not in known:
+                    yield extent.name, tensor.name, extent.covered_by(count)
         for dim in self.dims:
             if dim.name not in known:
                 if dim.name not in self.default_sizes:

@@ -102,6 +102,36 @@ class Dim(Symbolic):
     def __str__(self) -> str:
         return f"{self.name}={self.bounds}"
 
+    def _value(self, values: Mapping[str, Any]) -> Any:
+        return values[self.name]
+
+    def _in_c(self, suffix: str) -> str:
+        return self.name + suffix
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartCount(Dim):
+    """How many parts of one length cover the Dim whose name and range it has."""
+
+    part: int
+
+    def _value(self, values: Mapping[str, Any]) -> Any:
+        return parts_in(values[self.name], self.part)
+
+    def _in_c(self, suffix: str) -> str:
+        return f"(({self.name}{suffix} + {self.part - 1}) / {self.part})"
+
+    def covered_by(self, count: Any) -> Any:
+        """The largest size that has so many parts."""
+        ends_early = self.largest % self.part and count == ceil_div(self.largest, self.part)
+        return self.largest if ends_early else count * self.part
+
+
+def parts_in(size: Size, part: int) -> Size:
+    if isinstance(size, Dim) and part > 1:
+        return PartCount(size.name, size.low, size.high, part=part)
+    return size // part if isinstance(size, Symbolic) else ceil_div(size, part)
+
 
 @dataclass(frozen=True)
 class Polynomial(Symbolic):
@@ -185,7 +215,7 @@ def expression(size: Size, suffix: str = "") -> str:
     """In C, over the dimensions' names, each with `suffix`."""
 
     def product(dims: tuple[Dim, ...], factor: int) -> str:
-        return " * ".join([*(dim.name + suffix for dim in dims), *[str(factor)] * (factor != 1 or not dims)])
+        return " * ".join([*(dim._in_c(suffix) for dim in dims), *[str(factor)] * (factor != 1 or not dims)])
 
     terms = _terms_of(size).items()
     added = sorted((product(dims, factor) for dims, factor in terms if factor > 0), reverse=True)
@@ -194,7 +224,7 @@ def expression(size: Size, suffix: str = "") -> str:
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
-    return sum(factor * math.prod(values[dim.name] for dim in dims) for dims, factor in _terms_of(size).items())
+    return sum(factor * math.prod(dim._value(values) for dim in dims) for dims, factor in _terms_of(size).items())
 
 
 def read_size(field: str, value: object, largest: int) -> Size:

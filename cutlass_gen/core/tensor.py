@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cutlass_gen.core.errors import InputError, not_one_of
-from cutlass_gen.core.sizes import Symbolic, ceil_div, evaluate
+from cutlass_gen.core.sizes import Size, Symbolic, ceil_div, evaluate
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,8 @@ class Tensor:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    counted_by: str | None = None  # A size given at each call, for which the first extent here only stands in.
+    counted_by: str | None = None  # A size given at each call, for which one extent here only stands in.
+    counted_axis: int = 0  # Any but the first needs a packed tensor.
 
     def __post_init__(self) -> None:
         is_fixed = not any(isinstance(size, Symbolic) for size in (*self.shape, *self.strides))
@@ -97,7 +98,12 @@ class Tensor:
 
     def at(self, sizes: Mapping[str, Any]) -> "Tensor":
         shape, strides = (tuple(evaluate(size, sizes) for size in own) for own in (self.shape, self.strides))
-        return Tensor(self.name, self.dtype, shape, strides, self.counted_by)
+        return Tensor(self.name, self.dtype, shape, strides, self.counted_by, self.counted_axis)
+
+    def with_count(self, count: Size) -> "Tensor":
+        shape = (*self.shape[: self.counted_axis], count, *self.shape[self.counted_axis + 1 :])
+        strides = Tensor.packed(self.name, self.dtype, shape).strides if self.counted_axis else self.strides
+        return replace(self, shape=shape, strides=strides)
 
     @property
     def size(self) -> int:

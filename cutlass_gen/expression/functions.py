@@ -26,6 +26,7 @@ class ScalarFunction:
     symbol: str | None = None  # Set for operators, as Python writes them.
     # A checker bounds a smooth function by its values at the ends of a range. A periodic one has peaks between them.
     kind: Literal["smooth", "periodic", "comparison", "logic", "choice"] = "smooth"
+    relative_error: float = 0  # Of `fast`, where that is more than a few roundings.
 
     @property
     def parameters(self) -> str:

@@ -1,4 +1,4 @@
-"""Parses, prints and evaluates an epilogue's expression."""
+"""Parses, prints and evaluates an expression."""
 
 import ast
 import warnings
@@ -18,6 +18,7 @@ MAX_LENGTH = 4096
 MAX_DEPTH = 100
 
 SHORTHANDS = {"bias": "acc + bias", "bias_relu": "relu(acc + bias)", "bias_gelu": "gelu(acc + bias)"}
+_EXAMPLES = {"epilogue": "relu(acc + bias)", "score": "50 * tanh(score / 50)"}
 _OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
 _OPERATORS |= {ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal", ast.Eq: "equal"}
 _OPERATORS |= {ast.NotEq: "not_equal", ast.And: "logical_and", ast.Or: "logical_or"}
@@ -35,58 +36,58 @@ Leaf = str | int | float
 Node = Call | Leaf
 
 
-def parse(text: object) -> Node:
+def parse(text: object, field: str = "epilogue") -> Node:
     if not isinstance(text, str):
-        raise InputError(f"epilogue: expected text such as 'relu(acc + bias)', got {text!r}")
+        raise InputError(f"{field}: expected text such as {_EXAMPLES[field]!r}, got {text!r}")
     if len(text) > MAX_LENGTH:
-        raise InputError(f"epilogue: longer than {MAX_LENGTH} characters")
+        raise InputError(f"{field}: longer than {MAX_LENGTH} characters")
     stripped = " ".join(text.split())
     if "#" in stripped:
-        raise InputError(f"epilogue: {text!r} holds a comment")
+        raise InputError(f"{field}: {text!r} holds a comment")
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(SHORTHANDS.get(stripped, stripped), mode="eval")
+            tree = ast.parse(SHORTHANDS.get(stripped, stripped) if field == "epilogue" else stripped, mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"epilogue: {text!r} is not an expression: {getattr(error, 'msg', error)}") from None
-    return _convert(tree.body, depth=0)
+        raise InputError(f"{field}: {text!r} is not an expression: {getattr(error, 'msg', error)}") from None
+    return _convert(tree.body, field, depth=0)
 
 
-def _convert(node: ast.expr, depth: int) -> Node:
+def _convert(node: ast.expr, field: str, depth: int) -> Node:
     if depth > MAX_DEPTH:
-        raise InputError(f"epilogue: nested more than {MAX_DEPTH} deep")
+        raise InputError(f"{field}: nested more than {MAX_DEPTH} deep")
 
     def call(name: str, *arguments: ast.expr) -> Call:
         function = FUNCTIONS[name]
         if len(arguments) != function.arity:
-            raise InputError(f"epilogue: {name} takes {function.arity} argument(s), not {len(arguments)}")
-        return Call(function, tuple(_convert(argument, depth + 1) for argument in arguments))
+            raise InputError(f"{field}: {name} takes {function.arity} argument(s), not {len(arguments)}")
+        return Call(function, tuple(_convert(argument, field, depth + 1) for argument in arguments))
 
     operator: ast.AST
     match node:
         case ast.Name(id=name):
-            return parameter_name("epilogue", name)
+            return parameter_name(field, name)
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             if not number <= _LARGEST_FLOAT:
-                raise InputError("epilogue: a number is too large for float32")
+                raise InputError(f"{field}: a number is too large for float32")
             return number
         case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-            return _convert(operand, depth + 1)
+            return _convert(operand, field, depth + 1)
         case ast.UnaryOp(op=operator, operand=operand) if type(operator) in _OPERATORS:
             return call(_OPERATORS[type(operator)], operand)
         case ast.Compare(left=left, ops=[operator], comparators=[right]) if type(operator) in _OPERATORS:
             return call(_OPERATORS[type(operator)], left, right)
         case ast.Compare(ops=[_, _, *_]):
-            raise InputError("epilogue: comparisons cannot be chained; join them with `and`")
+            raise InputError(f"{field}: comparisons cannot be chained; join them with `and`")
         case ast.BoolOp(op=operator, values=[*others, last]):
             first = ast.BoolOp(operator, others) if len(others) > 1 else others[0]
             return call(_OPERATORS[type(operator)], first, last)
         case ast.BinOp(left=left, op=operator, right=right) if type(operator) in _OPERATORS:
             return call(_OPERATORS[type(operator)], left, right)
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
-            return call(one_of("epilogue", name, CALLABLE_NAMES), *arguments)
+            return call(one_of(field, name, CALLABLE_NAMES), *arguments)
     construct = type(getattr(node, "op", node)).__name__
     raise InputError(
-        f"epilogue: {construct} at column {node.col_offset + 1} is not allowed; "
+        f"{field}: {construct} at column {node.col_offset + 1} is not allowed; "
         f"use numbers, operands, + - * /, comparisons, and, or, not, {', '.join(CALLABLE_NAMES)}"
     )
 
@@ -96,6 +97,10 @@ def walk(node: Node) -> Iterator[Node]:
     if isinstance(node, Call):
         for argument in node.arguments:
             yield from walk(argument)
+
+
+def names_in(node: Node) -> set[str]:
+    return {leaf for leaf in walk(node) if isinstance(leaf, str)}
 
 
 def unparse(node: Node, leaf: Callable[[Leaf], str] = str, namespace: str = "") -> str:

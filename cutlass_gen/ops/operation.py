@@ -69,7 +69,13 @@ class Operation(metaclass=_CheckedFields):
 
     def _check_dims(self) -> None:
         """Their names become parameters, beside the tensors and scalars."""
-        taken = {"workspace", "workspace_bytes", "stream", *self.call_sizes, *self.scalars}
+        taken = {
+            "workspace",
+            "workspace_bytes",
+            "stream",
+            *(dim.name for dim in self.call_dims.values()),
+            *self.scalars,
+        }
         taken |= {tensor.name for tensor in self.tensors}
         for dim in self.dims:
             field = next(field for field in self.ranged_fields if getattr(self, field) == dim)
@@ -175,11 +181,10 @@ class Operation(metaclass=_CheckedFields):
 
     @cached_property
     def signature(self) -> Signature:
-        totals = {name: Dim(name, 0, MAX_CALL_SIZE) for name in self.call_sizes}
+        totals = self.call_dims
 
         def at_any_total(tensor: Tensor) -> Tensor:
-            total: Size = totals.get(tensor.counted_by or "")
-            return dataclasses.replace(tensor, shape=(total, *tensor.shape[1:])) if total else tensor
+            return tensor.with_count(totals[tensor.counted_by]) if tensor.counted_by else tensor
 
         inputs = {tensor.name: at_any_total(tensor) for tensor in self.inputs}
         ranges = (dataclasses.replace(dim, high=high) for dim, high in zip(self.dims, self.largest_sizes, strict=True))
@@ -192,7 +197,7 @@ class Operation(metaclass=_CheckedFields):
             scalars=self.scalars,
             blames_tensors=False,  # Its sizes are fields of the description.
             default_sizes={dim.name: dim.high for dim in self.dims if dim.high is not None}
-            | {name: inputs[source].shape[0] for name, source in self.call_sizes.items()},
+            | {totals[name].name: inputs[source].shape[0] for name, source in self.call_sizes.items()},
         )
 
     @cached_property
@@ -228,6 +233,11 @@ class Operation(metaclass=_CheckedFields):
     def call_sizes(self) -> dict[str, str]:
         """Those of `sizes` that are given at each call, each with the input whose first extent it is."""
         return {}
+
+    @property
+    def call_dims(self) -> dict[str, Dim]:
+        """The name and the range of each of those. Unlike `dims`, they play no part in the choice of a kernel."""
+        return {name: Dim(name, 0, MAX_CALL_SIZE) for name in self.call_sizes}
 
     @property
     def scalars(self) -> tuple[str, ...]:
@@ -273,5 +283,5 @@ class Operation(metaclass=_CheckedFields):
         return {}
 
     @abstractmethod
-    def reference(self, **arguments: Any) -> NDArray[Any]:
-        """The result in float64, or int64 where it is exact, before rounding to the output's type."""
+    def reference(self, **arguments: Any) -> Any:
+        """The result in float64, or int64 where it is exact, before rounding. Several outputs make a tuple."""

@@ -53,8 +53,8 @@ class Entry:
         kind = {"op": spelling.keyword(given.pop("op"))} if "op" in given else _implied_kind(given)
         description = ops.description_of(kind)
         types, values, problems = _field_types(description), dict[str, Any](), []
-        # The epilogue comes last, since `gated` and the declared operands decide how its names are read.
-        for name in sorted(given, key=lambda name: name == "epilogue"):
+        # An expression comes last, since `gated` and the declared operands decide how its names are read.
+        for name in sorted(given, key=lambda name: name in spelling.EXPRESSIONS):
             try:
                 if name not in types:
                     raise not_one_of("field", name, types)

@@ -9,13 +9,14 @@ from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import function_name
 from cutlass_gen.core.sizes import Size, read_size
 from cutlass_gen.core.tensor import DTYPES, dtype_named
-from cutlass_gen.expression import syntax
+from cutlass_gen.expression import score, syntax
 from cutlass_gen.expression.epilogue import GATED, STANDARD_OPERANDS
 from cutlass_gen.expression.functions import CALLABLE_NAMES
 
 Value = TypeVar("Value")
 Fields = dict[str, object]
 
+EXPRESSIONS = ("epilogue", "score")
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
 _OTHER_TYPE_NAMES = {
     "float16": "fp16 f16 half",
@@ -27,6 +28,7 @@ _OTHER_TYPE_NAMES = {
 }
 _TYPE_NAMES = {other: name for name, others in _OTHER_TYPE_NAMES.items() for other in others.split()}
 _EPILOGUE_WORDS = {"acc", *STANDARD_OPERANDS, *CALLABLE_NAMES, *syntax.SHORTHANDS}
+_SCORE_WORDS = {*score.VARIABLES, *CALLABLE_NAMES}
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,_'\s])[0-9]{3}(\1[0-9]{3})*")
 _LARGEST = 2**63
 _MISSING = ("", "na", "n/a", "<na>", "nan", "null")
@@ -139,16 +141,16 @@ def _operands(given: object) -> object:
     }
 
 
-def _epilogue(given: object, declared: object, gated: bool) -> object:
+def _expression(field: str, given: object, declared: object, gated: bool) -> object:
     """The language's own words may have any case. Users' names are C identifiers, and keep theirs."""
-    words = _EPILOGUE_WORDS.union(GATED if gated else ())
+    words = _SCORE_WORDS if field == "score" else _EPILOGUE_WORDS.union(GATED if gated else ())
 
     def standard(word: re.Match[str]) -> str:
         is_declared = isinstance(declared, Mapping) and word[0] in declared
         return word[0].lower() if word[0].lower() in words and not is_declared else word[0]
 
     text = re.sub(r"\w+", standard, given) if isinstance(given, str) and len(given) <= syntax.MAX_LENGTH else given
-    syntax.parse(text)
+    syntax.parse(text, field)
     return text
 
 
@@ -159,12 +161,12 @@ def value(
     given = given.strip() if isinstance(given, str) else given
     if field == "name":
         return function_name(field, given)
-    if field in ("dtype", "out_dtype"):
+    if field in ("dtype", "out_dtype", "kv_dtype"):
         return type_name(field, given)
     if field == "operands":
         return _operands(given)
-    if field == "epilogue":
-        return _epilogue(given, earlier.get("operands"), earlier.get("gated", False))
+    if field in EXPRESSIONS:
+        return _expression(field, given, earlier.get("operands"), earlier.get("gated", False))
     if int in types or Size in types:
         return _size(field, given, types, decimal_comma)
     if float in types:

@@ -12,12 +12,13 @@ void attend(const typename Op::Arguments& arguments, const typename Op::Shape& s
   constexpr int kDepth = Op::kHeadDim, kWidth = Op::kHeadDimV;
   const int kv_head = head / (shape.heads / shape.kv_heads);
   const Element* q = sequence.q_at(arguments, shape, head, query);
+  const auto scores = attention::RowScores<Op>::of(arguments, shape, sequence, head, query);
   float highest = -INFINITY, total = 0, sums[kWidth] = {};
   for (int key = max(0, sequence.begin_key(shape, query)); key < sequence.end_key(query); ++key) {
-    const Element *k = sequence.k_at(arguments, shape, kv_head, key), *v = sequence.v_at(arguments, shape, kv_head, key);
+    const typename Op::Cached *k = sequence.k_at(arguments, shape, kv_head, key), *v = sequence.v_at(arguments, shape, kv_head, key);
     float score = 0;
     for (int i = 0; i < kDepth; ++i) score += float(q[i]) * float(k[i]);
-    score *= shape.scale;
+    score = scores(score, key);
     if constexpr (Op::kBias) score += float(sequence.bias_row(arguments, shape, head, query)[key * shape.bias_key_stride]);
     if (score == -INFINITY) continue;
     const float next = max(highest, score), fade = expf(highest - next), weight = expf(score - next);
@@ -25,8 +26,9 @@ void attend(const typename Op::Arguments& arguments, const typename Op::Shape& s
     total = total * fade + weight;
     highest = next;
   }
+  const float factor = attention::finish_row(arguments, shape, sequence, head, query, highest, total, /*writes_lse*/ true);
   Element* out = sequence.out_at(arguments, shape, head, query);
-  for (int i = 0; i < kWidth; ++i) out[i] = Element(total == 0 ? 0.f : sums[i] / total);
+  for (int i = 0; i < kWidth; ++i) out[i] = Element(sums[i] * factor);
 }
 
 template <class Op>

@@ -60,7 +60,15 @@ struct ShortFloat {
 
 using __half = ShortFloat<10>;
 using __nv_bfloat16 = ShortFloat<7>;
-struct __nv_fp8_e4m3 { uint8_t bits; };
+
+struct __nv_fp8_e4m3 {
+  uint8_t bits;
+
+  explicit operator float() const {
+    const float size = (bits & 0x7F) == 0x7F ? NAN : __half::same_bits<float>(uint32_t(bits & 0x7F) << 20) * 0x1p120f;
+    return bits & 0x80 ? -size : size;
+  }
+};
 #endif
 
 template <class... Items>

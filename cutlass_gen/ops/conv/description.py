@@ -14,7 +14,7 @@ from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Size, ceil_div, describe, read_size
 from cutlass_gen.core.tensor import FLOATS, DType, Tensor
-from cutlass_gen.expression.epilogue import Operand
+from cutlass_gen.expression.formula import Operand
 from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
 
 Pair = int | tuple[int, int]  # For both axes, or for the height and then the width.

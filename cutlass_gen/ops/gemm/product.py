@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from cutlass_gen.core.checks import one_of
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.frozen import FrozenDict
 from cutlass_gen.core.signature import TENSOR_ALIGNMENT
 from cutlass_gen.core.sizes import Size, ceil_div
 from cutlass_gen.core.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
-from cutlass_gen.expression.epilogue import GATED, PLAIN, Epilogue, Operand, bind
+from cutlass_gen.expression.epilogue import GATED, PLAIN, bind
+from cutlass_gen.expression.formula import Formula, Operand, read_declarations
 from cutlass_gen.expression.syntax import evaluate
 from cutlass_gen.ops.operation import Operation
 
@@ -61,10 +61,7 @@ class Product(Operation):
             raise InputError(f"math: {self.math!r} applies to {_MATH_TYPES[self.math].name} inputs, not {self.dtype}")
 
     def _check_epilogue(self) -> None:
-        if self.operands is not None:
-            if not isinstance(self.operands, Mapping) or not all(isinstance(v, str) for v in self.operands.values()):
-                raise InputError(f"operands: expected names and axes such as {{'scale': 'm'}}, got {self.operands!r}")
-            self._set("operands", FrozenDict(self.operands) or None)
+        self._set("operands", read_declarations(self.operands, example={"scale": "m"}))
         self._check_dims()  # Also binds the epilogue, so that its errors are raised here.
 
     @property
@@ -85,7 +82,7 @@ class Product(Operation):
         return self.input_type == FLOAT8 and self.math != "fast"
 
     @cached_property
-    def fused(self) -> Epilogue:
+    def fused(self) -> Formula:
         types = {"inputs": self.input_type, "output": self.output_type}
         declared, sums = self.operands or {}, GATED if self.gated else PLAIN
         return bind(self.epilogue, declared, axes=self.axes, factors=self.main_inputs, accumulators=sums, **types)
@@ -196,7 +193,7 @@ class Product(Operation):
         sums = self._products(*(np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs))
         exact = np.int64 if self.fused.is_integer else np.float64
         halves = np.split(sums.astype(exact), self.sums_per_output, axis=-1)
-        values = dict(zip(self.fused.accumulators, halves, strict=True))
+        values = dict(zip(self.fused.variables, halves, strict=True))
         values |= {name: np.asarray(arguments[name], exact) for name in self.scalars}
         for operand in self.fused.operands:
             given = np.asarray(arguments[operand.name])
