@@ -156,19 +156,33 @@ class Convolve(Stored):
 
 
 class Attend(Stored):
-    """Its inputs are q, k and v as [batch, tokens, heads, width], then the tensors named in `others`."""
+    """Its inputs are q, k and v as [batch, tokens, heads, width], then those named in `others` and `operands`.
+
+    A paged cache has pages in place of the batch. With `lse`, its second `LaunchOutput` is that.
+    """
 
     others: tuple[str, ...]
+    operands: tuple[str, ...]  # Of the score, each as [batch, heads].
     scale: float | None = None
     causal: str | bool = False
     window: int | None = None
-    longest: tuple[Size, Size] | None = None  # For packed sequences: the most queries and keys of one.
+    longest: tuple[Size, Size] | None = None  # For packed or paged sequences: the most queries and keys of one.
+    score: str | None = None
+    lse: bool = False
 
 
 class Offloaded(Stored):
+    """Its value is the operation's first output. A `LaunchOutput` gives any other."""
+
     op: Operation
     offsets: tuple[Size, ...]  # Where each of its tensors starts within its input, in elements.
     sizes: tuple[Size, ...]  # Its size parameters.
+
+    @property
+    def types(self) -> list[tuple[Shape, DType]]:
+        sizes = dict(zip(self.op.size_parameters, self.sizes, strict=True))
+        others = [(tensor.at(sizes).shape, tensor.dtype) for tensor in self.op.signature.outputs[1:]]
+        return [(self.shape, self.dtype), *others]
 
 
 class Launch(Stored):

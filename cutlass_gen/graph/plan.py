@@ -46,9 +46,9 @@ def most_bytes(size: Size) -> int:
 
 
 def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
-    if isinstance(node, ExternalCall):
-        return [dtype.bytes_for(math.prod(shape)) for shape, dtype in node.types]
-    return [each.dtype.bytes_for(each.size) for each in (node.results if isinstance(node, Fused) else [node])]
+    if isinstance(node, Fused):
+        return [each.dtype.bytes_for(each.size) for each in node.results]
+    return [dtype.bytes_for(math.prod(shape)) for shape, dtype in node.types]
 
 
 def lowered(

@@ -39,7 +39,7 @@ def _notes(node: Node) -> list[str]:
         case nodes.Offloaded():
             offsets = [f"offsets={_detail(node.offsets)}"] * any(offset != 0 for offset in node.offsets)
             return [*offsets, node.op.summary]
-    hidden = ("name", "function", "types")
+    hidden = ("name", "function", "types", *["lse"] * (isinstance(node, nodes.Attend) and not node.lse))
     shown = {name: value for name, value in node.details.items() if name not in hidden and value not in (None, ())}
     return [f"{name}={_detail(value)}" for name, value in shown.items()]
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from cutlass_gen.core.checks import reading
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import Size, dims_in
-from cutlass_gen.core.tensor import GRAPH_DTYPES, INT32, dtype_named
-from cutlass_gen.graph import shapes
-from cutlass_gen.graph.nodes import Attend, Convolve, Matmul, Node
+from cutlass_gen.core.sizes import Size, Symbolic, dims_in
+from cutlass_gen.core.tensor import FLOAT8, FLOAT32, INT32, OPERAND_DTYPES, dtype_named
+from cutlass_gen.graph import arithmetic, shapes
+from cutlass_gen.graph.nodes import Attend, Constant, Convolve, Matmul, Node, Number, Shape
 from cutlass_gen.graph.shapes import text
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm
@@ -23,7 +25,7 @@ def matmul(a: Node, b: Node, *, math: str | None = None) -> Node:
     right = b if len(b.shape) > 1 else shapes.reshape(b, (*b.shape, 1))
     if left.shape[-1] != right.shape[-2]:
         raise InputError(f"matmul: shapes {text(a.shape)} and {text(b.shape)} differ along the summed axis")
-    dtype_named("matmul: dtype", a.dtype.name, tuple(dtype for dtype in Gemm.input_types if dtype in GRAPH_DTYPES))
+    dtype_named("matmul: dtype", a.dtype.name, tuple(dtype for dtype in Gemm.input_types if dtype in OPERAND_DTYPES))
     like = Gemm(m=1, n=1, k=1, dtype=a.dtype.name, math=math)  # Checks `math`.
     batch = shapes.common_shape("matmul", (left.shape[:-2], right.shape[:-2]))
     inputs = tuple(shapes.broadcast(side, (*batch, *side.shape[-2:])) for side in (left, right))
@@ -55,27 +57,76 @@ def convolve(x: Node, w: Node, **options: Any) -> Node:
     return Convolve((x, w), shape, x.dtype, like.stride, like.padding, like.dilation, like.groups, like.math)
 
 
-def attend(
-    q: Node, k: Node, v: Node, others: Mapping[str, Node], longest: tuple[Size, Size] | None, **options: Any
-) -> Attend:
-    """Takes [batch, tokens, heads, width]. Packed sequences are one batch, and have `longest`."""
-    batch, queries, heads, width = q.shape
-    if (k.shape[0], k.shape[3], k.shape[:3]) != (batch, width, v.shape[:3]):
+def _in_float32(node: Node) -> Node:
+    """A number becomes a constant, which no launch has to write."""
+    if isinstance(node, Number) and node.size == 1 and not isinstance(node.value, Symbolic):
+        with np.errstate(over="ignore"):
+            return Constant((), node.shape, FLOAT32, np.float32(node.value).tobytes())
+    return arithmetic.cast(node, FLOAT32)
+
+
+def _score_operand(name: str, node: Node, shape: Shape) -> Node:
+    """As [batch, heads]. It may also be shaped to broadcast to the scores, as a bias is."""
+    own = node.shape[:-2] if len(node.shape) > 2 and node.shape[-2:] == (1, 1) else node.shape
+    if len(own) > 2 or any(extent not in (1, wanted) for extent, wanted in zip(own[::-1], shape[::-1], strict=False)):
+        raise InputError(
+            f"attention: operands: {name} has shape {text(node.shape)}; expected one element, [heads], [batch, 1] "
+            f"or [batch, heads], which is {text(shape)}"
+        )
+    is_readable = node.dtype in OPERAND_DTYPES and not isinstance(node, Number)
+    return shapes.broadcast(shapes.reshape(node if is_readable else _in_float32(node), own), shape)
+
+
+def _other_tensor(name: str, node: Node, q: Node, scores: Shape) -> Node:
+    """With the type and the shape that the description takes."""
+    batch, heads, *_ = scores
+    if name in ("k_scale", "v_scale", "sinks"):
+        node = _in_float32(shapes.reshape(node, ()) if node.size == 1 and name != "sinks" else node)
+    elif node.dtype != (dtype := q.dtype if name == "bias" else INT32):
+        raise InputError(f"attention: {name} must be {dtype.name}, not {node.dtype.name}")
+    if name == "bias":
+        if shapes.common_shape("attention: bias", (node.shape, scores)) != scores:
+            raise InputError(f"attention: bias {text(node.shape)} does not broadcast to {text(scores)}")
+        return shapes.broadcast(node, scores)
+    expected = {"lengths_kv": (batch,), "offsets_q": (batch + 1,), "offsets_kv": (batch + 1,), "sinks": (heads,)}
+    expected_shape = (batch, *node.shape[1:]) if name == "page_table" else expected.get(name, ())
+    if node.shape != expected_shape:
+        raise InputError(f"attention: {name} must have shape {text(expected_shape)}, not {text(node.shape)}")
+    return node
+
+
+def _check_cache(q: Node, k: Node, v: Node, others: Mapping[str, Node]) -> None:
+    batch = k.shape[0] if "page_table" in others else q.shape[0]
+    if (k.shape[0], k.shape[3], k.shape[:3]) != (batch, q.shape[3], v.shape[:3]):
         raise InputError(
             f"attention: the shapes of q, k and v do not fit: {', '.join(text(x.shape) for x in (q, k, v))}"
         )
-    if longest:
-        if len(others["offsets_q"].shape) != 1:
-            raise InputError("attention: offsets_q must have one axis")
-        batch = shapes.read_extent("attention: batch", others["offsets_q"].shape[0] - 1)
-    scores = (batch, heads, *(longest or (queries, k.shape[1])))
-    expected = {"lengths_kv": (batch,), "offsets_q": (batch + 1,), "offsets_kv": (batch + 1,)}
-    for name, node in {"k": k, "v": v, **others}.items():
-        if node.dtype != (dtype := INT32 if name in expected else q.dtype):
+    dtype = FLOAT8 if k.dtype == FLOAT8 else q.dtype
+    for name, node in {"k": k, "v": v}.items():
+        if node.dtype != dtype:
             raise InputError(f"attention: {name} must be {dtype.name}, not {node.dtype.name}")
-        if node.shape != expected.get(name, node.shape):
-            raise InputError(f"attention: {name} must have shape {text(expected[name])}, not {text(node.shape)}")
-    if "bias" in others and shapes.common_shape("attention: bias", (others["bias"].shape, scores)) != scores:
-        raise InputError(f"attention: bias {text(others['bias'].shape)} does not broadcast to {text(scores)}")
-    rest = (shapes.broadcast(node, scores) if name == "bias" else node for name, node in others.items())
-    return Attend((q, k, v, *rest), (*q.shape[:3], v.shape[3]), q.dtype, tuple(others), longest=longest, **options)
+        if q.dtype != FLOAT8 and (f"{name}_scale" in others) != (dtype == FLOAT8):
+            raise InputError(f"attention: {name}_scale is needed with {FLOAT8.name} k and v, and only then")
+
+
+def attend(
+    q: Node,
+    k: Node,
+    v: Node,
+    others: Mapping[str, Node],
+    operands: Mapping[str, Node],
+    longest: tuple[Size, Size] | None,
+    **options: Any,
+) -> Attend:
+    """Takes [batch, tokens, heads, width]. Packed sequences are one batch. They and paged ones have `longest`."""
+    _check_cache(q, k, v, others)
+    batch, queries, heads, _ = q.shape
+    if offsets := others.get("offsets_q"):
+        if len(offsets.shape) != 1:
+            raise InputError("attention: offsets_q must have one axis")
+        batch = shapes.read_extent("attention: batch", offsets.shape[0] - 1)
+    scores = (batch, heads, *(longest or (queries, k.shape[1])))
+    inputs = [q, k, v, *(_other_tensor(name, node, q, scores) for name, node in others.items())]
+    inputs += (_score_operand(name, node, scores[:2]) for name, node in operands.items())
+    shape = (*q.shape[:3], v.shape[3])
+    return Attend(tuple(inputs), shape, q.dtype, tuple(others), tuple(operands), longest=longest, **options)

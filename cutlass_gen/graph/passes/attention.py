@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.tensor import FLOAT32, DType
+from cutlass_gen.core.signature import MAX_CALL_SIZE
+from cutlass_gen.core.sizes import Symbolic
+from cutlass_gen.core.tensor import FLOAT8, FLOAT32, DType
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Graph, Users, users_in
-from cutlass_gen.graph.nodes import Attend, Broadcast, Cast, Matmul, Node, Softmax
-from cutlass_gen.graph.passes.layouts import Ranges, copied, explicit_stride
+from cutlass_gen.graph.nodes import Attend, Broadcast, Cast, LaunchOutput, Matmul, Node, Softmax, View
+from cutlass_gen.graph.passes.layouts import Ranges, copied, explicit_stride, standing_in
 from cutlass_gen.graph.passes.rules import number_in, operands, scaled
 from cutlass_gen.ops.attention.description import Attention
 
@@ -93,7 +95,7 @@ def _matched(node: Matmul, users: Users) -> Node | None:
         by_head = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
         others["bias"] = shapes.reshape(shapes.broadcast(bias, product.shape), by_head)
     try:
-        attend = products.attend(q, k, v, others, None, scale=scale)
+        attend = products.attend(q, k, v, others, {}, None, scale=scale)
         describe(attend)
     except InputError:  # Such as heads that are too wide, or a bias of another type.
         return None
@@ -106,53 +108,83 @@ def spelled_out(graph: Graph) -> dict[Node, Node]:
     return {node: found for node in users if isinstance(node, Matmul) and (found := _matched(node, users))}
 
 
+def _varying(node: Node, letters: str, at_least_one: bool = False) -> tuple[str, Node]:
+    """The axes along which it varies, and the node cut down to those."""
+    ignored = [axis for axis, stride in enumerate(strided(node, node.shape).strides) if stride == 0]
+    ignored = ignored[: len(letters) - at_least_one]
+    return "".join(own for axis, own in enumerate(letters) if axis not in ignored), shapes.first_along(node, ignored)
+
+
 def describe(node: Attend) -> tuple[Attention, Ranges, dict[str, Node]]:
     """For packed tensors in bshd. Also gives the node of each input."""
-    tensors = dict(zip(("q", "k", "v", *node.others), node.inputs, strict=True))
-    (batch, seq_q, heads, head_dim), (_, seq_kv, kv_heads, head_dim_v) = tensors["q"].shape, tensors["v"].shape
-    if node.longest:
-        batch, (seq_q, seq_kv) = tensors["offsets_q"].shape[0] - 1, node.longest
+    tensors = dict(zip(("q", "k", "v", *node.others), node.inputs, strict=False))
+    operands = {name: _varying(own, "bh") for name, own in zip(node.operands, node.inputs[len(tensors) :], strict=True)}
+    (batch, seq_q, heads, head_dim), (pages, tokens, kv_heads, head_dim_v) = tensors["q"].shape, tensors["v"].shape
+    batch = tensors["offsets_q"].shape[0] - 1 if "offsets_q" in tensors else batch
+    seq_q, seq_kv = node.longest or (seq_q, tokens)
     fields: dict[str, Any] = {"heads": heads, "head_dim": head_dim, "kv_heads": kv_heads, "head_dim_v": head_dim_v}
-    if bias := tensors.get("bias"):
-        ignored = [axis for axis, stride in enumerate(strided(bias, bias.shape).strides) if stride == 0]
-        ignored = ignored[:3] if len(ignored) == 4 else ignored  # A description's bias has at least one axis.
-        fields["bias"] = "".join(letter for axis, letter in enumerate("bhqk") if axis not in ignored)
-        tensors["bias"] = shapes.first_along(bias, ignored)
-    fields |= {"scale": node.scale, "causal": node.causal, "window": node.window, "dtype": node.dtype.name}
+    fields |= {name: getattr(node, name) for name in ("scale", "causal", "window", "score", "lse")}
+    fields |= {"dtype": node.dtype.name, "kv_dtype": FLOAT8.name if "k_scale" in tensors else None}
+    fields |= {"varlen": "offsets_q" in tensors, "kv_lengths": "lengths_kv" in tensors, "sinks": "sinks" in tensors}
+    fields["operands"] = {name: f"{axes}:{own.dtype.name}" for name, (axes, own) in operands.items()}
+    if "bias" in tensors:
+        fields["bias"], tensors["bias"] = _varying(tensors["bias"], "bhqk", at_least_one=True)
+    if "page_table" in tensors:
+        count = standing_in("pages", pages, MAX_CALL_SIZE) if isinstance(pages, Symbolic) else pages
+        fields |= {"page_size": tokens, "pages": count, "kv_lengths": False}
     ranges = Ranges(Attention, batch=batch, seq_q=seq_q, seq_kv=seq_kv)
-    op = Attention(**ranges.fields, **fields, varlen=node.longest is not None, kv_lengths="lengths_kv" in tensors)
-    return op, ranges, tensors
+    return Attention(**ranges.fields, **fields), ranges, tensors | {name: own for name, (_, own) in operands.items()}
 
 
-def _in_place(op: Attention, ranges: Ranges, tensors: Mapping[str, Node]) -> tuple[Attention, dict[str, Strided]]:
-    """The views that the layout can address, and the description with their token strides."""
+def _is_by_head(op: Attention, name: str) -> bool:
+    return op.layout == "bhsd" and name in (("k", "v") if op.varlen else ("q", "k", "v", "out"))
+
+
+def _in_place(op: Attention, ranges: Ranges, found: Mapping[str, Strided]) -> tuple[Attention, dict[str, Strided]]:
+    """The views that the description can address, and the same with their token strides."""
     views = {}
-    for index, (name, node) in enumerate(tensors.items()):
-        view = strided(node, node.shape)
+    for name, view in found.items():
         with contextlib.suppress(InputError):
             trial = op
             if name in op.main_inputs:
                 # With one token each, the next token is that of the next sequence.
-                stride: dict[str, Any] = {f"ld{name}": explicit_stride(view, int(view.shape[1] != 1))}
-                trial, view = dataclasses.replace(op, **stride), view.swapped(1, 2) if op.layout == "bhsd" else view
-            if ranges.fits(trial.tensors[index], view):
+                is_apart = view.shape[1] != 1 or (op.is_paged and name != "q")
+                stride: dict[str, Any] = {f"ld{name}": explicit_stride(view, int(is_apart))}
+                trial, view = dataclasses.replace(op, **stride), view.swapped(1, 2) if _is_by_head(op, name) else view
+            elif op.operands and op.operands.get(name, "").startswith("b:"):
+                view = view.swapped()  # Its tensor has no axis of heads.
+            if ranges.fits(next(own for own in trial.inputs if own.name == name), view):
                 op, views[name] = trial, view
     return op, views
 
 
+def _fitted(plain: Attention, ranges: Ranges, tensors: Mapping[str, Node]) -> tuple[Attention, dict[str, Strided]]:
+    """The description that leaves the most where it lies, and above all a pool."""
+    found = {name: strided(node, node.shape) for name, node in tensors.items()}
+    pools = {"k", "v"} if plain.is_paged else set()
+    choices = []
+    for page_stride in (None, *[explicit_stride(found["k"], 0)] * plain.is_paged):
+        for layout in ("bshd",) if plain.packs_keys else ("bshd", "bhsd"):
+            with contextlib.suppress(InputError):
+                op, views = _in_place(dataclasses.replace(plain, layout=layout, page_stride=page_stride), ranges, found)
+                if page_stride is None or pools <= views.keys():  # A copy would have another.
+                    choices.append((op, views))
+    return max(choices, key=lambda choice: (len(pools & choice[1].keys()), len(choice[1])))
+
+
 def offloaded(node: Node) -> Node:
+    if isinstance(node, LaunchOutput) and isinstance(node.inputs[0], View):  # lse, behind the layout of out.
+        return node.with_inputs(node.inputs[0].inputs)
     if not isinstance(node, Attend):
         return node
     plain, ranges, tensors = describe(node)
-    layouts = ("bshd",) if plain.varlen else ("bshd", "bhsd")
-    fitted = (_in_place(dataclasses.replace(plain, layout=layout), ranges, tensors) for layout in layouts)
-    op, views = max(fitted, key=lambda found: len(found[1]))
+    op, views = _fitted(plain, ranges, tensors)
 
-    def in_layout(tensor: Node) -> Node:
-        return shapes.swap_axes(tensor, 1, 2) if op.layout == "bhsd" else tensor
+    def in_layout(name: str, tensor: Node) -> Node:
+        return shapes.swap_axes(tensor, 1, 2) if _is_by_head(op, name) else tensor
 
     for name in tensors.keys() - views.keys():
-        tensor = in_layout(tensors[name]) if name in op.main_inputs else tensors[name]
+        tensor = in_layout(name, tensors[name])
         views[name] = copied(tensor, tensor.shape)
-    totals = {"total_q": tensors["q"].shape[1], "total_kv": tensors["k"].shape[1]}
-    return in_layout(ranges.node(op, views, in_layout(node).shape, **totals))
+    counts = {"total_q": tensors["q"].shape[1], "total_kv": tensors["k"].shape[1], "pages": tensors["k"].shape[0]}
+    return in_layout("out", ranges.node(op, views, in_layout("out", node).shape, **counts))

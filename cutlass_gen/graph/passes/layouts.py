@@ -12,6 +12,11 @@ from cutlass_gen.graph.nodes import Node, Offloaded, Shape
 from cutlass_gen.ops.operation import Operation
 
 
+def standing_in(name: str, size: Size, largest: int) -> Dim:
+    low, high = bounds(size)
+    return Dim(name, max(0, low), None if high == math.inf else max(1, min(high, largest)))
+
+
 class Ranges:
     """A description takes a Dim where a graph may have any expression, so one stands in for each."""
 
@@ -20,9 +25,7 @@ class Ranges:
         dims: dict[Size, Dim] = {}
         for field, size in sizes.items():
             if isinstance(size, Symbolic):
-                low, high = bounds(size)
-                most = None if high == math.inf else max(1, min(high, description.largest_size))
-                dims.setdefault(size, Dim(field, max(0, low), most))
+                dims.setdefault(size, standing_in(field, size, description.largest_size))
         self.fields: dict[str, Any] = {field: dims.get(size, size) for field, size in sizes.items()}
         self.meanings = {dim.name: size for size, dim in dims.items()}
 
