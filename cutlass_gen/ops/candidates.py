@@ -14,7 +14,7 @@ from cutlass_gen.ops.operation import Operation
 
 
 def _rejections(op: Operation, arch: Arch, backend: str | None = None) -> dict[type[Config], str | None]:
-    kernels = (own for own in FAMILIES[op.family].kernels if backend in (None, own.backend) and own.suits(arch))
+    kernels = (own for own in FAMILIES[op.family].kernels if backend in (None, own.backend) and own.suits(op, arch))
     return {kernel: kernel.kernel_rejection(op.typical, arch) for kernel in kernels}
 
 

@@ -104,7 +104,7 @@ class Config(FrozenDict[Any]):
         return FrozenDict({name: value for name, value in self.items() if name not in self.run_time_fields})
 
     @classmethod
-    def suits(cls, arch: Arch) -> bool:
+    def suits(cls, op: Any, arch: Arch) -> bool:
         """Whether it is offered there at all. Of two kernels for the same work, each architecture gets one."""
         return True
 

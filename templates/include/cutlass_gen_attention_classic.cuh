@@ -55,22 +55,24 @@ struct ClassicAttentionBlock {
   }
 
   // Scales, biases and masks the scores, and leaves them in base 2.
-  __device__ void adjust(Scores& scores, int key) const {
+  __device__ void adjust(Scores& scores, int key, int keys) const {
     auto corner = Scoring::AccumLambdaIterator::get_lane_offset(lane, warp, warp_place());
     int begin, end;
+    attention::RowScores<Config> score_of;
     [[maybe_unused]] const typename Config::Element* bias;
     const auto start_row = [&](int row) {
       begin = sequence.begin_key(shape, query + row) - key;
-      end = row < queries ? sequence.end_key(query + row) - key : 0;
+      end = row < queries ? min(keys, sequence.end_key(query + row) - key) : 0;
+      score_of = attention::RowScores<Config>::of(arguments, shape, sequence, head, query + row);
       if constexpr (Config::kBias) bias = sequence.bias_row(arguments, shape, head, query + row) + key * shape.bias_key_stride;
     };
     const auto visit = [&](int, int column, int index) {
       float score = -INFINITY;
       if ((!Config::kWindow || begin <= column) && column < end) {
-        if constexpr (Config::kBias) score = scores[index] * shape.scale + float(bias[column * int(shape.bias_key_stride)]);
-        else score = scores[index] * shape.scale;
+        score = score_of(scores[index], key + column);
+        if constexpr (Config::kBias) score += float(bias[column * int(shape.bias_key_stride)]);
       }
-      if (Config::kBias && score < -2e38f && score != -INFINITY) score = -2e38f;  // The type's minimum must stay finite in base 2.
+      if ((Config::kBias || Config::kScore) && score < -2e38f && score != -INFINITY) score = -2e38f;  // The type's minimum must stay finite in base 2.
       scores[index] = __fmaf_rn(score, attention::kLog2e, 0.f);  // Never -0, which the example's atomic maximum misorders.
     };
     Scoring::AccumLambdaIterator::iterateRows(corner, start_row, visit, [](int) {});
@@ -135,7 +137,18 @@ struct ClassicAttentionBlock {
     __syncthreads();
   }
 
+  // Leaves what the epilogue divides by.
+  __device__ void finish_row() const {
+    const float total = shared.s_prime[thread];
+    if constexpr (Config::kSinks || Config::kLse) {
+      shared.s_prime[thread] = 1 / attention::finish_row(arguments, shape, sequence, head, query + thread, shared.mi[thread] / attention::kLog2e, total, true);
+    } else if (total == 0) {
+      shared.s_prime[thread] = 1;
+    }
+  }
+
   __device__ void store_zeros() const {
+    if (thread < queries) attention::finish_row(arguments, shape, sequence, head, query + thread, -INFINITY, 0, true);
     for (int i = thread; i < queries * shape.head_dim_v; i += kThreads) {
       sequence.out_at(arguments, shape, head, query + i / shape.head_dim_v)[i % shape.head_dim_v] = 0.f;
     }
@@ -151,17 +164,18 @@ struct ClassicAttentionBlock {
     }
     Accumulators accumulators;
     accumulators.clear();
-    for (int key = begin; key < end; key += kTileKeys) {
-      const int keys = min(kTileKeys, end - key);
+    for (int key = begin, keys; key < end; key += keys) {
+      keys = min(kTileKeys, end - key);
+      if constexpr (Config::kPaged) keys = min(keys, Config::kPageSize - sequence.token_of(key));
       const bool is_first = key == begin, is_last = key + keys == end;
       __syncthreads();
       Scores scores = score(key, keys);
       Summing::Mma::drain_cp_asyncs();
       __syncthreads();
       request_values(key, keys, 0);
-      adjust(scores, key);
+      adjust(scores, key, keys);
       weigh(scores, accumulators, is_first);
-      if (is_last && thread < kTileQueries && shared.s_prime[thread] == 0) shared.s_prime[thread] = 1;
+      if (is_last && thread < queries) finish_row();
       if constexpr (Config::kWide) {
         for (int column = 0; column < shape.head_dim_v; column += kTileKeys) {
           accumulators.clear();

@@ -1,71 +1,54 @@
-// The one thread of the tiled attention kernel that chooses tiles and loads them.
+// The part of the tiled attention kernel that chooses tiles and loads them. One thread does that where it can. Page
+// tables and balancing take a warp, and two teams a warpgroup.
 #pragma once
 
-#include "cutlass_gen_attention_pipeline.cuh"
+#include "cutlass_gen_attention_balance.cuh"
+#include "cutlass_gen_attention_sources.cuh"
 
 #ifdef __CUDACC__
 
 namespace cutlass_gen::attention {
 
-template <class Config>
+template <class Config, class Source>
 struct Loader {
   const TmaProblem<Config>& problem;
   Shared<Config> shared;
   int dealt = 0;
+  Source source;
+  Balance<Config> balance;
+
+  __device__ static bool chooses() { return !Config::kGathers || (Source::kChooses && threadIdx.x % kTeamThreads < 32); }
 
   // Without a counter, tiles are dealt back and forth, which pairs long ones with short ones.
   __device__ unsigned next_index() {
     const unsigned round = dealt++;
-    if (round && problem.schedule.counter) return gridDim.x + atomicAdd(problem.counter, 1);
+    if (round && problem.schedule.counter) {
+      if constexpr (Config::kLoaderThreads == 1) return gridDim.x + atomicAdd(problem.counter, 1);
+      else return gridDim.x + __shfl_sync(~0u, threadIdx.x % 32 ? 0 : atomicAdd(problem.counter, 1), 0);
+    }
     return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   }
 
-  __device__ void choose(Tile<Config>& tile) {
-    tile.steps = 0;
-    for (unsigned index; !tile.steps && (index = next_index()) < problem.tiling.count;) {
-      tile = problem.tiling.at(problem.arguments, problem.shape, index);
+  __device__ Tile<Config> next_tile() {
+    if constexpr (Config::kBalanced) {
+      return balance.tile_at(problem, next_index());
+    } else {
+      for (unsigned index; (index = next_index()) < problem.tiling.count;) {
+        if (const Tile<Config> tile = problem.tiling.at(problem.arguments, problem.shape, index); tile.steps) return tile;
+      }
+      return {};
     }
   }
 
-  __device__ int key_head_of(const Tile<Config>& tile) const { return unsigned(tile.head) / problem.tiling.group; }
-  __device__ bool reads_keys_once() const { return problem.tiling.rows == 1 && problem.tiling.pack == problem.tiling.group; }
-
-  // What is read once should not push anything else out of L2.
-  template <int Panels, int PanelBytes>
-  __device__ static void copy(const CUtensorMap& map, bool read_once, uint64_t* barrier, char* to, int column, int head, int token, int batch) {
-    using Hint = cute::TMA::CacheHintSm90;
-    const auto hint = uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-#pragma unroll
-    for (int panel = 0; panel < Panels; ++panel) {
-      cute::SM90_TMA_LOAD_4D::copy(&map, barrier, hint, to + panel * PanelBytes, column + panel * kPanel, head, token, batch);
+  __device__ void choose(Tile<Config>& notice) {
+    if (!chooses()) return;
+    const Tile<Config> tile = next_tile();
+    source.expect(problem, tile);
+    if (leads<Config>()) {
+      notice = tile;
+      if (tile.steps) prefetch_queries(notice);
     }
-  }
-
-  // A tile with no keys is loaded from outside the tensor, which gives zeros.
-  template <int Panels>
-  __device__ void copy_keys_or_values(const CUtensorMap& map, uint64_t* barrier, char* to, const Tile<Config>& tile, int key) const {
-    const int token = tile.sequence.keys ? tile.sequence.key_start + key : -Config::kTileKeys;
-    copy<Panels, Config::kKeyPanelBytes>(map, reads_keys_once(), barrier, to, 0, key_head_of(tile), token, tile.tma_batch());
-  }
-
-  __device__ void load_keys(const Tile<Config>& tile, int key) {
-    shared.keys.wait_until_empty();
-    const int bias_bytes = Config::kBiasRows ? Config::kBiasPanels * problem.bias_box.heads * problem.bias_box.queries * kLineBytes : 0;
-    uint64_t* barrier = shared.keys.expect(Config::kDepthPanels * Config::kKeyPanelBytes + bias_bytes);
-    if constexpr (Config::kBiasRows > 0) {
-      const typename Config::Shape& shape = problem.shape;
-      constexpr bool kReadOnce = Config::kBiasAlongB && Config::kBiasAlongH && Config::kBiasAlongQ;
-      copy<Config::kBiasPanels, Config::kBiasPanelBytes>(problem.bias, kReadOnce, barrier, shared.bias_tile(), key, shape.bias_head_stride ? tile.head : 0,
-          shape.bias_query_stride ? tile.query : 0, shape.bias_batch_stride ? tile.sequence.batch : 0);
-    }
-    copy_keys_or_values<Config::kDepthPanels>(problem.k, barrier, shared.key_tile(), tile, key);
-    shared.keys.advance();
-  }
-
-  __device__ void load_values(const Tile<Config>& tile, int key) {
-    shared.values.wait_until_empty();
-    copy_keys_or_values<Config::kWidthPanels>(problem.v, shared.values.expect(Config::kWidthPanels * Config::kKeyPanelBytes), shared.value_tile(), tile, key);
-    shared.values.advance();
+    if constexpr (Config::kLoaderThreads > 1) __syncwarp();
   }
 
   __device__ int first_token(const Tile<Config>& tile, int warpgroup) const {
@@ -78,9 +61,10 @@ struct Loader {
 #pragma unroll 1
     for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup, shared.queries.advance()) {
       shared.queries.wait_until_empty();
+      if (!leads<Config>()) continue;
       uint64_t* barrier = shared.queries.expect(tile.steps ? bytes : 0);
       if (tile.steps) {
-        copy<Config::kDepthPanels, kQueryPanelBytes>(problem.q, problem.tiling.splits == 1, barrier, shared.query_tile(), 0, tile.head, first_token(tile, warpgroup), tile.tma_batch());
+        copy_panels<Config::kDepthPanels, kQueryPanelBytes>(problem.q, tile.partial < 0, barrier, shared.query_tile(), 0, tile.head, first_token(tile, warpgroup), tile.tma_batch());
       }
     }
   }
@@ -94,50 +78,55 @@ struct Loader {
 
   // Fills the time until the previous kernel ends. Keys that other blocks read too are left: many prefetches of one
   // line are very slow.
-  __device__ void start_early() {
+  __device__ void prefetch_keys(const Tile<Config>& tile) const {
     constexpr int kStepsAhead = ceil_div(65536, (Config::kDepthPanels + Config::kWidthPanels) * Config::kKeyPanelBytes);
-    Tile<Config>& tile = shared.notice(0);
-    tile = problem.tiling.at(problem.arguments, problem.shape, next_index());
-    prefetch_queries(tile);
 #pragma unroll 1
-    for (int step = 0; reads_keys_once() && step < min(tile.steps, kStepsAhead); ++step) {
+    for (int step = 0; problem.tiling.reads_keys_once(tile) && step < min(tile.steps, kStepsAhead); ++step) {
       const auto prefetch = [&](const CUtensorMap& map, int panel) {
-        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel * kPanel, key_head_of(tile), tile.key - step * Config::kTileKeys, tile.tma_batch());
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel * kPanel, problem.tiling.key_head_of(tile), tile.key - step * Config::kTileKeys, tile.tma_batch());
       };
       for (int panel = 0; panel < Config::kDepthPanels; ++panel) prefetch(problem.k, panel);
       for (int panel = 0; panel < Config::kWidthPanels; ++panel) prefetch(problem.v, panel);
     }
-    wait_for_previous_kernel();
   }
 
   __device__ void load_tiles() {
-    if constexpr (Config::kRagged) {
-      // Lengths come from memory, so nothing is known before the previous kernel has ended.
-      wait_for_previous_kernel();
-      choose(shared.notice(0));
-    } else {
-      start_early();
-    }
+    // Where lengths come from memory, nothing is known before the previous kernel has ended.
+    if constexpr (Config::kRagged) wait_for_previous_kernel();
+    if (Config::kBalanced && chooses()) balance.weigh(problem);
+    choose(shared.notice(0));
+    if constexpr (!Config::kRagged && !Config::kGathers) prefetch_keys(shared.notice(0));
+    if constexpr (!Config::kRagged) wait_for_previous_kernel();
+
     for (int n = 0;; ++n) {
+      if constexpr (Config::kGathers) cutlass::arch::NamedBarrier::sync(2 * kTeamThreads, Config::kWarpgroups);
       const Tile<Config>& tile = shared.notice(n);
-      if (tile.steps) load_keys(tile, tile.key);
-      load_queries(tile);
+      if (tile.steps) source.begin(problem, tile), source.load_keys(problem, shared, tile, tile.key);
+      if (chooses()) load_queries(tile);
       if (!tile.steps) break;
 #pragma unroll 1
       for (int left = tile.steps, key = tile.key; left; --left, key -= Config::kTileKeys) {
-        if (left > 1) load_keys(tile, key - Config::kTileKeys);
-        load_values(tile, key);
+        if (left > 1) source.load_keys(problem, shared, tile, key - Config::kTileKeys);
+        source.load_values(problem, shared, tile, key);
         // Late, so that a counter gives the tile to a block that is nearly free, yet in time to hide the latency.
-        if (left == min(tile.steps, 3)) {
-          Tile<Config>& next = shared.notice(n + 1);
-          choose(next);
-          if (next.steps) prefetch_queries(next);
-        }
+        if (left == min(tile.steps, 3)) choose(shared.notice(n + 1));
       }
     }
     let_next_kernel_start();
+    if constexpr (Config::kGathers) await_own_copies();
   }
 };
+
+// For the warps of the loading warpgroup.
+template <class Config>
+__device__ inline void load_tiles(const TmaProblem<Config>& problem, const Shared<Config>& shared, int warp) {
+  if constexpr (Config::kGathers) {
+    if (warp < kTeamThreads / 32) Loader<Config, TeamSource<Config, false>>{problem, shared}.load_tiles();
+    else Loader<Config, TeamSource<Config, true>>{problem, shared}.load_tiles();
+  } else if (warp == 0 && (Config::kLoaderThreads > 1 || cute::elect_one_sync())) {
+    Loader<Config, TmaSource<Config>>{problem, shared}.load_tiles();
+  }
+}
 
 }  // namespace cutlass_gen::attention
 #endif

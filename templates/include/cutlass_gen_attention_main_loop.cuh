@@ -17,6 +17,7 @@ struct Warp {
 
   int tiles = 0, key, steps_left;
   bool accumulates = false;
+  Scorer<Config> scorer;
   Mask<Config> mask;
   Softmax<Config> softmax;
   Writer<Config> writer;
@@ -42,6 +43,7 @@ struct Warp {
     // The shuffles tell the compiler that all lanes agree, so that it keeps descriptors in uniform registers.
     steps_left = __shfl_sync(~0u, tile().steps, 0);
     key = __shfl_sync(~0u, tile().key, 0);
+    scorer.set(problem, tile(), warp, lane);
     mask.set(problem, tile(), warp, lane);
     softmax = {};
     return steps_left;
@@ -85,16 +87,17 @@ struct Warp {
       uint32_t pairs[4];
       const char* address = shared.bias_tile() + i / 4 * Config::kBiasPanelBytes + (first ^ i % 4 * 32);
       cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(address), pairs[0], pairs[1], pairs[2], pairs[3]);
-      scale_and_bias<Config>(scores, i, problem.shape.scale, pairs);
+      scale_and_bias<Config>(scores, i, problem.shape, pairs);
     }
   }
 
   __device__ void weigh(Scores<Config>& scores, float (&fade)[2]) {
     pin(scores);
     if (--steps_left == 0) release(shared.queries, Config::kWarpgroups);
-    if constexpr (Config::kBiasRows > 0) add_copied_bias(scores);
-    release(shared.keys);
-    if constexpr (Config::kBiasRows == 0) scale_without_tile<Config>(scores, problem, tile(), key, warp, lane);
+    if constexpr (Config::kBiasRows == 0) release(shared.keys);
+    scorer.apply(scores, key, lane);
+    if constexpr (Config::kBiasRows > 0) add_copied_bias(scores), release(shared.keys);
+    else scale_without_tile<Config>(scores, problem, tile(), key, warp, lane);
     if constexpr (Config::kWindow) mask.hide_before_the_window(scores, key, lane);
     if (key + Config::kTileKeys > mask.nearest_end) {
       softmax.update_masked(scores, rate_of<Config>(problem.shape), fade, mask, key, lane);
@@ -106,7 +109,7 @@ struct Warp {
 
   __device__ static void narrow(const Scores<Config>& scores, Weights<Config>& weights) {
 #pragma unroll
-    for (int i = 0; i < Config::kTileKeys / 4; ++i) weights[i] = pack<typename Config::Element>(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < Config::kTileKeys / 4; ++i) weights[i] = pack<Weight<Config>>(scores[2 * i], scores[2 * i + 1]);
   }
 
   __device__ void step(Scores<Config>& scores, Weights<Config>& weights, Accumulators<Config>& accumulators, float (&fade)[2]) {
@@ -151,7 +154,7 @@ struct Warp {
     narrow(scores, weights);
 
     while (true) {
-      if constexpr (Config::kRagged) clear_values_past_the_end();
+      if constexpr (Config::kRagged && !Config::kGathers) clear_values_past_the_end();
 #pragma unroll 1
       while (steps_left) {
         step(scores, weights, accumulators, fade);

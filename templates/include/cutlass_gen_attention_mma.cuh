@@ -16,8 +16,8 @@ struct MmaWarp {
   using Element = typename Config::Element;
   using Queries = HeadTile<Config, Config::kTileRows, Config::kHeadDim>;
   using Results = HeadTile<Config, Config::kTileRows, Config::kHeadDimV>;
-  using Keys = KeyStream<Config, Config::kHeadDim>;
-  using Values = KeyStream<Config, Config::kHeadDimV>;
+  using Keys = KeyStream<Config, false>;
+  using Values = KeyStream<Config, true>;
   using Bias = BiasTile<Config>;
 
   const Problem<Config>& problem;
@@ -26,6 +26,7 @@ struct MmaWarp {
   int first_strip, lane;
 
   Fragment held[Config::kHoldsQueries ? kSlices : 1][kStrips];
+  Scorer<Config> scorers[kStrips];
   Softmax<Config> softmax[kStrips];
   Accumulators<Config> accumulators[kStrips];
   // Steps that start between the first two need no mask. From the third on, this warp sees nothing.
@@ -59,11 +60,14 @@ struct MmaWarp {
   __device__ void read_queries(int slice, Fragment (&to)[kStrips]) const {
     const FragmentReader<Queries, true, true> reader(16 * first_strip, 0, lane);
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) reader.read(shared + Config::kQueriesOffset, strip, slice, to[strip]);
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if constexpr (Config::kFloat8) CacheReader<Config, false>::template read_queries<Queries>(shared + Config::kQueriesOffset, first_strip + strip, slice, lane, to[strip]);
+      else reader.read(shared + Config::kQueriesOffset, strip, slice, to[strip]);
+    }
   }
 
   __device__ void find_scores(int stage, Scores<Config> (&scores)[kStrips]) {
-    const FragmentReader<typename Keys::Tile, false, true> reader(0, 0, lane);
+    const CacheReader<Config, false> reader(0, 0, lane);
 #pragma unroll
     for (int i = 0; i < kStrips * kTileKeys / 2; ++i) scores[i % kStrips][i / kStrips] = 0;
 #pragma unroll
@@ -81,6 +85,7 @@ struct MmaWarp {
   }
 
   __device__ void scale(int stage, int key, int strip, Scores<Config>& scores) const {
+    scorers[strip].apply(scores, key, lane);
     if constexpr (Config::kBiasRows > 0) {
       constexpr bool kOneLine = Config::kBiasRows == 1;
       const FragmentReader<Bias, true, true> reader(kOneLine ? 0 : 16 * first_strip, 0, kOneLine ? lane & 16 : lane);
@@ -88,7 +93,7 @@ struct MmaWarp {
       for (int i = 0; i < kTileKeys / 16; ++i) {
         Fragment pairs;
         reader.read(bias_tile(stage), kOneLine ? 0 : strip, i, pairs);
-        scale_and_bias<Config>(scores, i, problem.shape.scale, pairs);
+        scale_and_bias<Config>(scores, i, problem.shape, pairs);
       }
     } else {
       scale_without_tile<Config>(scores, problem, tile, key, first_strip + strip, lane);
@@ -127,7 +132,7 @@ struct MmaWarp {
 
   // Weights are made 16 keys at a time, so that their exponentials run beside the products.
   __device__ void add_values(int stage, Scores<Config> (&scores)[kStrips], float rate) {
-    const FragmentReader<typename Values::Tile, false, false> reader(0, 0, lane);
+    const CacheReader<Config, true> reader(0, 0, lane);
 #pragma unroll
     for (int slice = 0; slice < kTileKeys / 16; ++slice) {
       Fragment weights[kStrips];
@@ -137,14 +142,14 @@ struct MmaWarp {
         softmax[strip].set_exponent(exponent, 0, rate), softmax[strip].set_exponent(exponent, 1, rate);
         softmax[strip].raise(scores[strip], 8 * slice, 8 * slice + 8, exponent);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) weights[strip][i] = pack<Element>(scores[strip][8 * slice + 2 * i], scores[strip][8 * slice + 2 * i + 1]);
+        for (int i = 0; i < 4; ++i) weights[strip][i] = pack<Weight<Config>>(scores[strip][8 * slice + 2 * i], scores[strip][8 * slice + 2 * i + 1]);
       }
 #pragma unroll
       for (int block = 0; block < Config::kWidth / 16; ++block) {
         Fragment values;
         reader.read(value_tile(stage), block, slice, values);
 #pragma unroll
-        for (int i = 0; i < 2 * kStrips; ++i) mma<Element>(accumulators[i / 2] + 8 * block + i % 2 * 4, weights[i / 2], values, i % 2);
+        for (int i = 0; i < 2 * kStrips; ++i) mma<Weight<Config>>(accumulators[i / 2] + 8 * block + i % 2 * 4, weights[i / 2], values, i % 2);
       }
     }
   }
@@ -152,11 +157,10 @@ struct MmaWarp {
   // With one stage, the values arrive during the scores and the next keys during the rest. With more, both are some
   // steps ahead, and a step needs one barrier. Only the first step can reach past the sequence's end.
   __device__ void take_steps() {
-    const auto& [arguments, shape, tiling, partials] = problem;
-    const int key_head = unsigned(tile.head) / tiling.group, last_key = tile.key - (tile.steps - 1) * kTileKeys;
-    const float rate = rate_of<Config>(shape);
-    Keys keys(tile.sequence.k_at(arguments, shape, key_head, tile.key), shape.k_token_stride);
-    Values values(tile.sequence.v_at(arguments, shape, key_head, tile.key), shape.v_token_stride);
+    const int last_key = tile.last_key();
+    const float rate = rate_of<Config>(problem.shape);
+    Keys keys(problem, tile);
+    Values values(problem, tile);
     const auto in_sequence = [&](int key) { return [&, key](int line) { return line < tile.sequence.keys - key; }; };
     const auto in_tile = [&](int key) { return [&, key](int) { return key >= last_key; }; };
     const auto copy_keys = [&](int key, int stage, auto is_key) {
@@ -175,6 +179,8 @@ struct MmaWarp {
       commit_copies();
     }
     find_masked_steps();
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) scorers[strip].set(problem, tile, first_strip + strip, lane);
     constexpr int kPending = kStages > 1 ? kStages - 2 : 0;
     if constexpr (Config::kHoldsQueries) {
       await_copies<kPending>();
@@ -210,15 +216,18 @@ struct MmaWarp {
     await_copies<0>();  // The results now take the place of the stages.
   }
 
-  __device__ void store() const {
+  __device__ void store() {
     char* const results = shared + Config::kResultsOffset;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const float total[2] = {softmax[strip].whole_total(0), softmax[strip].whole_total(1)}, factor[2] = {reciprocal(total[0]), reciprocal(total[1])};
-      if (problem.partials.splits > 1) {
+      const float total[2] = {softmax[strip].whole_total(0), softmax[strip].whole_total(1)};
+      if constexpr (Config::kFloat8) CacheReader<Config, true>::restore_columns(accumulators[strip], lane);
+      if (tile.partial >= 0) {
         store_partials(problem, tile, softmax[strip].top, total, accumulators[strip], first_strip + strip, lane);
         continue;
       }
+      float factor[2];
+      finish_rows(problem, tile, softmax[strip].top, total, factor, first_strip + strip, lane);
       const int first = Results::offset_of(16 * (first_strip + strip) + lane / 4, lane % 4 * 4);
 #pragma unroll
       for (int i = 0; i < Config::kWidth / 2; i += 2) {
@@ -226,7 +235,7 @@ struct MmaWarp {
         *reinterpret_cast<uint32_t*>(results + Results::moved(first, 8 * row_of(i), 2 * column_of(i))) = pair;
       }
     }
-    if (problem.partials.splits > 1) return;
+    if (tile.partial >= 0) return;
     __syncthreads();
     Results::Copy::for_each_chunk([&](int offset, int lines, int bytes) {
       auto* row = row_start<typename Results::Copy>(problem, tile, lines, [&](int head, int query) { return tile.sequence.out_at(problem.arguments, problem.shape, head, query); });
@@ -250,17 +259,21 @@ struct MmaAttention {
   static int launch(const typename Config::Arguments& arguments, const typename Config::Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
     if (const int status = prepare<MmaAttention>(Config::kSharedBytes)) return status;
     if (!attention::Tiling<Config>::can_count(shape, schedule)) return kSizeOutOfRange;
-    const Problem problem{arguments, shape, {shape, schedule}, {shape, schedule.splits, static_cast<char*>(workspace)}};
+    int multiprocessors = 0;
+    if (const int status = Config::kBalanced ? count_multiprocessors(&multiprocessors, stream) : kSuccess) return status;
+    const Problem problem = Problem::of(arguments, shape, schedule, multiprocessors * kBlocksAtOnce, workspace);
     const Start start = pdl_if(schedule.pdl);
     if (const int status = enqueue<MmaAttention>(problem, {problem.tiling.count, Config::kSharedBytes, 1, start}, stream)) return status;
-    return CombineSplits<Config>::launch({arguments, shape, problem.partials}, start, stream);
+    return CombineSplits<Config>::launch(problem, multiprocessors, start, stream);
   }
 
 #ifdef __CUDACC__
   __device__ static void run(const Problem& problem) {
     extern __shared__ __align__(1024) char shared[];
     wait_for_previous_kernel();
-    const attention::Tile<Config> tile = problem.tiling.at(problem.arguments, problem.shape, blockIdx.x);
+    attention::Balance<Config> balance;
+    if constexpr (Config::kBalanced) balance.weigh(problem);
+    const auto tile = Config::kBalanced ? balance.tile_at(problem, blockIdx.x) : problem.tiling.at(problem.arguments, problem.shape, blockIdx.x);
     if (!tile.steps) return;
     attention::MmaWarp<Config> warp{problem, tile, shared, warp_index() * (Config::kWarpRows / 16), int(threadIdx.x % 32)};
     warp.take_steps();

@@ -10,6 +10,9 @@ namespace cutlass_gen::attention {
 // A Config's kDepth and kWidth are the widths of K and V, padded with zeros by TMA.
 inline constexpr int kPanel = 64, kLineBytes = 128, kQueryPanelBytes = 64 * kLineBytes;
 
+// Where TMA cannot bring keys and values, each has a team of two warps.
+inline constexpr int kTeamThreads = 64;
+
 struct Schedule {
   int pack, splits, section, counter, pdl;
 };

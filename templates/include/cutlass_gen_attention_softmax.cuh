@@ -4,7 +4,6 @@
 
 #include "cutlass_gen_attention_tiles.cuh"
 #include "cutlass_gen_fragments.cuh"
-#include "cutlass_gen_scalar.cuh"
 
 #ifdef __CUDACC__
 
@@ -16,6 +15,9 @@ template <class Config>
 using Weights = uint32_t[Config::kTileKeys / 4];
 template <class Config>
 using Accumulators = float[Config::kWidth / 2];
+// Of the weights and the values. Half holds every float8, and takes the fewest instructions to get.
+template <class Config>
+using Weight = std::conditional_t<Config::kFloat8, __half, typename Config::Element>;
 
 __device__ constexpr int row_of(int index) { return index / 2 % 2; }
 __device__ constexpr int column_of(int index) { return index / 4 * 8 + index % 2; }
@@ -23,6 +25,30 @@ __device__ constexpr int column_of(int index) { return index / 4 * 8 + index % 2
 // What turns a difference of scores into an exponent of 2.
 template <class Config>
 __device__ inline float rate_of(const typename Config::Shape& shape) { return Config::kScalesFirst ? kLog2e : shape.scale * kLog2e; }
+
+// Applies an expression, or a scale that lies on the device, to this thread's two rows.
+template <class Config>
+struct Scorer {
+  static constexpr bool kIsUsed = Config::kScore || Config::kFloat8;
+  RowScores<Config> rows[2];
+
+  // What is still to be applied afterwards.
+  __device__ static float remaining_scale(const typename Config::Shape& shape) { return kIsUsed ? 1 : shape.scale; }
+
+  __device__ void set(const Problem<Config>& problem, const Tile<Config>& tile, int strip, int lane) {
+#pragma unroll
+    for (int half = 0; kIsUsed && half < 2; ++half) {
+      const auto row = problem.tiling.row(strip, half * 8 + lane / 4);
+      rows[half] = RowScores<Config>::of(problem.arguments, problem.shape, tile.sequence, min(tile.head + row.head, problem.shape.heads - 1), tile.query + row.query);
+    }
+  }
+
+  __device__ void apply(Scores<Config>& scores, int key, int lane) const {
+    const float own_key = key + lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; kIsUsed && i < Config::kTileKeys / 2; ++i) scores[i] = rows[row_of(i)](scores[i], own_key + column_of(i));
+  }
+};
 
 // Which keys this thread's two rows see.
 template <class Config>
@@ -144,7 +170,8 @@ struct Softmax {
 
 // For the i-th 16 keys. `pairs` are the bias as ldmatrix leaves it.
 template <class Config>
-__device__ inline void scale_and_bias(Scores<Config>& scores, int i, float scale, const uint32_t (&pairs)[4]) {
+__device__ inline void scale_and_bias(Scores<Config>& scores, int i, const typename Config::Shape& shape, const uint32_t (&pairs)[4]) {
+  const float scale = Scorer<Config>::remaining_scale(shape);
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     const float2 bias = unpack<typename Config::Element>(pairs[Config::kBiasAlongH || Config::kBiasAlongQ ? j : j & 2]);
@@ -157,6 +184,7 @@ __device__ inline void scale_and_bias(Scores<Config>& scores, int i, float scale
 template <class Config>
 __device__ inline void scale_and_bias(Scores<Config>& scores, const Problem<Config>& problem, const Tile<Config>& tile, int key, int strip, int lane) {
   const typename Config::Shape& shape = problem.shape;
+  const float scale = Scorer<Config>::remaining_scale(shape);
   const int own_key = key + lane % 4 * 2;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -166,10 +194,10 @@ __device__ inline void scale_and_bias(Scores<Config>& scores, const Problem<Conf
     for (int i = 0; i < Config::kTileKeys / 2; ++i) {
       if (row_of(i) != half) continue;
       if constexpr (Config::kBiasAlongK) {
-        scores[i] *= shape.scale;
+        scores[i] *= scale;
         if (column_of(i) < shape.seq_kv - own_key) scores[i] += float((bias + own_key)[column_of(i)]);
       } else {
-        scores[i] = fmaf(scores[i], shape.scale, float(*bias));
+        scores[i] = fmaf(scores[i], scale, float(*bias));
       }
     }
   }
@@ -182,7 +210,7 @@ __device__ inline void scale_without_tile(Scores<Config>& scores, const Problem<
     scale_and_bias<Config>(scores, problem, tile, key, strip, lane);
   } else if constexpr (Config::kScalesFirst) {
 #pragma unroll
-    for (float& score : scores) score *= problem.shape.scale;
+    for (float& score : scores) score *= Scorer<Config>::remaining_scale(problem.shape);
   }
 }
 

@@ -1,19 +1,32 @@
 // Where the keys are split, blocks leave their sums in the workspace, and a second launch combines them.
 #pragma once
 
+#include "cutlass_gen_attention_balance.cuh"
 #include "cutlass_gen_attention_softmax.cuh"
 
 #ifdef __CUDACC__
 namespace cutlass_gen::attention {
-
-// A query that sees no key gives zeros.
-__device__ inline float reciprocal(float total) { return total == 0 ? 0 : __fdividef(1, total); }
 
 // Calls visit(which of this thread's two rows, head, query) for those that exist.
 template <class Config, class Visit>
 __device__ inline void for_own_rows(const Problem<Config>& problem, const Tile<Config>& tile, int strip, int lane, Visit visit) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) problem.tiling.if_exists(tile, strip, half * 8 + lane / 4, [&](int head, int query) { visit(half, head, query); });
+}
+
+// A softmax's top as a score.
+template <class Config>
+__device__ inline float scaled(const typename Config::Shape& shape, float top) { return Config::kScalesFirst ? top : top * shape.scale; }
+
+// For a tile whose keys are not split: the factors of this thread's two rows of accumulators.
+template <class Config>
+__device__ inline void finish_rows(const Problem<Config>& problem, const Tile<Config>& tile, const float (&top)[2], const float (&total)[2], float (&factor)[2], int strip, int lane) {
+  factor[0] = reciprocal(total[0]), factor[1] = reciprocal(total[1]);
+  if constexpr (Config::kSinks || Config::kLse || Config::kFloat8) {
+    for_own_rows(problem, tile, strip, lane, [&](int half, int head, int query) {
+      factor[half] = finish_row(problem.arguments, problem.shape, tile.sequence, head, query, scaled<Config>(problem.shape, top[half]), total[half], lane % 4 == 0);
+    });
+  }
 }
 
 // Only the last 8 columns can be padding.
@@ -24,7 +37,7 @@ template <class Config>
 __device__ inline void store_partials(const Problem<Config>& problem, const Tile<Config>& tile, const float (&top)[2], const float (&total)[2], const Accumulators<Config>& accumulators, int strip, int lane) {
   const typename Config::Shape& shape = problem.shape;
   for_own_rows(problem, tile, strip, lane, [&](int half, int head, int query) {
-    const int row = tile.split * problem.partials.rows + (tile.sequence.batch * shape.seq_q + query) * shape.heads + head;
+    const int row = tile.partial + query * shape.heads + head;
     if (lane % 4 == 0) problem.partials.tops_and_totals[row] = {top[half], total[half]};
     auto* pairs = reinterpret_cast<float2*>(problem.partials.accumulators + row * shape.head_dim_v) + lane % 4;
 #pragma unroll
@@ -57,46 +70,79 @@ struct Partial {
 
 namespace cutlass_gen {
 
-// Eight lanes share the splits of four columns, and add them in a fixed order, so that every run gives the same bits.
+// A few lanes share the splits of four columns, and add them in a fixed order, so that every run gives the same bits.
 template <class Config>
 struct CombineSplits {
-  static constexpr int kThreads = 256, kBlocksAtOnce = 0, kLanes = 8;
+  static constexpr int kThreads = 256, kBlocksAtOnce = 4, kWarps = kThreads / 32, kLoadsAtOnce = 4;
+  using Problem = attention::Problem<Config>;
 
-  struct Problem {
-    typename Config::Arguments arguments;
-    typename Config::Shape shape;
-    attention::Partials partials;
-  };
+  // As a power of two: 32 over the lanes that share a quad of columns.
+  __host__ __device__ static int quads_a_warp(unsigned splits) { return 5 - (splits > kLoadsAtOnce) - (splits > 2 * kLoadsAtOnce) - (splits > 4 * kLoadsAtOnce) - (splits > 8 * kLoadsAtOnce); }
 
-  static int launch(const Problem& problem, Start start, cudaStream_t stream) {
-    if (problem.partials.splits == 1) return kSuccess;
-    return enqueue<CombineSplits>(problem, {ceil_div(problem.partials.rows * (problem.shape.head_dim_v / 4), kThreads / kLanes), 0, 1, start}, stream);
+  __host__ __device__ static unsigned warps_for(const typename Config::Shape& shape, unsigned rows, unsigned splits) {
+    return (rows * (shape.head_dim_v / 4) + (1 << quads_a_warp(splits)) - 1) >> quads_a_warp(splits);
+  }
+
+  static int launch(const Problem& problem, int multiprocessors, Start start, cudaStream_t stream) {
+    const auto& [arguments, shape, tiling, partials] = problem;
+    if (tiling.splits == 1) return kSuccess;
+    const int blocks = Config::kBalanced ? min(ceil_div(warps_for(shape, tiling.partial_rows(shape) / 2, 2), kWarps), kBlocksAtOnce * multiprocessors)
+                                         : ceil_div(shape.batch * warps_for(shape, shape.seq_q * shape.heads, tiling.splits), kWarps);
+    return enqueue<CombineSplits>(problem, {blocks, 0, 1, start}, stream);
   }
 
 #ifdef __CUDACC__
-  __device__ static void run(const Problem& problem) {
+  // The `warp`-th of those for one sequence, whose splits have `rows` each.
+  __device__ static void combine(const Problem& problem, const attention::Sequence<Config>& sequence, unsigned warp, unsigned first_row, unsigned rows, int splits) {
     using namespace attention;
-    const auto& [arguments, shape, partials] = problem;
-    const int quads = shape.head_dim_v / 4, lane = threadIdx.x % 32;
-    const int index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / 32 * 4 + lane % 4, row = index / quads;
-    const int head = row % shape.heads, query = row / shape.heads % shape.seq_q, batch = row / shape.heads / shape.seq_q;
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-    const auto sequence = Sequence<Config>::at(arguments, shape, min(batch, shape.batch - 1));
-    const bool used = batch < shape.batch && query < sequence.queries;
+    const auto& [arguments, shape, tiling, partials] = problem;
+    const unsigned quads = shape.head_dim_v / 4, lane = threadIdx.x % 32, shift = quads_a_warp(splits), lanes = 32 >> shift;
+    const unsigned index = (warp << shift) + lane % (1 << shift), row = index / quads, quad = index % quads, query = row / shape.heads, head = row % shape.heads;
+    const bool used = query < sequence.queries;
 
     Partial whole{-INFINITY};
-#pragma unroll 4
-    for (int split = lane / 4; used && split < partials.splits; split += kLanes) {
-      const float2 scalars = partials.tops_and_totals[split * partials.rows + row];
-      whole.add({scalars.x, scalars.y, reinterpret_cast<const float4*>(partials.accumulators)[split * partials.rows * quads + index]}, rate_of<Config>(shape));
-    }
+    for (int first = lane >> shift; used && first < splits; first += kLoadsAtOnce * lanes) {
+      Partial parts[kLoadsAtOnce];
 #pragma unroll
-    for (int distance = 16; distance >= 4; distance /= 2) whole.add(whole.from_lane(distance), rate_of<Config>(shape));
-    if (!used || lane >= 4) return;
-    const float factor = reciprocal(whole.total);
-    reinterpret_cast<uint2*>(sequence.out_at(arguments, shape, head, query))[index % quads] = {
+      for (int i = 0; i < kLoadsAtOnce; ++i) {
+        const unsigned split = first + i * lanes, own = first_row + split * rows + row;
+        parts[i] = {-INFINITY};
+        if (split >= splits) continue;
+        const float2 scalars = partials.tops_and_totals[own];
+        parts[i] = {scalars.x, scalars.y, reinterpret_cast<const float4*>(partials.accumulators)[own * quads + quad]};
+      }
+#pragma unroll
+      for (const Partial& part : parts) whole.add(part, rate_of<Config>(shape));
+    }
+    for (int distance = 16; distance >> shift; distance /= 2) whole.add(whole.from_lane(distance), rate_of<Config>(shape));
+    if (!used || lane >> shift) return;
+    const float factor = finish_row(arguments, shape, sequence, head, query, scaled<Config>(shape, whole.top), whole.total, quad == 0);
+    reinterpret_cast<uint2*>(sequence.out_at(arguments, shape, head, query))[quad] = {
         pack<typename Config::Element>(whole.values.x * factor, whole.values.y * factor), pack<typename Config::Element>(whole.values.z * factor, whole.values.w * factor)};
+  }
+
+  __device__ static void run(const Problem& problem) {
+    using Sequence = attention::Sequence<Config>;
+    const typename Config::Shape& shape = problem.shape;
+    unsigned warp = blockIdx.x * kWarps + threadIdx.x / 32;
+    if constexpr (Config::kBalanced) {
+      // The lengths may be read early: the kernel before this one lets it start only after its own wait.
+      __threadfence();
+      const auto count_of = [&](const attention::Share& share) { return share.splits > 1 ? warps_for(shape, share.queries * shape.heads, share.splits) : 0; };
+      attention::Balance<Config> balance;
+      balance.weigh(problem);
+      auto found = balance.find(problem, warp, count_of);
+      wait_for_previous_kernel();
+      let_next_kernel_start();
+      for (; found.batch >= 0; found = balance.find(problem, warp += gridDim.x * kWarps, count_of)) {
+        combine(problem, Sequence::at(problem.arguments, shape, found.batch), found.index, found.partial, found.share.queries * shape.heads, found.share.splits);
+      }
+    } else {
+      const unsigned rows = shape.seq_q * shape.heads, splits = problem.tiling.splits, warps = warps_for(shape, rows, splits), batch = warp / warps;
+      wait_for_previous_kernel();
+      let_next_kernel_start();
+      if (batch < shape.batch) combine(problem, Sequence::at(problem.arguments, shape, batch), warp - batch * warps, batch * splits * rows, rows, splits);
+    }
   }
 #endif
 };

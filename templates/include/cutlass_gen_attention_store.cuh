@@ -41,9 +41,10 @@ struct Writer {
   __device__ void store(const TmaProblem<Config>& problem, const Shared<Config>& shared, const Tile<Config>& tile, const Softmax<Config>& softmax, const Accumulators<Config>& accumulators, int warp, int lane) {
     const typename Config::Shape& shape = problem.shape;
     const float total[2] = {softmax.whole_total(0), softmax.whole_total(1)};
-    if (problem.partials.splits > 1) return store_partials(problem, tile, softmax.top, total, accumulators, warp, lane);
+    if (tile.partial >= 0) return store_partials(problem, tile, softmax.top, total, accumulators, warp, lane);
 
-    const float factor[2] = {reciprocal(total[0]), reciprocal(total[1])};
+    float factor[2];
+    finish_rows(problem, tile, softmax.top, total, factor, warp, lane);
     if constexpr (kBuffers > 0) {
       // TMA takes whole queries, and stops only at the end of the tensor, not of a packed sequence.
       const int heads = problem.tiling.pack, first_query = tile.query + problem.tiling.row(warp, 0).query;

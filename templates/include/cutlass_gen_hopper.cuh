@@ -94,13 +94,13 @@ struct Pipeline {
   __device__ explicit Pipeline(char* barriers)
       : full(reinterpret_cast<decltype(full)>(barriers)), empty(reinterpret_cast<decltype(empty)>(full + Stages)) {}
 
-  // For one whole warp. A stage is empty again after `readers` arrivals.
-  __device__ void initialise(int readers, int lane) const {
+  // For one whole warp. A stage is full after `writers` arrivals, and empty again after `readers`.
+  __device__ void initialise(int readers, int lane, int writers = 1) const {
     // The instruction takes one address for a warp, so sharing the stages among lanes would make a slow loop.
     if (lane != 0) return;
 #pragma unroll
     for (int i = 0; i < Stages; ++i) {
-      full[i].init(1);
+      full[i].init(writers);
       empty[i].init(readers);
     }
     cutlass::arch::fence_barrier_init();
@@ -109,9 +109,11 @@ struct Pipeline {
   __device__ void wait_until_empty() const { empty[stage].wait(phase ^ 1); }
   __device__ void wait_until_full() const { full[stage].wait(phase); }
 
+  __device__ uint64_t* full_barrier() const { return reinterpret_cast<uint64_t*>(full + stage); }
+
   __device__ uint64_t* expect(int bytes) const {
     full[stage].arrive_and_expect_tx(bytes);
-    return reinterpret_cast<uint64_t*>(full + stage);
+    return full_barrier();
   }
 
   __device__ void advance() {

@@ -32,6 +32,10 @@ struct Chunk {
   bool exists;
 };
 
+__device__ inline void copy_chunk(const Chunk& chunk, char* to) {
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(chunk.address), *reinterpret_cast<uint4*>(to), chunk.exists);
+}
+
 // The distance between rows, in chunks, so that one instruction finds a row's address.
 struct Pitch {
   uint32_t chunks;
@@ -83,10 +87,7 @@ struct TileCopy {
   // chunk_at(lines, bytes) says where each comes from.
   template <class ChunkAt>
   __device__ static void begin(char* tile, ChunkAt chunk_at, int part = 0, int parts = 1) {
-    for_each_chunk([&](int offset, int lines, int bytes) {
-      const Chunk chunk = chunk_at(lines, bytes);
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(chunk.address), *reinterpret_cast<uint4*>(tile + offset), chunk.exists);
-    }, part, parts);
+    for_each_chunk([&](int offset, int lines, int bytes) { copy_chunk(chunk_at(lines, bytes), tile + offset); }, part, parts);
   }
 };
 
@@ -94,6 +95,8 @@ struct TileCopy {
 __device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 __device__ inline void commit_copies() { cute::cp_async_fence(); }
+
+__device__ inline void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Afterwards the block sees all but its last `Pending` commits, and has done with what it read before.
 template <int Pending>

@@ -31,15 +31,28 @@ def random_arguments(op, seed=0):
         values = values.round().clip(-127, 127) if tensor.dtype.is_integer else values
         arguments[tensor.name] = tensor.laid_out(values.astype(tensor.dtype.numpy).view(np.uint8))
     arguments |= op.sample_indices(random)
-    if op.family == "attention" and op.kv_lengths and not op.varlen and op.layout == "bshd":
-        for index, length in enumerate(arguments["lengths_kv"]):
-            arguments["k"][index, length:] = arguments["v"][index, length:] = np.nan
+    if op.family == "attention":
+        arguments |= {"k_scale": np.array(0.7, np.float32), "v_scale": np.array(1.1, np.float32)} if op.kv_dtype else {}
+        spoil_unused_slots(op, arguments)
     return arguments
+
+
+def spoil_unused_slots(op, arguments):
+    if op.has_lengths and not (op.packs_keys or op.is_stacked):
+        k, v = (arguments[role].swapaxes(1, 2) if op.layout == "bhsd" else arguments[role] for role in "kv")
+        is_used = np.zeros(k.shape[:2], bool)
+        for index, length in enumerate(arguments["lengths_kv"]):
+            pages, slots = np.divmod(np.arange(length), k.shape[1])
+            is_used[arguments["page_table"][index, pages] if op.is_paged else index, slots] = True
+        k[~is_used] = v[~is_used] = np.nan
 
 
 def assert_close(op, found, arguments):
     """Within one rounding to the output's type, plus what the sums may have lost."""
     expected = op.reference(**arguments)
+    if isinstance(expected, tuple):
+        (found, found_lse), (expected, lse) = found, expected
+        np.testing.assert_allclose(found_lse[~np.isnan(lse)], lse[~np.isnan(lse)], rtol=1e-5, atol=5e-4)
     assert found.shape == expected.shape
     if op.family == "attention":
         # Weights are rounded to the inputs' type too. NaN marks packed tokens that belong to no sequence.
@@ -132,7 +145,7 @@ class Call:
         op = op.at(sizes)
         self.op, self.function = op, function
         arguments = arguments or random_arguments(op)
-        self.sizes |= {size: len(arguments[source]) for size, source in op.call_sizes.items()}
+        self.sizes |= {op.call_dims[size].name: len(arguments[source]) for size, source in op.call_sizes.items()}
         tensors = (tensor.at(self.sizes) for tensor in op.signature.tensors)
         self.memory = {tensor.name: Guarded(tensor.span_bytes, tensor) for tensor in tensors}
         self.out, self.workspace = self.memory["out"], Guarded(workspace_size)
@@ -153,7 +166,11 @@ class Call:
     def result(self):
         assert self.launch() == 0
         self.workspace.assert_guards_intact()
-        return self.out.read()
+        return self.outputs()
+
+    def outputs(self, stream=0):
+        found = tuple(self.memory[tensor.name].read(stream) for tensor in self.op.outputs)
+        return found if len(found) > 1 else found[0]
 
     def assert_right(self):
         assert_close(self.op, self.result(), self.arguments)

@@ -9,6 +9,7 @@ from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT32
 from cutlass_gen.ops.attention.description import Attention
+from cutlass_gen.ops.attention.mma import MmaAttention
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 
 _TILES = ((64, 64), (64, 128), (32, 128))
@@ -46,7 +47,12 @@ class ClassicAttention(Config):
     def kernel_rejection(cls, op: Attention, arch: Arch) -> str | None:
         if op.element_type == BFLOAT16 and not arch.has(Feature.BFLOAT16):
             return f"{needs(Feature.BFLOAT16)} for dtype bfloat16"
-        return None
+        return "has no float8 cache" if op.kv_dtype else None
+
+    @classmethod
+    def is_fallback(cls, op: Attention, arch: Arch) -> bool:
+        """Its steps end with each page."""
+        return op.is_paged and MmaAttention.kernel_rejection(op, arch) is None
 
     @classmethod
     def space(cls, op: Attention, arch: Arch) -> Iterator[Self]:

@@ -109,7 +109,7 @@ class Attention(Operation):
             self._set(field, whole_number(field, getattr(self, field), 1, MAX_WIDTH if "dim" in field else MAX_SIZE))
         for field in ("varlen", "kv_lengths", "sinks", "lse"):
             flag(field, getattr(self, field))
-        if self.heads % self.sizes["kv_heads"]:
+        if self.heads % (self.kv_heads or 1):
             raise InputError(f"kv_heads: {self.kv_heads} does not divide the {self.heads} heads")
 
     def _check_pages(self) -> None:

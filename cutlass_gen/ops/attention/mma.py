@@ -21,8 +21,8 @@ _TILE_KEYS = range(16, 129, 16)
 _MOST_STAGES = 4
 
 
-def _line_bytes(width: int) -> int:
-    return 2 * round_up(width, 32)
+def _line_bytes(width: int, item_bytes: int = 2) -> int:
+    return round_up(item_bytes * width, 64)
 
 
 @cache
@@ -51,6 +51,7 @@ class MmaAttention(tiling.TilingAttention):
     splits: int = 1
     section: int = 1
     overlap: bool = False  # PDL: blocks may start while the stream's previous kernel drains.
+    balanced: bool = False
 
     @property
     def tile_rows(self) -> int:
@@ -69,34 +70,36 @@ class MmaAttention(tiling.TilingAttention):
         return self.tile_rows if {"h", "q"} & set(str(op.bias)) else 1
 
     def _shared_memory(self, op: Attention) -> Arena:
-        depth, width = _line_bytes(op.head_dim), _line_bytes(op.sizes["head_dim_v"])
+        depth, width, cached = op.head_dim, op.sizes["head_dim_v"], op.cache_type.item_bytes
         return _shared_memory(
-            results=self.tile_rows * width,
-            queries=self.tile_rows * depth,
-            keys=self.stages * self.tile_keys * depth,
-            values=self.stages * self.tile_keys * width,
+            results=self.tile_rows * _line_bytes(width),
+            queries=self.tile_rows * _line_bytes(depth),
+            keys=self.stages * self.tile_keys * _line_bytes(depth, cached),
+            values=self.stages * self.tile_keys * _line_bytes(width, cached),
             bias=self.stages * self._bias_rows(op) * _line_bytes(self.tile_keys),
         )
 
     def _registers(self, op: Attention) -> int:
         """Accumulators, scores, queries and a softmax for each strip of 16 rows, and addresses."""
         queries = round_up(op.head_dim, 16) // 4 if self.holds_queries else 4
-        strip = round_up(op.sizes["head_dim_v"], 16) // 2 + self.tile_keys // 2 + queries + 6
-        return self.warp_rows // 16 * strip + 42 + 16 * (self._bias_rows(op) > 1)
+        strip = round_up(op.sizes["head_dim_v"], 16) // 2 + self.tile_keys // 2 + queries + 6 + tiling.row_registers(op)
+        pages = op.is_paged * (6 + 2 * ceil_div(self.tile_keys, 32 * self.warps))
+        return self.warp_rows // 16 * strip + 42 + 16 * (self._bias_rows(op) > 1) + pages
 
     def _resident(self, op: Attention, arch: Arch) -> int:
         return occupancy.blocks_that_fit(arch, 32 * self.warps, self._registers(op), self._shared_memory(op).size)
 
     @classmethod
-    def suits(cls, arch: Arch) -> bool:
-        return not arch.has(Feature.WGMMA)
+    def suits(cls, op: Attention, arch: Arch) -> bool:
+        """On Hopper too, to decode from the caches for which TMA is of less help."""
+        return not arch.has(Feature.WGMMA) or op.is_paged or op.kv_dtype is not None
 
     @classmethod
     def kernel_rejection(cls, op: Attention, arch: Arch) -> str | None:
         if reason := mma.rejection(arch, op.element_type) or tiling.size_rejection(op):
             return reason
         for role, place in op.places.items():
-            if not mma.can_copy((2 * offset for offset in place.offsets), 2 * place.token_stride):
+            if not mma.can_copy(tiling.byte_offsets(op, role), op.type_of(role).bytes_for(place.token_stride)):
                 return f"needs the strides of {role} to be multiples of {mma.CHUNK_BYTES} bytes, under 2^36"
         return None
 
@@ -146,11 +149,17 @@ class MmaAttention(tiling.TilingAttention):
         depth, width = round_up(op.head_dim, 16), round_up(op.sizes["head_dim_v"], 16)
         # A warp without rows only copies.
         warps = min(self.warps, ceil_div(min(op.seq_q, self.tile_queries) * self.pack, self.warp_rows))
-        scores, tiles = warps * self.warp_rows * self.tile_keys, 2 * self.tile_keys * (depth + width)
+        scores, tiles = (
+            warps * self.warp_rows * self.tile_keys,
+            op.cache_type.bytes_for(self.tile_keys * (depth + width)),
+        )
         bias = 2 * self._bias_rows(op) * self.tile_keys
         read = (warps + 1) * tiles + 2 * bias + 2 * warps * self.warp_rows * depth * (not self.holds_queries)
         each = COSTS["mma_attention_score_clocks"] + COSTS["mma_attention_bias_clocks"] * bool(op.bias)
-        others = scores * each / 128 + COSTS["mma_attention_chunk_clocks"] * (tiles + 2 * bias) / mma.CHUNK_BYTES / 128
+        widening = bool(op.kv_dtype) * warps * self.tile_keys * (4 * depth + width) / 2
+        others = (scores * (each + tiling.score_instructions(op)) + widening) / 128 + COSTS[
+            "mma_attention_chunk_clocks"
+        ] * (tiles + 2 * bias) / mma.CHUNK_BYTES / 128
         waiting = COSTS["mma_attention_barrier_clocks"] * (2 if self.stages == 1 else 1)
         return mma.StepCost(
             self.warps,
@@ -163,8 +172,8 @@ class MmaAttention(tiling.TilingAttention):
         )
 
     def estimate(self, op: Attention, arch: Arch) -> float:
-        mean, most = (max(1, steps / self.splits) for steps in self._steps(op))
-        step, tiles, resident = self._step(op, arch), self._tiles(op), self._resident(op, arch)
+        step, resident = self._step(op, arch), self._resident(op, arch)
+        tiles, mean, most, moved, partials = self._work(op, resident * arch.multiprocessors)
         ends = COSTS["mma_attention_tile_clocks"]
         ends += COSTS["mma_attention_store_clocks"] * self.tile_rows * op.sizes["head_dim_v"] / 128
 
@@ -179,11 +188,13 @@ class MmaAttention(tiling.TilingAttention):
             clocks = slowest(tiles / (together * arch.multiprocessors) * wave(together, mean), wave(1, most))
         # Reads are as fast as memory only if enough of them are under way.
         in_flight = min(tiles, resident * arch.multiprocessors) * max(0.5, self.stages - 1) * self.tile_keys
-        latency = COSTS["mma_attention_latency_us"] / (in_flight * 2 * (op.head_dim + op.sizes["head_dim_v"]))
+        latency = COSTS["mma_attention_latency_us"] / (
+            in_flight * op.cache_type.bytes_for(op.head_dim + op.sizes["head_dim_v"])
+        )
         each_byte = slowest(COSTS["mma_attention_memory"] / arch.memory_bytes_per_us, latency)
         start = COSTS["mma_attention_start_us"] + COSTS["mma_attention_combine_us"] * (self.splits > 1)
-        start += COSTS["mma_attention_combine_memory"] * self._partial_bytes(op) / arch.memory_bytes_per_us
-        return start + slowest(clocks / arch.clocks_per_us, op.bytes_moved * each_byte)
+        start += COSTS["mma_attention_combine_memory"] * partials / arch.memory_bytes_per_us
+        return start + slowest(clocks / arch.clocks_per_us, moved * each_byte)
 
     def plan(self, op: Attention, arch: Arch) -> KernelPlan:
         constants = {

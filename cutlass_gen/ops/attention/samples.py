@@ -25,7 +25,7 @@ def mean_length(sizes: Mapping[str, int], side: str) -> float:
     return (sizes[f"seq_{side}"] + (sizes["batch"] - 1) * others) / max(1, sizes["batch"])
 
 
-def _page_table(sizes: Mapping[str, int], lengths: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
+def shuffled_table(sizes: Mapping[str, int], lengths: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
     """Pages are shuffled, and shared only if they run out. Unused entries are -1."""
     is_used = np.arange(ceil_div(sizes["seq_kv"], sizes["page_size"])) * sizes["page_size"] < lengths[:, None]
     table, count = np.full(is_used.shape, -1), int(is_used.sum())
@@ -47,6 +47,6 @@ def draw_indices(
     drawn["lengths_kv"] = np.ceil(keys * 0.9) if "offsets_kv" in names else keys * bool(sizes.get("pages", 1))
     if "page_table" in names:
         queries = np.where(is_full | (random.random(batch) > _DECODING_SHARE), queries, np.minimum(queries, 1))
-        drawn["page_table"] = _page_table(sizes, drawn["lengths_kv"], random)
+        drawn["page_table"] = shuffled_table(sizes, drawn["lengths_kv"], random)
     drawn["offsets_q"] = np.append(0, queries.cumsum())
     return {name: values.astype(np.int32) for name, values in drawn.items() if name in names}

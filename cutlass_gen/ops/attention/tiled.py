@@ -1,6 +1,7 @@
-"""Hopper's `direct` kernel: one warp loads, and each warpgroup takes 64 rows through the keys, a tile at a time."""
+"""Hopper's `direct` kernel: one warpgroup loads, and each other takes 64 rows through the keys, a tile at a time."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,6 +11,7 @@ from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch, Feature
+from cutlass_gen.core.tensor import FLOAT16
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.attention import tiling
 from cutlass_gen.ops.attention.description import Attention
@@ -24,10 +26,17 @@ _SHORT_BIAS_ROWS = 16
 # By the number of warpgroups: the registers of a loading and of a multiplying thread, and how many of the latter may
 # hold scores, weights and accumulators.
 _REGISTERS = {1: (None, 208), 2: ((24, 240), 200), 3: ((32, 160), 128)}
+_REGISTERS_WITH_TEAMS = _REGISTERS | {2: ((40, 232), 192)}  # Also where a whole warp loads.
+_SMALLEST_TMA_PAGE = 8  # A swizzled tile repeats after so many lines.
 
 
 def _panels(width: int) -> int:
     return ceil_div(width, _PANEL)
+
+
+def _gathers(op: Attention) -> bool:
+    """Whether keys and values come by cp.async, not TMA."""
+    return op.kv_dtype is not None or (op.page_size or _SMALLEST_TMA_PAGE) < _SMALLEST_TMA_PAGE
 
 
 @cache
@@ -57,15 +66,22 @@ class TiledAttention(tiling.TilingAttention):
     section: int = 1
     counter: bool = False  # Blocks take tiles from a counter in the workspace, not in a fixed order.
     overlap: bool = True  # PDL: blocks may start while the stream's previous kernel drains.
+    balanced: bool = False
 
     @property
     def tile_queries(self) -> int:
         return self.warpgroups * (MMA_ROWS // self.pack)
 
     def _bias_rows(self, op: Attention) -> int:
-        if not tiling.copies_bias(op):
+        if not tiling.copies_bias(op) or _gathers(op):
             return 0
         return self.warpgroups * MMA_ROWS if "q" in str(op.bias) else _SHORT_BIAS_ROWS
+
+    def _loader_threads(self, op: Attention) -> int:
+        return 128 if _gathers(op) else 32 if op.is_paged or self.balanced else 1
+
+    def _registers(self, op: Attention) -> tuple[tuple[int, int] | None, int]:
+        return (_REGISTERS if self._loader_threads(op) == 1 else _REGISTERS_WITH_TEAMS)[self.warpgroups]
 
     def _widest_pack(self, op: Attention) -> int:
         rows_for_heads = self._bias_rows(op) if "h" in (op.bias or "") else 0
@@ -84,15 +100,15 @@ class TiledAttention(tiling.TilingAttention):
         return _shared_memory(sizes, barriers=2 * (slots + 2 * self.stages))
 
     @classmethod
-    def suits(cls, arch: Arch) -> bool:
+    def suits(cls, op: Attention, arch: Arch) -> bool:
         return arch.has(Feature.WGMMA)
 
     @classmethod
     def kernel_rejection(cls, op: Attention, arch: Arch) -> str | None:
         if reason := hopper.rejection(arch, op.element_type) or tiling.size_rejection(op):
             return reason
-        for role, place in op.places.items():
-            if reason := hopper.stride_rejection(role, (2 * offset for offset in place.offsets)):
+        for role in op.places:
+            if reason := hopper.stride_rejection(role, tiling.byte_offsets(op, role)):
                 return reason
         if op.bias_tensor and max(op.bias_tensor.byte_strides) >= hopper.TMA_STRIDE_LIMIT:
             return "needs the strides of bias to be under 2^40 bytes"
@@ -132,7 +148,8 @@ class TiledAttention(tiling.TilingAttention):
 
     def variants(self, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
         # A counter evens out tiles of unequal length.
-        is_uneven = self._tiles(op) > arch.multiprocessors and (op.causal or op.is_ragged)
+        tiles = max(self._tiles(op), self.splits)
+        is_uneven = tiles > arch.multiprocessors and (op.causal or op.is_ragged)
         sections = list(self._sections(op, arch))
         counters = (True, False) if is_uneven else (False,)
         for counter, section in itertools.product(counters, sections):
@@ -142,7 +159,8 @@ class TiledAttention(tiling.TilingAttention):
     def config_rejection(self, op: Attention, arch: Arch) -> str | None:
         if self.warpgroups not in _REGISTERS or self.tile_keys not in _TILE_KEYS:
             return "needs 1 to 3 warpgroups, and a tile_keys that is a multiple of 16 up to 256"
-        if 3 * self.tile_keys // 4 + round_up(op.sizes["head_dim_v"], 16) // 2 > _REGISTERS[self.warpgroups][1]:
+        held = 3 * self.tile_keys // 4 + round_up(op.sizes["head_dim_v"], 16) // 2 + tiling.row_registers(op)
+        if held > self._registers(op)[1]:
             return "has more scores and accumulators than fit in registers"
         if self.query_stages not in (1, 2) or self.store_buffers > 2 or (self.turns and self.warpgroups == 1):
             return "needs 1 or 2 query_stages, at most 2 store_buffers, and several warpgroups to take turns"
@@ -155,36 +173,43 @@ class TiledAttention(tiling.TilingAttention):
         depth, width = round_up(op.head_dim, 16), round_up(op.sizes["head_dim_v"], 16)
         scores = depth / 16 * hopper.instruction_clocks(self.tile_keys)
         products = scores + self.tile_keys * width / 32
-        bias = COSTS["attention_copied_bias_clocks"] if tiling.copies_bias(op) else COSTS["attention_read_bias_clocks"]
-        each_key = COSTS["attention_key_clocks"] + bias * bool(op.bias)
+        bias = COSTS["attention_copied_bias_clocks"] if self._bias_rows(op) else COSTS["attention_read_bias_clocks"]
+        each_key = COSTS["attention_key_clocks"] + bias * bool(op.bias) + tiling.score_instructions(op) / 2
         softmax = self.tile_keys * each_key + COSTS["attention_softmax_clocks"]
         # One warpgroup's own chain from scores to weights, which the others have to cover.
         chain = scores + COSTS["attention_softmax_latency"] * softmax
         busiest = self.warpgroups * (max(products, softmax) + COSTS["attention_exposed"] * min(products, softmax))
         bubbles = COSTS["attention_bubbles"] * chain / self.warpgroups
         clocks = max(busiest, chain) + (bubbles + COSTS["attention_stage_clocks"] / (self.stages - 1))
-        return clocks * (COSTS["attention_without_turns"] if self.warpgroups > 1 and not self.turns else 1)
+        clocks *= COSTS["attention_without_turns"] if self.warpgroups > 1 and not self.turns else 1
+        # A team waits for its copies, and then widens them.
+        return slowest(clocks, 1000 + self.tile_keys * depth / 10) if op.kv_dtype else clocks
 
     def estimate(self, op: Attention, arch: Arch) -> float:
-        mean, most = (max(1, steps / self.splits) for steps in self._steps(op))
+        tiles, mean, most, moved, partials = self._work(op, arch.multiprocessors)
         step = self._step_clocks(op)
-        each = COSTS[f"attention_store_clocks_{self.store_buffers if self.splits == 1 else 0}"]
+        each = COSTS[f"attention_store_clocks_{0 if partials else self.store_buffers}"]
         between = COSTS["attention_tile_clocks"] + self.warpgroups * op.sizes["head_dim_v"] * each
         between += COSTS["attention_query_clocks"] * (self.query_stages == 1)
-        waves = self._tiles(op) / arch.multiprocessors
+        waves = tiles / arch.multiprocessors
         if mean == most:
-            waves = ceil_div(self._tiles(op), arch.multiprocessors)
+            waves = ceil_div(tiles, arch.multiprocessors)
         clocks = max(waves * (mean * step + between), most * step + between) + step
         # Reads are as fast as memory only if enough of them are under way.
-        in_flight = min(self._tiles(op), arch.multiprocessors) * self.stages * self.tile_keys * 4 * op.head_dim
+        in_flight = (
+            min(tiles, arch.multiprocessors) * self.stages * self.tile_keys * 2 * op.cache_type.bytes_for(op.head_dim)
+        )
         bandwidth = min(arch.memory_bytes_per_us, in_flight / COSTS["attention_latency_us"])
         start = COSTS["attention_start_us"] + COSTS["attention_combine_us"] * (self.splits > 1)
-        return start + slowest(clocks / arch.clocks_per_us, (op.bytes_moved + 2 * self._partial_bytes(op)) / bandwidth)
+        return start + slowest(clocks / arch.clocks_per_us, (moved + 2 * partials) / bandwidth)
 
     def plan(self, op: Attention, arch: Arch) -> KernelPlan:
-        registers = _REGISTERS[self.warpgroups][0]
+        registers = self._registers(op)[0]
         constants = {
-            "threads": 128 * self.warpgroups + (128 if registers else 32),
+            "threads": 128 * self.warpgroups + (128 if registers or _gathers(op) else 32),
+            "loader_threads": self._loader_threads(op),
+            "box_keys": 0 if _gathers(op) else math.gcd(self.tile_keys, op.page_size or 0),
+            "weight_type": FLOAT16 if op.kv_dtype else op.element_type,
             "registers": registers or (0, 0),
             "bias_rows": self._bias_rows(op),
             "notices": (_NOTICES, _NOTICE_BYTES),

@@ -1,19 +1,24 @@
 """How the `direct` kernels divide attention: tiles of queries go through the keys, a step at a time."""
 
+import math
 import statistics
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Self
+from typing import ClassVar, NamedTuple, Self
 
 from cutlass_gen.core.sizes import ceil_div, even_part, round_up
 from cutlass_gen.core.target import Arch
+from cutlass_gen.ops.attention import samples
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.config import MAX_BLOCKS, Config
 
 ALIGNMENT = 16  # Of what TMA or cp.async copies.
 _MAX_WIDTH = 256
 _SECTION_SHARES = (0.24, 0.56, 0.08)  # Of L2.
+_SHORT_KEYS, _LONG_KEYS = 64, 768  # Of a part, as in cutlass_gen_attention_balance.cuh.
+_MOST_PARTIAL_BYTES = 2**26  # Beyond one part for each block.
+_LARGE_BATCH = 2048  # To balance it, each block reads every length.
 
 
 def copies_bias(op: Attention) -> bool:
@@ -23,9 +28,24 @@ def copies_bias(op: Attention) -> bool:
 
 
 def size_rejection(op: Attention) -> str | None:
-    if any(place.width % 8 or place.width > _MAX_WIDTH for place in op.places.values()):
-        return f"needs head_dim and head_dim_v to be multiples of 8 up to {_MAX_WIDTH}"
+    multiple = op.cache_type.elements_in(ALIGNMENT)
+    if any(place.width % multiple or place.width > _MAX_WIDTH for place in op.places.values()):
+        return f"needs head_dim and head_dim_v to be multiples of {multiple} up to {_MAX_WIDTH}"
     return "needs batch and seq_q to be at least 1" if op.output_size == 0 else None
+
+
+def byte_offsets(op: Attention, role: str) -> list[int]:
+    return [op.type_of(role).bytes_for(offset) for offset in op.places[role].offsets]
+
+
+def score_instructions(op: Attention) -> int:
+    """For each score, before the bias."""
+    return 1 + op.quick_formula.instructions if op.quick_formula else bool(op.kv_dtype)
+
+
+def row_registers(op: Attention) -> int:
+    """What a thread keeps of its two rows for that."""
+    return 3 + 2 * len(op.formula.operands) if op.formula else bool(op.kv_dtype)
 
 
 def shared_constants(op: Attention) -> dict[str, object]:
@@ -33,7 +53,7 @@ def shared_constants(op: Attention) -> dict[str, object]:
         "depth": round_up(op.head_dim, 16),
         "width": round_up(op.sizes["head_dim_v"], 16),
         # Otherwise the scale goes into the exponent's multiply-add, which needs it positive and moderate.
-        "scales_first": op.bias is not None or not 1e-20 < op.softmax_scale <= 8,
+        "scales_first": bool(op.bias or op.formula or op.kv_dtype) or not 1e-20 < op.softmax_scale <= 8,
     }
 
 
@@ -48,13 +68,31 @@ def _steps(op: Attention, tile_queries: int, tile_keys: int) -> tuple[float, int
     firsts = (row * tile_queries for row in {(rows - 1) * i // 31 for i in range(32)})
     spans = (op.visible_keys(first, min(op.seq_q, first + tile_queries) - 1) for first in firsts)
     steps = [max(1, ceil_div(keys.stop, tile_keys) - keys.start // tile_keys) for keys in spans]
-    return max(1, statistics.fmean(steps) * (0.6 if op.is_ragged and op.batch > 1 else 1)), max(steps)
+    return max(1, statistics.fmean(steps) * _fill(op)), max(steps)
+
+
+def _fill(op: Attention) -> float:
+    """The share of seq_kv that the sequences have with which it is timed."""
+    return samples.mean_length(op.sizes, "kv") / max(1, op.seq_kv) if op.has_lengths or op.packs_keys else 1
+
+
+class Work(NamedTuple):
+    """In the batch with which an operation is timed. A split counts as a tile."""
+
+    tiles: int
+    mean_steps: float
+    most_steps: float
+    bytes: float
+    partial_bytes: float
 
 
 class TilingAttention(Config):
     """Not a dataclass: each kernel has these fields among its own."""
 
+    optional_flags: ClassVar[tuple[str, ...]] = ("balanced",)
+
     tile_keys: int
+    balanced: bool  # The device splits each sequence by its length. `splits` is then the most parts in the batch.
     pack: int  # Query heads of one group that share a tile, and so its K and V.
     splits: int  # Parts of the keys, combined through the workspace by a second launch.
     section: int  # Heads whose tiles are sorted together, longest first. Their K and V should fit in L2.
@@ -73,7 +111,7 @@ class TilingAttention(Config):
         return op.all_query_heads // op.group * ceil_div(op.group, self.pack)
 
     def _tiles(self, op: Attention) -> int:
-        return self._packs(op) * self._rows(op) * self.splits
+        return self._packs(op) * self._rows(op) * (1 if self.balanced else self.splits)
 
     def _steps(self, op: Attention) -> tuple[float, int]:
         """The mean and the most of a tile's splits together, from a sample of tiles."""
@@ -81,22 +119,56 @@ class TilingAttention(Config):
 
     def _partial_bytes(self, op: Attention) -> int:
         """Each split keeps, for each row, its float32 accumulators, its highest score and its total weight."""
-        rows = op.all_query_heads * op.sizes["seq_q"]
+        rows = self.pack * min(op.seq_q, self.tile_queries) if self.balanced else op.all_query_heads * op.sizes["seq_q"]
         return (self.splits > 1) * self.splits * rows * 4 * (op.sizes["head_dim_v"] + 2)
+
+    def _work(self, op: Attention, workers: int) -> Work:
+        """For so many blocks at once."""
+        (mean, most), tiles = self._steps(op), self._tiles(op)
+        if not self.balanced:
+            mean, most = (max(1, steps / self.splits) for steps in (mean, most))
+            return Work(tiles, mean, most, op.bytes_moved * _fill(op), self._partial_bytes(op))
+        if op.varlen:
+            tiles = math.ceil(self._packs(op) * (0.5 + samples.mean_length(op.sizes, "q") / self.tile_queries))
+        total = tiles * mean
+        parts = min(self.splits, workers * max(1, total * self.tile_keys // (workers * _LONG_KEYS)))
+        part = max(total / parts, ceil_div(_SHORT_KEYS, self.tile_keys))
+        longest = most / max(1, most // part)
+        mean = longest if op.batch == 1 and self._rows(op) == 1 else min(mean, longest)
+        partials = self._partial_bytes(op) * parts / self.splits * (longest < most)
+        return Work(round(total / mean), mean, longest, op.bytes_moved * _fill(op), partials)
 
     def _schedules(self, op: Attention, arch: Arch, block_counts: Sequence[int]) -> Iterator[Self]:
         """With the splits that give about so many blocks. Those are few, which also bounds the workspace."""
         widest = self.replace(pack=even_part(op.group, self._widest_pack(op)))
-        for packed in dict.fromkeys((widest, self)) if op.seq_q > 64 else (widest,):
+        may_decode = op.seq_q <= 64 or (op.varlen and op.has_lengths)
+        for packed in (widest,) if may_decode else dict.fromkeys((widest, self)):
             most, tiles = packed._steps(op)[1] // 2, packed._tiles(op)
-            for splits in sorted({1} | {max(1, min(most, count // tiles)) for count in block_counts}):
-                yield next(packed.replace(splits=splits).variants(op, arch))
+            if op.is_ragged:
+                yield from (next(own.variants(op, arch)) for own in packed._balanced(op, arch, block_counts))
+            # A server's lengths may be far more uneven than those with which a cache is timed.
+            if not op.has_lengths or op.batch > _LARGE_BATCH:
+                for splits in sorted({1} | {max(1, min(most, count // tiles)) for count in block_counts}):
+                    yield next(packed.replace(splits=splits).variants(op, arch))
+
+    def _balanced(self, op: Attention, arch: Arch, block_counts: Sequence[int]) -> Iterator[Self]:
+        whole, most_steps = self.replace(balanced=True), self._steps(op)[1]
+        useful = min(2**16, whole._tiles(op) * most_steps)
+        # Unsplit, it needs no second launch.
+        fills_the_card = not op.varlen and whole._tiles(op) >= op.batch * arch.multiprocessors
+        is_short = op.seq_kv <= 4 * _SHORT_KEYS or most_steps == 1
+        if is_short or fills_the_card or not op.has_lengths:
+            yield whole
+        for index, count in enumerate(dict.fromkeys(min(useful, count) for count in block_counts)):
+            split = whole.replace(splits=count)
+            if not is_short and (index == 0 or split._partial_bytes(op) <= _MOST_PARTIAL_BYTES):
+                yield split
 
     def _sections(self, op: Attention, arch: Arch) -> Iterable[int]:
         if self._tiles(op) <= arch.multiprocessors or not op.causal or self._rows(op) == 1:
             return [1]
         bytes_each = 2 * max(1, op.seq_kv) * (op.head_dim + op.sizes["head_dim_v"]) * self.pack / op.group
-        heads = self._packs(op)
+        heads = self._packs(op) // (op.batch if self.balanced else 1)
         fitting = (max(1, round(share * arch.l2_bytes / bytes_each)) for share in _SECTION_SHARES)
         return dict.fromkeys([*(min(2**16, even_part(heads, count)) for count in fitting), 1])
 
@@ -105,6 +177,8 @@ class TilingAttention(Config):
             return f"needs a pack from 1 to {self._widest_pack(op)}"
         if self.splits < 1 or self.section < 1:
             return "needs splits and a section of at least 1"
+        if self.balanced and not op.is_ragged:
+            return "balances only lengths that are on the device"
         if self._tiles(op) > MAX_BLOCKS // 2 or self._partial_bytes(op) > MAX_BLOCKS:
             return "has too many tiles to count in 32 bits"
         return None
@@ -114,6 +188,7 @@ class TilingAttention(Config):
         """Each part, and whether it applies."""
         return {
             f"{self.pack} heads a tile": self.pack > 1,
-            f"{self.splits} splits": self.splits > 1,
+            "balanced": self.balanced,
+            f"{self.splits} {'parts' if self.balanced else 'splits'}": self.splits > 1,
             f"section {self.section}": self.section > 1,
         }

@@ -127,7 +127,7 @@ class MmaGemm(PackingGemm):
         return {"PackInputs": "gemm_pack"} if self.packs else {}
 
     @classmethod
-    def suits(cls, arch: Arch) -> bool:
+    def suits(cls, op: Product, arch: Arch) -> bool:
         return not arch.has(Feature.WGMMA)
 
     @classmethod

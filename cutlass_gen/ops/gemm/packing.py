@@ -58,7 +58,7 @@ class PackingGemm(Config):
     in_parts = False  # Exact float32, as sums of bfloat16.
 
     @classmethod
-    def suits(cls, arch: Arch) -> bool:
+    def suits(cls, op: Product, arch: Arch) -> bool:
         return arch.has(Feature.WGMMA)
 
     @classmethod

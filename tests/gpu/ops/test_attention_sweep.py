@@ -10,6 +10,9 @@ from tests.support import build_each
 
 SHAPES_PER_KIND = 40
 BOTH = {"tiled": 8, "classic": 1}
+SERVING = {"causal": "bottom_right", "varlen": True, "lse": True, "dtype": "bfloat16"}
+ALIBI = {"score": "score + slope * (k_index - q_index) / 16", "operands": {"slope": "bh:float32"}}
+FLOAT8, CAPPED = {"kv_dtype": "float8_e4m3"}, {"score": "3 * tanh(score / 3)"}
 KINDS = {
     "plain": ({"head_dim": 64, "dtype": "bfloat16"}, {"tiled": 18, "classic": 1}),
     "causal": ({"head_dim": 128, "causal": "top_left", "layout": "bhsd"}, {"tiled": 18}),
@@ -19,6 +22,11 @@ KINDS = {
     "stacked": ({"head_dim": 96, "layout": "stacked", "varlen": True, "kv_lengths": True}, {"tiled": 6}),
     "shared_bias": ({"head_dim": 32, "bias": "qk", "dtype": "bfloat16"}, {"tiled": 6}),
     "float32": ({"head_dim": 72, "dtype": "float32", "causal": "top_left", "window": 1}, {"classic": 2}),
+    "pages": ({"head_dim": 128, "page_size": 16, "sinks": True, **SERVING}, BOTH),
+    "long_pages": ({"head_dim": 64, "page_size": 256, "layout": "bhsd", "bias": "hqk", **CAPPED}, {"tiled": 5}),
+    "token_pages": ({"head_dim": 72, "head_dim_v": 200, "page_size": 1, "window": 1, **SERVING, **ALIBI}, {"tiled": 5}),
+    "float8_pages": ({"head_dim": 128, "page_size": 4, **SERVING, **FLOAT8}, {"tiled": 6}),
+    "float8": ({"head_dim": 176, "head_dim_v": 48, "bias": "bk", "sinks": True, **FLOAT8, **CAPPED}, {"tiled": 4}),
 }
 
 
@@ -39,6 +47,7 @@ def ragged(fields, chance):
 
 def reschedule(op, config, chance):
     choices = {"pack": [min(op.group, pack) for pack in (1, 2, 3, 4, 16, 64)], "splits": (1, 1, 1, 2, 11)}
+    choices |= {"splits": (1, 2, 7, 132, 132, 1000)} if config.get("balanced") else {}
     choices |= {"section": (1, 2, 7, 1000), "counter": (False, True), "overlap": (False, True)}
     return dataclasses.replace(config, **{name: chance.choice(choices[name]) for name in config.run_time_fields})
 

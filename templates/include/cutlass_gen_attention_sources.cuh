@@ -1,0 +1,164 @@
+// How keys and values reach the tiled attention kernel's shared memory. A source is told of a tile by begin(), and then
+// loads its steps in order. The warps that run one with kChooses also choose the tiles and load the queries.
+#pragma once
+
+#include "cutlass_gen_attention_gather.cuh"
+#include "cutlass_gen_attention_pipeline.cuh"
+#include "cutlass_gen_float8.cuh"
+
+#ifdef __CUDACC__
+
+namespace cutlass_gen::attention {
+
+// One of the threads that run the loader.
+template <class Config>
+__device__ inline bool leads() { return Config::kLoaderThreads == 1 || cute::elect_one_sync(); }
+
+// What is read once should not push anything else out of L2.
+template <int Panels, int PanelBytes>
+__device__ inline void copy_panels(const CUtensorMap& map, bool read_once, uint64_t* barrier, char* to, int column, int head, int token, int batch) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const auto hint = uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+#pragma unroll
+  for (int panel = 0; panel < Panels; ++panel) {
+    cute::SM90_TMA_LOAD_4D::copy(&map, barrier, hint, to + panel * PanelBytes, column + panel * kPanel, head, token, batch);
+  }
+}
+
+// A step is boxes of kBoxKeys, none of which crosses a page. TMA gives zeros for a box outside the tensor.
+template <class Config>
+struct TmaSource {
+  static constexpr bool kChooses = true;
+  static constexpr int kBoxes = Config::kTileKeys / Config::kBoxKeys;
+  // A lane holds one box's page, for the next step of each and for the first of the next tile.
+  int key_page, value_page, first_page;
+
+  __device__ static int look_up(const TmaProblem<Config>& problem, const Tile<Config>& tile, int key) {
+    const int box = threadIdx.x % 32, own = key + box * Config::kBoxKeys;
+    const bool is_seen = box < kBoxes && own < tile.sequence.keys && own + Config::kBoxKeys > max(0, tile.sequence.begin_key(problem.shape, tile.query));
+    return Config::kPaged && is_seen ? tile.sequence.page_of(problem.arguments, problem.shape, own) : -1;
+  }
+
+  __device__ void expect(const TmaProblem<Config>& problem, const Tile<Config>& next) { first_page = look_up(problem, next, next.key); }
+  __device__ void begin(const TmaProblem<Config>&, const Tile<Config>&) { key_page = value_page = first_page; }
+
+  template <int Panels>
+  __device__ static void copy(const TmaProblem<Config>& problem, const CUtensorMap& map, uint64_t* barrier, char* to, const Tile<Config>& tile, int key, int& own_page) {
+    const bool read_once = problem.tiling.reads_keys_once(tile);
+    const int head = problem.tiling.key_head_of(tile);
+    if constexpr (Config::kPaged) {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        const int page = __shfl_sync(~0u, own_page, box), token = Config::kBoxKeys == Config::kPageSize ? 0 : tile.sequence.token_of(key + box * Config::kBoxKeys);
+        if (leads<Config>()) copy_panels<Panels, Config::kKeyPanelBytes>(map, read_once, barrier, to + box * Config::kBoxKeys * kLineBytes, 0, head, token, page);
+      }
+      own_page = look_up(problem, tile, key - Config::kTileKeys);
+    } else {
+      const int token = tile.sequence.keys ? tile.sequence.token_of(key) : -Config::kTileKeys;
+      if (leads<Config>()) copy_panels<Panels, Config::kKeyPanelBytes>(map, read_once, barrier, to, 0, head, token, tile.tma_batch());
+    }
+  }
+
+  __device__ void load_keys(const TmaProblem<Config>& problem, Shared<Config>& shared, const Tile<Config>& tile, int key) {
+    shared.keys.wait_until_empty();
+    if (leads<Config>()) {
+      const int bias_bytes = Config::kBiasRows ? Config::kBiasPanels * problem.bias_box.heads * problem.bias_box.queries * kLineBytes : 0;
+      [[maybe_unused]] uint64_t* barrier = shared.keys.expect(Config::kDepthPanels * Config::kKeyPanelBytes + bias_bytes);
+      if constexpr (Config::kBiasRows > 0) {
+        const typename Config::Shape& shape = problem.shape;
+        constexpr bool kReadOnce = Config::kBiasAlongB && Config::kBiasAlongH && Config::kBiasAlongQ;
+        copy_panels<Config::kBiasPanels, Config::kBiasPanelBytes>(problem.bias, kReadOnce, barrier, shared.bias_tile(), key, shape.bias_head_stride ? tile.head : 0,
+            shape.bias_query_stride ? tile.query : 0, shape.bias_batch_stride ? tile.sequence.batch : 0);
+      }
+    }
+    copy<Config::kDepthPanels>(problem, problem.k, shared.keys.full_barrier(), shared.key_tile(), tile, key, key_page);
+    shared.keys.advance();
+  }
+
+  __device__ void load_values(const TmaProblem<Config>& problem, Shared<Config>& shared, const Tile<Config>& tile, int key) {
+    shared.values.wait_until_empty();
+    if (leads<Config>()) shared.values.expect(Config::kWidthPanels * Config::kKeyPanelBytes);
+    copy<Config::kWidthPanels>(problem, problem.v, shared.values.full_barrier(), shared.value_tile(), tile, key, value_page);
+    shared.values.advance();
+  }
+};
+
+// A team's source for pages that are too small for TMA, and for float8, which lands in the stage and is widened there.
+template <class Config, bool IsValues>
+struct TeamSource {
+  static constexpr bool kChooses = IsValues;  // Values take less work to widen.
+  static constexpr int kPanels = IsValues ? Config::kWidthPanels : Config::kDepthPanels, kLandingPanels = Config::kFloat8 ? ceil_div(kPanels, 2) : kPanels;
+  using Lines = SharedTile<Config::kTileKeys, kLandingPanels * kLineBytes>;
+  using Stream = GatheredStream<Config, IsValues, Lines, kTeamThreads>;
+  using Wide = std::conditional_t<IsValues, __half, typename Config::Element>;
+  Stream stream;
+
+  __device__ void expect(const TmaProblem<Config>&, const Tile<Config>&) {}
+  __device__ void begin(const TmaProblem<Config>& problem, const Tile<Config>& tile) { stream.begin(problem, tile); }
+
+  __device__ static uint4 widened_chunk(uint32_t low, uint32_t high) {
+    return {widened<Wide, 0, 1>(low), widened<Wide, 2, 3>(low), widened<Wide, 0, 1>(high), widened<Wide, 2, 3>(high)};
+  }
+
+  // A line stays with the 8 lanes that copied it. The last panel goes first, since each spreads over later ones.
+  __device__ static void widen(char* stage) {
+    constexpr int kAtOnce = Config::kLoaderRegisters == 32 || Stream::kPasses % 4 ? 2 : 4;
+    const int byte = Stream::own_byte(), from = Lines::offset_of(Stream::own_line(), byte);
+    const bool is_upper = byte >= kLineBytes / 2;  // Those lanes store their second chunk first, which keeps to other banks.
+    const int to = Lines::offset_of(Stream::own_line(), 2 * byte + 16 * is_upper);
+#pragma unroll
+    for (int panel = kLandingPanels - 1; panel >= 0; --panel) {
+#pragma unroll 1
+      for (int pass = 0; pass < Stream::kPasses; pass += kAtOnce) {
+        char* const lines = stage + pass * Stream::kLinesAPass * kLineBytes;
+        uint4 chunks[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) chunks[i] = *reinterpret_cast<const uint4*>(lines + Lines::moved(from, i * Stream::kLinesAPass, panel * kLineBytes));
+        __syncwarp();
+        if (2 * panel + 1 == kPanels && is_upper) continue;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const uint4 chunk = is_upper ? uint4{chunks[i].z, chunks[i].w, chunks[i].x, chunks[i].y} : chunks[i];
+          *reinterpret_cast<uint4*>(lines + Lines::moved(to, i * Stream::kLinesAPass, 2 * panel * kLineBytes)) = widened_chunk(chunk.x, chunk.y);
+          *reinterpret_cast<uint4*>(lines + Lines::moved(to ^ 16, i * Stream::kLinesAPass, 2 * panel * kLineBytes)) = widened_chunk(chunk.z, chunk.w);
+        }
+      }
+    }
+  }
+
+  // The team waits for its own copies, so those from memory are asked for a step earlier.
+  __device__ void prefetch_next_step(const TmaProblem<Config>& problem, const Tile<Config>& tile, int row_bytes) const {
+#pragma unroll
+    for (int i = 0; i < Stream::kHeld; ++i) {
+      const char* row = stream.row_held(problem.shape, tile.sequence, i);
+      for (int bytes = 0; row && bytes < row_bytes; bytes += kLineBytes) prefetch_line(row + bytes);
+    }
+  }
+
+  template <class Ring>
+  __device__ void load(const TmaProblem<Config>& problem, Ring& ring, char* stage, const Tile<Config>& tile) {
+    const int row_bytes = (IsValues ? problem.shape.head_dim_v : problem.shape.head_dim) * sizeof(typename Config::Cached);
+    ring.wait_until_empty();
+    stream.copy(problem, tile.sequence, stage, row_bytes);
+    if constexpr (Config::kFloat8) {
+      if (problem.tiling.reads_keys_once(tile)) prefetch_next_step(problem, tile, row_bytes);
+      await_own_copies();
+      widen(stage);
+      cutlass::arch::fence_view_async_shared();
+      ring.full[ring.stage].arrive();
+    } else {
+      cutlass::arch::cpasync_barrier_arrive_noinc(ring.full_barrier());
+    }
+    ring.advance();
+  }
+
+  __device__ void load_keys(const TmaProblem<Config>& problem, Shared<Config>& shared, const Tile<Config>& tile, int) {
+    if constexpr (!IsValues) load(problem, shared.keys, shared.key_tile(), tile);
+  }
+  __device__ void load_values(const TmaProblem<Config>& problem, Shared<Config>& shared, const Tile<Config>& tile, int) {
+    if constexpr (IsValues) load(problem, shared.values, shared.value_tile(), tile);
+  }
+};
+
+}  // namespace cutlass_gen::attention
+#endif
