@@ -8,6 +8,7 @@ import random
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -19,13 +20,14 @@ from cutlass_gen.core.target import HOPPER
 from cutlass_gen.ops.intervals import FINE, intervals
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import RangedConfig, Sizes
-from cutlass_gen.profiler.peers.comparison import OURS
+from cutlass_gen.profiler.peers.comparison import OURS, Peers
 from cutlass_gen.profiler.timing import Round
 from cutlass_gen.report.rates import rates_of
 from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
+from profiler.companions import companions
 from profiler.drawn import drawn_shapes
-from profiler.race import PUBLISHED, WAYS, plain_product, race
+from profiler.race import PUBLISHED, WAYS, race
 from profiler.rows import Row, failed_row, heading, summary
 from profiler.tables import table
 
@@ -46,38 +48,54 @@ def unmeasured_sizes(op: Operation) -> list[Sizes]:
     return found
 
 
-def tuned(ops: Sequence[Operation]) -> tuple[Mapping[str, Kernel], Mapping[str, str]]:
-    """The kernels, and why each of the others has none."""
+def tuned(
+    ops: Sequence[Operation], arch: str | None = None, backend: str | None = None, effort: str = "default"
+) -> Callable[[Operation], Kernel]:
+    """Gives each one's kernel, or raises why it has none."""
     failures: Mapping[str, str] = {}
     try:
-        cg.profile(ops)
+        results = cg.profile(ops, effort, backend, arch=arch) if ops else {}
     except ProfileError as error:
-        failures = error.failures
-    passed = [op for op in ops if op.name not in failures]
-    return cg.build(passed, name="benchmark") if passed else {}, failures
+        results, failures = error.results, error.failures
+    passed, configs = [op for op in ops if op.name in results], {name: own.config for name, own in results.items()}
+    kernels = cg.build(passed, arch, config=configs, name=backend or "benchmark") if passed else {}
+
+    def kernel_of(op: Operation) -> Kernel:
+        if op.name in failures:
+            raise RuntimeError(failures[op.name])
+        kernel: Kernel = kernels[op.name]
+        return kernel
+
+    return kernel_of
 
 
-def compare(kernel: Kernel, sizes: Sizes, length: Round, plain: Kernel | None) -> Row:
-    op, config = kernel.op.at(sizes), kernel.config
-    if isinstance(config, RangedConfig):
-        config = next(own for upper, own in config if all(map(operator.le, sizes, upper)))
-    rates = rates_of(torch.cuda.get_device_name(), HOPPER)
-    return Row(op, config.label, race(op, {OURS: kernel}, length, plain=plain), rates)
+def tuned_with_companions(
+    ops: Sequence[Operation], arch: str | None = None, backend: str | None = None
+) -> Callable[[Operation], Kernel]:
+    return tuned([*ops, *(own for op in ops for own in companions(op).values())], arch, backend)
 
 
-def report(ops: Sequence[Operation], length: Round, write: Callable[[str], None]) -> int:
-    """Returns how many rows failed."""
-    write(f"{describe_machine()} Medians of {length.samples} samples of {length.sample_microseconds / 1000:g} ms.\n")
+def report(
+    ops: Sequence[Operation],
+    kernel_of: Callable[[Operation], Kernel],
+    length: Round,
+    write: Callable[[str], None],
+    narrow: Callable[[Operation, Peers], None] = lambda op, peers: None,
+) -> int:
+    """Writes one table, and returns how many rows failed."""
+
+    def compare(op: Operation, sizes: Sizes) -> Row:
+        kernel, beside = kernel_of(op), {name: kernel_of(own) for name, own in companions(op).items()}
+        if isinstance(config := kernel.config, RangedConfig):
+            config = next(own for upper, own in config if all(map(operator.le, sizes, upper)))
+        found = race(op.at(sizes), {OURS: kernel}, length, beside=beside, narrow=partial(narrow, op))
+        return Row(op.at(sizes), config.label, found, rates_of(torch.cuda.get_device_name(), HOPPER))
+
     write(heading(ops[0].family))
-    plains = {op.name: own for op in ops if (own := plain_product(op))}
-    kernels, failures = tuned([*ops, *plains.values()])
     rows, wanted = [], [(op, sizes) for op in ops for sizes in unmeasured_sizes(op)]
     for op, sizes in wanted:
         try:
-            if op.name in failures:
-                raise RuntimeError(failures[op.name])
-            plain = kernels[plains[op.name].name] if op.name in plains else None
-            rows.append(compare(kernels[op.name], sizes, length, plain))
+            rows.append(compare(op, sizes))
             write(rows[-1].markdown())
         except Exception as error:  # The other rows took minutes to tune.
             traceback.print_exc()
@@ -107,10 +125,11 @@ def main(workloads: Sequence[Path], seeds: Sequence[int], samples: int) -> None:
     if not lists:
         raise click.UsageError("expected a workload, or --drawn")
     torch.manual_seed(0)
-    failed = 0
+    failed, length = 0, dataclasses.replace(PUBLISHED, samples=samples)
     for name, ops in lists.items():
         with table(name) as write:
-            failed += report(ops, dataclasses.replace(PUBLISHED, samples=samples), write)
+            write(f"{describe_machine()} Medians of {samples} samples of {length.sample_microseconds / 1000:g} ms.\n")
+            failed += report(ops, tuned_with_companions(ops), length, write)
     sys.exit(f"{failed} row(s) failed" if failed else 0)
 
 

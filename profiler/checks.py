@@ -5,16 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend
 
 from cutlass_gen.core.tensor import FLOAT8
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.profiler.peers import conv, gemm
-from cutlass_gen.profiler.peers.attention import attend
+from cutlass_gen.profiler.peers import conv, flex, gemm
+from cutlass_gen.profiler.peers.attention_operands import by_head, cached, tensor_of
 from cutlass_gen.profiler.peers.epilogue import Arguments, finished
+from cutlass_gen.profiler.peers.scores import is_seen, rescored
 
 Check = Callable[[Any, bool], None]  # Of an output, and whether it is a peer's. It raises AssertionError.
 
@@ -52,20 +52,53 @@ def _conv_check(op: Conv2d, arguments: Arguments) -> Check:
     return _product_check(op, conv.separate(op, _in_float64(arguments)))
 
 
+def _last_group(op: Attention, arguments: Arguments, tensor: Any, index: int) -> Any:
+    """One sequence's rows of q or out, as [heads, tokens, width]."""
+    if op.varlen:
+        return tensor[slice(*arguments["offsets_q"][index : index + 2].tolist()), -op.group :].transpose(0, 1).double()
+    return by_head(op, tensor)[index, -op.group :].double()
+
+
+def _attended(op: Attention, arguments: Arguments, index: int) -> tuple[Any, Any]:
+    """The output and lse of the last key head's group in one sequence."""
+    q = _last_group(op, arguments, tensor_of(op, arguments, "q"), index)
+    k, v = (cached(op, arguments, role, index)[:, -1].double() for role in "kv")
+    scores = op.softmax_scale * q @ k.T
+    rows, columns = (torch.arange(count, device=q.device).double() for count in scores.shape[1:])
+    rows = rows[:, None] + (len(columns) - len(rows)) * (op.causal == "bottom_right")
+    if op.formula:
+        values = {"score": scores, "q_index": rows, "k_index": columns} | {n: float(arguments[n]) for n in op.scalars}
+        for operand in op.formula.operands:
+            own = arguments[operand.name][index] if "b" in operand.axes else arguments[operand.name]
+            values[operand.name] = own.double().reshape(-1, 1, 1)[-op.group :]
+        scores = rescored(op.formula.expression, values).double().expand_as(scores)
+    if op.bias:
+        scores = scores + arguments["bias"][index if "b" in op.bias else 0, -op.group :, : len(rows), : len(columns)]
+    if op.causal:
+        scores = scores.masked_fill(~is_seen(op, rows, columns), -torch.inf)
+    lse = scores.logsumexp(-1)
+    if op.sinks:
+        lse = lse.logaddexp(arguments["sinks"][-op.group :, None].double())
+    return (scores - lse[..., None].nan_to_num(neginf=0)).exp_() @ v, lse
+
+
 def _attention_check(op: Attention, arguments: Arguments) -> Check:
-    """Compares the last key head's group in the last sequence, since all scores at once would not fit in memory."""
-
-    def last(tensor: Any, heads: int) -> Any:
-        return (tensor[-1:, -heads:] if op.layout == "bhsd" else tensor[-1:, :, -heads:]).double()
-
-    part = {name: last(arguments[name], op.group if name == "q" else 1) for name in "qkv"}
-    bias = {"bias": arguments["bias"][-1:, -op.group :].double()} if op.bias else {}
-    expected = attend(op, SDPBackend.MATH, part | bias)
+    """Compares one group in the last sequence and in the longest, since all scores at once would not fit in memory."""
+    longest = op.batch - 1 - (int(arguments["lengths_kv"].flip(0).argmax()) if op.has_lengths else 0)
+    expected = {index: _attended(op, arguments, index) for index in {op.batch - 1, longest}}
 
     def check(found: Any, is_peer: bool) -> None:
-        tolerance = torch.finfo(found.dtype).eps * (4 if is_peer else 1)
-        assert found.isfinite().all()
-        torch.testing.assert_close(last(found, op.group), expected, rtol=tolerance, atol=tolerance)
+        out, lse = found if op.lse and not is_peer else (found, None)
+        tolerance = max(torch.finfo(out.dtype).eps, 1e-5) * (4 if is_peer or flex.is_approximate(op) else 1)
+        assert (out[: int(arguments["offsets_q"][-1])] if op.varlen else out).isfinite().all()
+        for index, (right, right_lse) in expected.items():
+            size = min(1, 2 * float(right.abs().max())) if right.numel() else 1  # Means of many values are small.
+            own = _last_group(op, arguments, out, index)
+            torch.testing.assert_close(own, right, rtol=tolerance, atol=tolerance * size)
+            if lse is not None:
+                laid_out = lse.T[..., None] if op.varlen else by_head(op, lse[..., None])
+                own = _last_group(op, arguments, laid_out, index)[..., 0]
+                torch.testing.assert_close(own, right_lse, rtol=1e-5, atol=tolerance)
 
     return check
 

@@ -1,6 +1,7 @@
 """Checks kernels and their peers, then times them side by side."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-from cutlass_gen import ops
 from cutlass_gen.core.tensor import FLOAT8
 from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.operation import Operation
@@ -18,13 +18,12 @@ from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
 from cutlass_gen.profiler.timing import Round, TimedGraph, time_interleaved
 from cutlass_gen.runtime.module import Kernel
 from profiler.checks import CHECKS
+from profiler.companions import companions
 
 PUBLISHED = Round(11, 20_000)
 WAYS = ("chained", "apart")
 PEER = "fastest peer"
-# These compute less than the operation does, so they are timed beside it but are no peers.
-PLAIN = "plain product"  # Ours, of a gated product's 2n columns.
-CEILING = "ceiling"  # cuBLASLt's float8 product, which has one scale for each tensor.
+CEILING = "ceiling"  # cuBLASLt's float8 product. It has one scale for each tensor, so it is no peer.
 
 
 @dataclass(frozen=True)
@@ -37,18 +36,12 @@ class Race:
         return statistics.median(self.samples[way][name])
 
 
-def plain_product(op: Operation) -> Operation | None:
-    if not (isinstance(op, AnyGemm) and op.gated and isinstance(op.n, int)):
-        return None
-    dropped = ("gated", "epilogue", "operands", "ldd", "batch_stride_d")
-    fields = {name: value for name, value in op.to_dict().items() if name not in dropped}
-    return ops.from_dict(fields | {"name": f"{op.name}_plain", "n": 2 * op.n})
-
-
-def _with_own_outputs(plain: Kernel, sets: Sequence[Arguments]) -> Peer:
-    call = with_workspace(plain)
-    outs = {id(own): plain(own["a"], own["b"]) for own in sets}
-    return lambda arguments: call({"a": arguments["a"], "b": arguments["b"], "out": outs[id(arguments)]})
+def _on_own_operands(kernel: Kernel, op: Operation, sets: Sequence[Arguments]) -> Peer:
+    """Each of `sets` stands for one of its own."""
+    call, own_sets = with_workspace(kernel), operand_sets(op)
+    own = dict(zip(map(id, sets), itertools.cycle(own_sets)))
+    CHECKS[op.family](op, own_sets[0])(call(own_sets[0]), False)
+    return lambda arguments: call(own[id(arguments)])
 
 
 def _ceilings(op: Operation, sample: Arguments) -> Peers:
@@ -60,9 +53,10 @@ def _ceilings(op: Operation, sample: Arguments) -> Peers:
 
 def _check(op: Operation, sample: Arguments, ours: Mapping[str, Peer], peers: Peers) -> None:
     """A wrong kernel is an error, and a wrong peer is dropped."""
-    check, out = CHECKS[op.family](op, sample), sample["out"]
+    check = CHECKS[op.family](op, sample)
     for name, call in {**ours, **peers}.items():
-        out.fill_(math.nan if out.is_floating_point() else torch.iinfo(out.dtype).min)
+        for out in (sample[tensor.name] for tensor in op.outputs):
+            out.fill_(math.nan if out.is_floating_point() else torch.iinfo(out.dtype).min)
         try:
             check(call(sample), name in peers)
         except AssertionError:
@@ -76,10 +70,10 @@ def race(
     kernels: Mapping[str, Kernel],
     length: Round = PUBLISHED,
     ways: Collection[str] = WAYS,
-    plain: Kernel | None = None,
+    beside: Mapping[str, Kernel] | None = None,
     narrow: Callable[[Peers], None] = lambda peers: None,
 ) -> Race:
-    """`narrow` may change who the peers are."""
+    """`beside` has the kernels of its companions, and `narrow` may change who the peers are."""
     sets, ours = operand_sets(op), {name: with_workspace(kernel) for name, kernel in kernels.items()}
     with peers_of(op, sets[0], compiling=True) as peers:
         narrow(peers)
@@ -87,7 +81,7 @@ def race(
         if not peers:
             raise RuntimeError(f"no peer takes it: {peers.failed}")
         ceilings, fastest, graphs = _ceilings(op, sets[0]), {}, dict[tuple[str, str], TimedGraph]()
-        ours |= {PLAIN: _with_own_outputs(plain, sets)} if plain else {}
+        ours |= {name: _on_own_operands(own, companions(op)[name], sets) for name, own in (beside or {}).items()}
         stopwatches = {way: Stopwatch(sets, apart=way == "apart") for way in ways}  # Their graphs use their memory.
         for way, stopwatch in stopwatches.items():
             fastest[way] = stopwatch.fastest(peers)

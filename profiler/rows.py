@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.peers.comparison import OURS
 from cutlass_gen.report.rates import Rates
-from profiler.race import CEILING, PEER, PLAIN, WAYS, Race
+from profiler.companions import WIDE
+from profiler.race import PEER, WAYS, Race
 
 _LONGEST_REASON = 80
 # The fields that a row shows, by their headings.
@@ -76,10 +77,10 @@ class Row:
         ours, floor = {way: self.race.median(way, OURS) for way in WAYS}, self.rates.floor(self.op)
         if floor == self.op.bytes_moved / self.rates.bytes:
             yield f"{', '.join(f'{floor / ours[way]:.0%}' for way in WAYS)} of bandwidth."
-        for name in (PLAIN, CEILING):
-            if all(name in own for own in self.race.samples.values()):
-                ratios = ", ".join(f"{ours[way] / self.race.median(way, name):.2f}" for way in WAYS)
-                yield f"{ratios} times as long as the {name}."
+        for name in (name for name in self.race.samples[WAYS[0]] if name not in (OURS, PEER)):
+            power, word = (-1, "fast") if name == WIDE else (1, "long")
+            ratios = ", ".join(f"{(ours[way] / self.race.median(way, name)) ** power:.2f}" for way in WAYS)
+            yield f"{ratios} times as {word} as the {name}."
         yield from _failures(self.race.failed)
 
     def markdown(self) -> str:

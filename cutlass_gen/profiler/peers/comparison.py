@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.peers import algorithms, attention, conv, gemm
+from cutlass_gen.profiler.peers.attention_operands import realistic, with_unpaged
 from cutlass_gen.profiler.peers.compiled import compiled
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
 from cutlass_gen.profiler.timing import (
@@ -47,7 +49,7 @@ class Peers(dict[str, Peer]):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     peer(sample)
-            except (RuntimeError, ValueError) as error:
+            except (RuntimeError, ValueError, ImportError) as error:  # An older PyTorch has no FlexAttention.
                 self.drop(name, str(error))
 
     def drop(self, name: str, reason: str) -> None:
@@ -67,6 +69,8 @@ def peers_of(op: Operation, sample: Arguments, compiling: bool = False) -> Itera
                 offered |= algorithms.peers(op, sample)
                 if compiling and (calls := gemm.to_compile(op)):
                     offered["torch.compile"] = compiled(calls)
+            if compiling and isinstance(op, Attention):
+                offered |= attention.to_compile(op)
             yield Peers(offered, sample)
     finally:
         matmul.allow_tf32 = before
@@ -74,10 +78,11 @@ def peers_of(op: Operation, sample: Arguments, compiling: bool = False) -> Itera
 
 def with_workspace(kernel: Kernel) -> Peer:
     workspace = torch.empty(kernel.workspace_size, dtype=torch.uint8, device="cuda")
-    return lambda arguments: kernel(**arguments, workspace=workspace)
+    names = (*(tensor.name for tensor in kernel.op.tensors), *kernel.op.scalars)  # Others are for peers.
+    return lambda arguments: kernel(**{name: arguments[name] for name in names}, workspace=workspace)
 
 
-def operand_sets(op: Operation) -> list[Arguments]:
+def normal_sets(op: Operation) -> list[Arguments]:
     """Of normal random numbers."""
 
     def fill(tensor: Any, magnitude: float) -> Any:
@@ -88,6 +93,12 @@ def operand_sets(op: Operation) -> list[Arguments]:
         count = operand_set_count(op.bytes_moved, sum(tensor.span_bytes for tensor in op.tensors))
     scalars = dict.fromkeys(op.scalars, 0.75)
     return [{t.name: fill(t, op.typical_magnitude(t)) for t in op.tensors} | scalars for _ in range(count)]
+
+
+def operand_sets(op: Operation) -> list[Arguments]:
+    """For a kernel and its peers."""
+    sets = normal_sets(op)
+    return [with_unpaged(op, realistic(op, own)) for own in sets] if isinstance(op, Attention) else sets
 
 
 class Stopwatch:

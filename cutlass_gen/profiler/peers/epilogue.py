@@ -1,11 +1,12 @@
 """An epilogue as separate PyTorch calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from cutlass_gen.core.tensor import FLOAT32
+from cutlass_gen.expression.functions import ScalarFunction
 from cutlass_gen.expression.syntax import Call, Node, parse, walk
 from cutlass_gen.ops.gemm.product import Product
 
@@ -35,6 +36,26 @@ def scaled_part(op: Product) -> tuple[Node, tuple[str, ...]]:
     return "acc", ()
 
 
+def _as_tensor(value: Any, like: Any) -> Any:
+    return value if torch.is_tensor(value) else torch.full((), value, device=like.device)
+
+
+def applied(function: ScalarFunction, values: Sequence[Any], like: Any, in_place: bool = False) -> Any:
+    """On tensors and numbers. `like` gives the device, and the type of a predicate's result."""
+    first, *others = values
+    if function.name == "negate" and not torch.is_tensor(first):
+        return -first  # As a tensor it would cost a launch.
+    name, first = _TORCH_NAMES.get(function.name, function.name), _as_tensor(first, like)
+    if function.kind == "choice":
+        return torch.where(first != 0, *others)
+    if function.is_predicate:
+        return getattr(torch, name)(first, *(_as_tensor(other, like) for other in others)).to(like.dtype)
+    if function.name == "clamp" and any(map(torch.is_tensor, others)):
+        others = [_as_tensor(other, like) for other in others]
+    options = {"approximate": "tanh"} if function.name == "gelu_tanh" else {}
+    return getattr(torch.ops.aten, name + "_" * in_place)(first, *others, **options)
+
+
 def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc") -> Any:
     """`product` holds the value of the subexpression `done`, and is updated in place where nothing else needs it."""
     is_free = product.is_floating_point() and list(walk(op.fused.expression)).count("acc") == 1
@@ -43,9 +64,6 @@ def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc"
         dict(zip(("gate", "up"), product.chunk(2, -1), strict=True)) if op.gated else {done: product}
     )
 
-    def as_tensor(value: Any) -> Any:
-        return value if torch.is_tensor(value) else torch.full((), value, device=product.device)
-
     def evaluate(node: Node) -> Any:
         if node in known:
             return known[node]
@@ -53,16 +71,7 @@ def finished(op: Product, arguments: Arguments, product: Any, done: Node = "acc"
             return arguments[node].reshape(shapes[node]) if node in shapes else arguments[node]
         if not isinstance(node, Call):
             return node
-        first, *others = map(evaluate, node.arguments)
-        if node.function.name == "negate" and not torch.is_tensor(first):
-            return -first  # As a tensor it would cost a launch, and clamp takes no mix of the two.
-        name = _TORCH_NAMES.get(node.function.name, node.function.name)
-        if node.function.kind == "choice":
-            return torch.where(as_tensor(first) != 0, *others)
-        if node.function.is_predicate:
-            return getattr(torch, name)(*map(as_tensor, (first, *others))).to(product.dtype)
-        name += "_" * (is_free and first is product)
-        options = {"approximate": "tanh"} if node.function.name == "gelu_tanh" else {}
-        return getattr(torch.ops.aten, name)(as_tensor(first), *others, **options)
+        values = list(map(evaluate, node.arguments))
+        return applied(node.function, values, product, in_place=is_free and values[0] is product)
 
-    return as_tensor(evaluate(op.fused.expression)).to(arguments["out"].dtype)
+    return _as_tensor(evaluate(op.fused.expression), product).to(arguments["out"].dtype)
