@@ -42,7 +42,7 @@ def cases():
     yield cg.Attention(batch=3, seq_q=90, seq_kv=300, **HEADS, **EVERY_OPERAND, lse=True, name="operands")
     yield cg.Attention(**cache | {"batch": 300, "seq_kv": 2000}, page_size=8, pages=900, name="many")
     for size in (1, 16):
-        yield cg.Attention(**cache, page_size=size, pages="?", name=f"huge{size}")
+        yield cg.Attention(**cache, page_size=size, pages="?", name=f"huge_{size}")
 
 
 CONFIGS = on_hopper_and_mma(cases())
