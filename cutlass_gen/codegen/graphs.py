@@ -1,5 +1,6 @@
 """Renders a lowered graph: its kernels, and the C function that launches them from one workspace."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,11 +10,11 @@ from cutlass_gen.codegen.rendering import render
 from cutlass_gen.codegen.source import Source, SourceFile, check_symbols, source_name
 from cutlass_gen.codegen.variants import EntryPoint, compiled_archs
 from cutlass_gen.core.arena import lay_out
-from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.errors import InputError, SlowAttentionWarning
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT, Signature
 from cutlass_gen.core.sizes import Size, expression, round_up
 from cutlass_gen.core.target import CPU, Arch, Feature
-from cutlass_gen.core.tensor import Tensor
+from cutlass_gen.core.tensor import FLOAT8, Tensor
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
 from cutlass_gen.graph.kernels.schedule import Schedule
@@ -115,6 +116,8 @@ def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
 
 def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequence[EntryPoint]) -> Source:
     """`entries` are the graph's operations, except on the CPU, which has one way to run each."""
+    for message in graph._warnings:
+        warnings.warn(f"{graph.name}: {message}", SlowAttentionWarning, stacklevel=4)
     # Its fused kernels are the same on every GPU.
     arch = min((own.on_any_later_gpu for own in compiled_archs(archs)), key=lambda own: own.shared_memory)
     plan, named = GraphPlan(graph, arch), operations(graph)
@@ -132,6 +135,7 @@ def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequ
     export = GraphExport(described, body.workspace_size, tuple(launch.step for launch in body.launches))
     programs = (program for schedule in plan.schedules.values() for program in schedule.programs)
     used = dict.fromkeys(key for program in programs for key in program.functions)
+    fused = (step.node for step in plan.steps if isinstance(step.node, Fused))
     on_cpu = {op: FAMILIES[op.family].cpu_header for op in named.values() if arch == CPU}
     file_name = source_name(graph.name, arch)
     shared = {"module": module, "archs": archs, "graph": described, "export": export, "calls": calls}
@@ -142,6 +146,7 @@ def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequ
         file_name=file_name,
         real_functions=[function for function, is_float in used if is_float],
         whole_functions=[function for function, is_float in used if not is_float],
+        has_float8=any(node.dtype == FLOAT8 for kernel in fused for node in kernel.body),
         ops=list(named.values()),
         definitions={op: definitions(f"{op.name}_kernels", op, CPU, {}, header) for op, header in on_cpu.items()},
         pdl=body.pdl,

@@ -49,6 +49,10 @@ class StaleWinnerWarning(UserWarning):
     """A cached winner was measured with other templates or another compiler."""
 
 
+class SlowAttentionWarning(UserWarning):
+    """A graph's attention stores all its scores, or copies a paged cache."""
+
+
 class SkippedRowsWarning(UserWarning):
     """Some problems in another program's file have no description here."""
 

@@ -65,7 +65,7 @@ DTYPES = {dtype.name: dtype for dtype in (*OPERAND_DTYPES, FLOAT8)}
 # Only graphs have these.
 INT64 = DType("int64", 64, "int64_t", "int64_t", "s64", np.dtype(np.int64))
 BOOL = DType("bool", 8, "bool", "bool", "pred", np.dtype(np.bool_))
-GRAPH_DTYPES = (*OPERAND_DTYPES, INT64, BOOL)
+GRAPH_DTYPES = (*OPERAND_DTYPES, FLOAT8, INT64, BOOL)
 
 
 def dtype_named(field: str, name: object, allowed: tuple[DType, ...]) -> DType:

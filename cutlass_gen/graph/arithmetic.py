@@ -8,7 +8,7 @@ import numpy as np
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Symbolic, is_size
-from cutlass_gen.core.tensor import BOOL, FLOAT32, GRAPH_DTYPES, INT64, DType, dtype_named
+from cutlass_gen.core.tensor import BOOL, FLOAT8, FLOAT32, GRAPH_DTYPES, INT64, DType, dtype_named
 from cutlass_gen.expression.functions import FUNCTIONS
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.nodes import Apply, Cast, Constant, Node, Number, Reduce, Shape
@@ -21,13 +21,28 @@ _MOST_CONSTANT_BYTES = 2**20  # They are written into the source.
 def read_dtype(field: str, dtype: object) -> DType:
     """A name, or a type of NumPy's."""
     is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic | bool))
-    return dtype_named(field, np.dtype(dtype).name if is_numpy else dtype, GRAPH_DTYPES)  # type: ignore[call-overload]
+    name = np.dtype(dtype).name if is_numpy else dtype  # type: ignore[call-overload]
+    if is_numpy and name == FLOAT8.name:
+        raise InputError(f"{field}: what arrays call {name} is another format; use {FLOAT8.array_name}")
+    return FLOAT8 if is_numpy and name == FLOAT8.array_name else dtype_named(field, name, GRAPH_DTYPES)
+
+
+def refuse_float8(function: str, *operands: Operand) -> None:
+    if any(isinstance(operand, Node) and operand.dtype == FLOAT8 for operand in operands):
+        raise InputError(f"{function}: {FLOAT8.name} is only stored and moved; use astype first")
+
+
+def _saturated(values: Any, dtype: DType) -> Any:
+    """NumPy's conversion to float8 gives NaN where a kernel's gives the largest number."""
+    return np.clip(np.float64(values), -448, 448) if dtype == FLOAT8 else values
 
 
 def common_type(operands: Sequence[Operand]) -> DType:
     """Numbers adapt to the tensors beside them. Where NumPy would give float64, this gives float32."""
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Node)}
     loose = [operand for operand in operands if not isinstance(operand, Node)]
+    if FLOAT8 in dtypes and len(dtypes) > 1:
+        raise InputError(f"operand: {FLOAT8.name} does not mix with other types; use astype first")
     if floats := [dtype for dtype in dtypes if dtype.is_float]:
         return floats[0] if all(dtype == floats[0] or dtype.bits == 8 for dtype in dtypes) else FLOAT32
     if not all(map(is_size, loose)):
@@ -53,7 +68,7 @@ def rounded(value: Operand, shape: Shape, dtype: DType) -> Node:
     if isinstance(value, Symbolic) or not dtype.is_float:
         return node
     with np.errstate(over="ignore"):
-        return filled(float(dtype.numpy.type(value)), shape, dtype)
+        return filled(float(dtype.numpy.type(_saturated(value, dtype))), shape, dtype)
 
 
 def constant(values: object, dtype: object = None) -> Node:
@@ -61,7 +76,7 @@ def constant(values: object, dtype: object = None) -> Node:
         array = np.asarray(values)
     except ValueError as error:
         raise InputError(f"constant: {error}") from None
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+    if array.dtype.kind not in "biuf" and array.dtype.name not in ("bfloat16", FLOAT8.array_name):
         raise InputError(f"operand: expected a value of a graph, a number or an array, got {type(values).__name__}")
     wanted = read_dtype("constant: dtype", dtype or ("float32" if array.dtype == np.float64 else array.dtype))
     if wanted.bytes_for(array.size) > _MOST_CONSTANT_BYTES:
@@ -70,7 +85,7 @@ def constant(values: object, dtype: object = None) -> Node:
         return rounded(array.item(), array.shape, wanted)
     for extreme in (array.min(), array.max()) if array.size else ():
         filled(extreme.item(), (), wanted)  # Refuses what an integer type cannot hold.
-    return Constant((), array.shape, wanted, array.astype(wanted.numpy).tobytes())
+    return Constant((), array.shape, wanted, _saturated(array, wanted).astype(wanted.numpy).tobytes())
 
 
 def cast(node: Node, dtype: DType) -> Node:
@@ -99,6 +114,7 @@ def _common_shape(name: str, operands: Sequence[Operand]) -> Shape:
 
 
 def apply(name: str, *operands: Operand) -> Node:
+    refuse_float8(name, *operands)
     function, dtype, shape = FUNCTIONS[name], common_type(operands), _common_shape(name, operands)
     if function.kind == "logic":
         dtype = BOOL
@@ -119,6 +135,7 @@ def where(condition: Operand, *choices: Operand) -> Node:
 
 def power(base: Operand, exponent: Operand) -> Node:
     """Small whole powers are products, which is faster and keeps integers exact."""
+    refuse_float8("power", base, exponent)
     if isinstance(base, Node) and _plain(exponent) in (1, 2, 3, 4):
         result = factor = cast(base, common_type((base, exponent)))
         for _ in range(math.trunc(_plain(exponent)) - 1):
@@ -131,6 +148,7 @@ def power(base: Operand, exponent: Operand) -> Node:
 
 def reduce(name: str, node: Node, axes: tuple[int, ...]) -> Node:
     """The axes stay, with an extent of 1."""
+    refuse_float8(name, node)
     count = math.prod(node.shape[axis] for axis in axes)
     if name == "mean":
         mean = apply("divide", reduce("sum", cast(node, FLOAT32), axes), count)

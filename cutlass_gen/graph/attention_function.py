@@ -109,6 +109,8 @@ def attention(
     _check_choices({name: given for name, given in (tensors | sizes).items() if given is not None}, layout)
     if not isinstance(operands := {} if operands is None else operands, Mapping):
         raise InputError(f"attention: operands: expected names and values such as {{'slope': value}}, got {operands!r}")
+    if texts := [name for name, operand in operands.items() if isinstance(operand, str)]:
+        raise InputError(f"attention: operands: {texts[0]} is its tensor in a graph, whose shape gives the axes")
 
     others = {name: node_of(tensor) for name, tensor in tensors.items() if tensor is not None}
     alike = [name for name in ("q", "k", "v", "bias") if name in others and others[name].dtype != FLOAT8]

@@ -164,6 +164,7 @@ def argmax(x: object, axis: int | None = None, *, keepdims: bool = False) -> Val
 def _floats(function: str, x: object) -> Node:
     if not (node := node_of(x)).dtype.is_float:
         raise InputError(f"{function}: takes floats, not {node.dtype.name}")
+    arithmetic.refuse_float8(function, node)
     return node
 
 

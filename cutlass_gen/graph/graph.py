@@ -41,6 +41,7 @@ class Graph:
         self._dims: dict[str, Dim] = {}
         self._token = object()  # Marks its values, which the graphs that passes make of it share.
         self._seen: set[Node] = set()
+        self._warnings: tuple[str, ...] = ()  # Left by passes, which may run several times for one source.
 
     def __str__(self) -> str:
         return listing(self.name, self._inputs, self._dims.values(), self._results)

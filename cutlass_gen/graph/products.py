@@ -19,6 +19,7 @@ from cutlass_gen.ops.gemm.description import Gemm
 def matmul(a: Node, b: Node, *, math: str | None = None) -> Node:
     if not (a.shape and b.shape):
         raise InputError("matmul: both sides need at least one axis")
+    arithmetic.refuse_float8("matmul", a, b)
     if a.dtype != b.dtype:
         raise InputError(f"matmul: the types {a.dtype.name} and {b.dtype.name} differ; use astype")
     left = a if len(a.shape) > 1 else shapes.reshape(a, (1, *a.shape))

@@ -8,7 +8,7 @@ import numpy as np
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Symbolic
-from cutlass_gen.core.tensor import BOOL, FLOAT32, GRAPH_DTYPES, INT32, INT64, DType
+from cutlass_gen.core.tensor import BOOL, FLOAT8, FLOAT32, GRAPH_DTYPES, INT32, INT64, DType
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.arithmetic import Operand
 from cutlass_gen.graph.nodes import Node, Shape
@@ -16,7 +16,7 @@ from cutlass_gen.graph.nodes import Node, Shape
 
 def _type_of_scalar(scalar: np.generic) -> DType:
     """Its own, or the narrowest of a graph's types that holds it."""
-    if own := next((dtype for dtype in GRAPH_DTYPES if dtype.numpy == scalar.dtype), None):
+    if own := next((dtype for dtype in GRAPH_DTYPES if dtype.numpy == scalar.dtype and dtype != FLOAT8), None):
         return own
     return FLOAT32 if scalar.dtype.kind not in "iu" else INT32 if scalar.itemsize < 4 else INT64
 

@@ -1,7 +1,7 @@
 """Each pass is a function from graph to graph. `build` runs them in this order."""
 
 from cutlass_gen.graph.graph import Graph, replaced, rewritten
-from cutlass_gen.graph.passes import attention, fusion, gemm, rules
+from cutlass_gen.graph.passes import attention, fusion, gemm, rules, spelled_attention
 
 
 def simplify(graph: Graph) -> Graph:
@@ -14,10 +14,14 @@ def offload(graph: Graph, fuse: bool = True, *, gated: bool = True) -> Graph:
 
     With `gated`, two halves of a product that meet in an elementwise expression become one gated product.
     """
+    warnings: list[str] = []
     if fuse:
-        graph = replaced(graph, attention.spelled_out(graph))
+        replacements, warnings = spelled_attention.spelled_out(graph)
+        graph = replaced(graph, replacements)
     graph = rewritten(graph, attention.offloaded)
-    return replaced(graph, gemm.offloaded(graph, fuse, gated))
+    graph = replaced(graph, gemm.offloaded(graph, fuse, gated))
+    graph._warnings = tuple(dict.fromkeys([*graph._warnings, *warnings, *attention.copied_pools(graph)] * fuse))
+    return graph
 
 
 def partition(graph: Graph, fuse: bool = True) -> Graph:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from cutlass_gen.core.tensor import FLOAT32, OPERAND_DTYPES
+from cutlass_gen.core.tensor import FLOAT32, FLOATS, OPERAND_DTYPES
 from cutlass_gen.expression import syntax
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Users
@@ -27,7 +27,7 @@ def _is_elementwise(node: Node) -> bool:
         # A graph's conditions are bool, which is no operand's type.
         is_cheap = node.function.instructions <= _MOST_INSTRUCTIONS
         return node.dtype.is_float and node.function.kind == "smooth" and is_cheap
-    return isinstance(node, Reshape) or (isinstance(node, Cast) and node.dtype.is_float)
+    return isinstance(node, Reshape) or (isinstance(node, Cast) and node.dtype in FLOATS)
 
 
 @dataclass

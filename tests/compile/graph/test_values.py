@@ -3,7 +3,7 @@
 import pytest
 
 import cutlass_gen as cg
-from tests import graph_cases, scalar_cases
+from tests import graph_attention_cases, graph_cases, scalar_cases
 from tests.graphs import RandomGraph
 
 
@@ -12,6 +12,10 @@ class TestFusion(graph_cases.Fusion):
 
 
 class TestOffload(graph_cases.Offload):
+    arch = "cpu"
+
+
+class TestAttention(graph_attention_cases.Attention):
     arch = "cpu"
 
 

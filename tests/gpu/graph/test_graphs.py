@@ -3,7 +3,7 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from tests import graph_cases, scalar_cases
+from tests import graph_attention_cases, graph_cases, scalar_cases
 from tests.graph_cases import ROWS, assert_close, graph_of, normal
 from tests.graphs import RandomGraph, layer_norm
 
@@ -13,6 +13,10 @@ class TestFusion(graph_cases.Fusion):
 
 
 class TestOffload(graph_cases.Offload):
+    arch = "sm_90a"
+
+
+class TestAttention(graph_attention_cases.Attention):
     arch = "sm_90a"
 
 

@@ -49,6 +49,7 @@ def test_gelu_is_recognised_however_it_is_spelled(spelling, is_gelu):
     assert step.summary.endswith("out = gelu(acc * 3.0)") == is_gelu
 
 
+@pytest.mark.filterwarnings("ignore:.*attention is not fused")
 def test_a_value_that_something_else_uses_is_not_fused_away():
     def function(x, w):
         biased = x @ w + w[0]
@@ -69,6 +70,7 @@ def test_a_gated_pair_of_products_needs_no_third_launch():
     assert kinds_of(lambda x, w: G.silu(x @ w) * (x @ w.T)) == ["gemm", "gemm"]
 
 
+@pytest.mark.filterwarnings("ignore:.*attention is not fused")
 def test_what_attention_cannot_take_stays_as_it_was():
     wide = ((64, 1024), "float16")
     assert kinds_of(lambda x: G.softmax(x @ x.T) @ x, x=wide) == ["gemm", "fused", "gemm"]
