@@ -12,6 +12,18 @@ struct Share {
   unsigned queries, rows, splits;
 };
 
+// For a warp of each block, while the previous kernel drains. Lengths and then pages are what the first loads wait for.
+template <class Config>
+__device__ inline void prefetch_indices(const Problem<Config>& problem) {
+  constexpr int kBlocks = 128, kALine = 32;
+  const auto& [arguments, shape, tiling, partials] = problem;
+  const int index = (threadIdx.x % 32 * kBlocks + blockIdx.x) * kALine;
+  if (blockIdx.x >= kBlocks) return;
+  if constexpr (Config::kKeyLengths) if (index < shape.batch) prefetch_line(arguments.lengths_kv_data + index);
+  if constexpr (Config::kVarlen) if (index <= shape.batch) prefetch_line(arguments.offsets_q_data + index);
+  if constexpr (Config::kPaged) if (index < shape.batch * shape.table_stride) prefetch_line(arguments.page_table_data + index);
+}
+
 template <class Config>
 struct Balance {
   // Shorter parts cost more to combine than they gain, and only long ones are worth more than one to each block.

@@ -91,6 +91,7 @@ struct Loader {
   }
 
   __device__ void load_tiles() {
+    if (Config::kBalanced && chooses()) prefetch_indices(problem);
     // Where lengths come from memory, nothing is known before the previous kernel has ended.
     if constexpr (Config::kRagged) wait_for_previous_kernel();
     if (Config::kBalanced && chooses()) balance.weigh(problem);

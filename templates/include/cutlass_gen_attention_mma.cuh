@@ -270,6 +270,7 @@ struct MmaAttention {
 #ifdef __CUDACC__
   __device__ static void run(const Problem& problem) {
     extern __shared__ __align__(1024) char shared[];
+    if (Config::kBalanced && threadIdx.x < 32) attention::prefetch_indices(problem);
     wait_for_previous_kernel();
     attention::Balance<Config> balance;
     if constexpr (Config::kBalanced) balance.weigh(problem);

@@ -32,6 +32,8 @@ struct TmaSource {
   static constexpr int kBoxes = Config::kTileKeys / Config::kBoxKeys;
   // A lane holds one box's page, for the next step of each and for the first of the next tile.
   int key_page, value_page, first_page;
+  int head;
+  bool read_once;
 
   __device__ static int look_up(const TmaProblem<Config>& problem, const Tile<Config>& tile, int key) {
     const int box = threadIdx.x % 32, own = key + box * Config::kBoxKeys;
@@ -40,14 +42,16 @@ struct TmaSource {
   }
 
   __device__ void expect(const TmaProblem<Config>& problem, const Tile<Config>& next) { first_page = look_up(problem, next, next.key); }
-  __device__ void begin(const TmaProblem<Config>&, const Tile<Config>&) { key_page = value_page = first_page; }
+
+  __device__ void begin(const TmaProblem<Config>& problem, const Tile<Config>& tile) {
+    key_page = value_page = first_page;
+    head = problem.tiling.key_head_of(tile), read_once = problem.tiling.reads_keys_once(tile);
+  }
 
   template <int Panels>
-  __device__ static void copy(const TmaProblem<Config>& problem, const CUtensorMap& map, uint64_t* barrier, char* to, const Tile<Config>& tile, int key, int& own_page) {
-    const bool read_once = problem.tiling.reads_keys_once(tile);
-    const int head = problem.tiling.key_head_of(tile);
+  __device__ void copy(const TmaProblem<Config>& problem, const CUtensorMap& map, uint64_t* barrier, char* to, const Tile<Config>& tile, int key, int& own_page) const {
     if constexpr (Config::kPaged) {
-#pragma unroll
+#pragma unroll 1  // Unrolled, it runs out of uniform registers, and takes twice the instructions.
       for (int box = 0; box < kBoxes; ++box) {
         const int page = __shfl_sync(~0u, own_page, box), token = Config::kBoxKeys == Config::kPageSize ? 0 : tile.sequence.token_of(key + box * Config::kBoxKeys);
         if (leads<Config>()) copy_panels<Panels, Config::kKeyPanelBytes>(map, read_once, barrier, to + box * Config::kBoxKeys * kLineBytes, 0, head, token, page);
@@ -88,6 +92,7 @@ template <class Config, bool IsValues>
 struct TeamSource {
   static constexpr bool kChooses = IsValues;  // Values take less work to widen.
   static constexpr int kPanels = IsValues ? Config::kWidthPanels : Config::kDepthPanels, kLandingPanels = Config::kFloat8 ? ceil_div(kPanels, 2) : kPanels;
+  static constexpr int kRowBytes = (IsValues ? Config::kHeadDimV : Config::kHeadDim) * sizeof(typename Config::Cached);
   using Lines = SharedTile<Config::kTileKeys, kLandingPanels * kLineBytes>;
   using Stream = GatheredStream<Config, IsValues, Lines, kTeamThreads>;
   using Wide = std::conditional_t<IsValues, __half, typename Config::Element>;
@@ -126,22 +131,13 @@ struct TeamSource {
     }
   }
 
-  // The team waits for its own copies, so those from memory are asked for a step earlier.
-  __device__ void prefetch_next_step(const TmaProblem<Config>& problem, const Tile<Config>& tile, int row_bytes) const {
-#pragma unroll
-    for (int i = 0; i < Stream::kHeld; ++i) {
-      const char* row = stream.row_held(problem.shape, tile.sequence, i);
-      for (int bytes = 0; row && bytes < row_bytes; bytes += kLineBytes) prefetch_line(row + bytes);
-    }
-  }
-
   template <class Ring>
   __device__ void load(const TmaProblem<Config>& problem, Ring& ring, char* stage, const Tile<Config>& tile) {
-    const int row_bytes = (IsValues ? problem.shape.head_dim_v : problem.shape.head_dim) * sizeof(typename Config::Cached);
     ring.wait_until_empty();
-    stream.copy(problem, tile.sequence, stage, row_bytes);
+    stream.copy(problem, tile.sequence, stage, kRowBytes);
     if constexpr (Config::kFloat8) {
-      if (problem.tiling.reads_keys_once(tile)) prefetch_next_step(problem, tile, row_bytes);
+      // The team waits for its own copies, so those from memory are asked for a step earlier.
+      if (problem.tiling.reads_keys_once(tile)) stream.for_each_chunk(problem.shape, kRowBytes, [](const Chunk& chunk, int) { if (chunk.exists) prefetch_line(chunk.address); });
       await_own_copies();
       widen(stage);
       cutlass::arch::fence_view_async_shared();

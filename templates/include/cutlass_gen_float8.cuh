@@ -15,7 +15,9 @@ __device__ inline uint32_t widened(uint32_t word) {
   if constexpr (kIsHalf) {
     // Both pairs of a word share the one permutation.
     const uint32_t sorted = Second == First + 1 ? word : __byte_perm(word, 0, 0x3120);
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(First ? sorted >> 16 : sorted)));
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(sorted));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[First != 0]));
     return pair;
   }
 #endif

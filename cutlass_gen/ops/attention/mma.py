@@ -101,7 +101,7 @@ class MmaAttention(tiling.TilingAttention):
         for role, place in op.places.items():
             if not mma.can_copy(tiling.byte_offsets(op, role), op.type_of(role).bytes_for(place.token_stride)):
                 return f"needs the strides of {role} to be multiples of {mma.CHUNK_BYTES} bytes, under 2^36"
-        return None
+        return tiling.gather_rejection(op) if op.is_paged else None
 
     @classmethod
     def space(cls, op: Attention, arch: Arch) -> Iterator[Self]:
@@ -156,7 +156,8 @@ class MmaAttention(tiling.TilingAttention):
         bias = 2 * self._bias_rows(op) * self.tile_keys
         read = (warps + 1) * tiles + 2 * bias + 2 * warps * self.warp_rows * depth * (not self.holds_queries)
         each = COSTS["mma_attention_score_clocks"] + COSTS["mma_attention_bias_clocks"] * bool(op.bias)
-        widening = bool(op.kv_dtype) * warps * self.tile_keys * (4 * depth + width) / 2
+        # A pair of keys takes four instructions to widen, and one of values two. They issue at a third of the rate.
+        widening = bool(op.kv_dtype) * warps * self.tile_keys * 3 * (2 * depth + width)
         others = (scores * (each + tiling.score_instructions(op)) + widening) / 128 + COSTS[
             "mma_attention_chunk_clocks"
         ] * (tiles + 2 * bias) / mma.CHUNK_BYTES / 128

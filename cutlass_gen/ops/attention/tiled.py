@@ -112,7 +112,7 @@ class TiledAttention(tiling.TilingAttention):
                 return reason
         if op.bias_tensor and max(op.bias_tensor.byte_strides) >= hopper.TMA_STRIDE_LIMIT:
             return "needs the strides of bias to be under 2^40 bytes"
-        return None
+        return tiling.gather_rejection(op) if _gathers(op) else None
 
     @classmethod
     def space(cls, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:

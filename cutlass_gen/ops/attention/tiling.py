@@ -38,6 +38,12 @@ def byte_offsets(op: Attention, role: str) -> list[int]:
     return [op.type_of(role).bytes_for(offset) for offset in op.places[role].offsets]
 
 
+def gather_rejection(op: Attention) -> str | None:
+    """For kernels that find each key's address."""
+    strides = (op.strides[f"{role}_{'batch' if op.is_paged else 'token'}_stride"] for role in "kv")
+    return "needs pages to be under 4 GB apart" if op.cache_type.bytes_for(max(strides)) >= 2**32 else None
+
+
 def score_instructions(op: Attention) -> int:
     """For each score, before the bias."""
     return 1 + op.quick_formula.instructions if op.quick_formula else bool(op.kv_dtype)
@@ -124,14 +130,15 @@ class TilingAttention(Config):
 
     def _work(self, op: Attention, workers: int) -> Work:
         """For so many blocks at once."""
-        (mean, most), tiles = self._steps(op), self._tiles(op)
+        mean, most = map(float, self._steps(op))
+        tiles = self._tiles(op)
         if not self.balanced:
             mean, most = (max(1, steps / self.splits) for steps in (mean, most))
             return Work(tiles, mean, most, op.bytes_moved * _fill(op), self._partial_bytes(op))
         if op.varlen:
             tiles = math.ceil(self._packs(op) * (0.5 + samples.mean_length(op.sizes, "q") / self.tile_queries))
         total = tiles * mean
-        parts = min(self.splits, workers * max(1, total * self.tile_keys // (workers * _LONG_KEYS)))
+        parts = min(self.splits, workers * max(1, int(total * self.tile_keys / (workers * _LONG_KEYS))))
         part = max(total / parts, ceil_div(_SHORT_KEYS, self.tile_keys))
         longest = most / max(1, most // part)
         mean = longest if op.batch == 1 and self._rows(op) == 1 else min(mean, longest)
@@ -159,7 +166,9 @@ class TilingAttention(Config):
         is_short = op.seq_kv <= 4 * _SHORT_KEYS or most_steps == 1
         if is_short or fills_the_card or not op.has_lengths:
             yield whole
-        for index, count in enumerate(dict.fromkeys(min(useful, count) for count in block_counts)):
+        # The fewest parts suit even lengths, and fail a batch in which a few sequences are long.
+        counts = block_counts[1:] if op.has_lengths and op.batch > 1 else block_counts
+        for index, count in enumerate(dict.fromkeys(min(useful, count) for count in counts)):
             split = whole.replace(splits=count)
             if not is_short and (index == 0 or split._partial_bytes(op) <= _MOST_PARTIAL_BYTES):
                 yield split
