@@ -44,7 +44,7 @@ def _sdpa(op: Attention, backend: Any, fold: int) -> Peer:
         mask = mask_on(q.device, q.dtype) if is_masked else None
         if op.bias:
             bias = arguments["bias"][..., keys.start : keys.stop] if "k" in op.bias else arguments["bias"]
-            mask = bias if mask is None else bias + mask
+            mask = bias.contiguous() if mask is None else bias + mask  # A slice may be misaligned.
         with sdpa_kernel(backend):
             result = torch.nn.functional.scaled_dot_product_attention(
                 q.unflatten(1, (-1, fold)).flatten(2, 3) if fold > 1 else q,

@@ -50,7 +50,11 @@ def _compiled(op: Attention, sample: Arguments, is_approximate: bool) -> Peer:
     device, shift, bias_axes, has_sinks = sample["out"].device, diagonal(op), op.bias, op.sinks
     axes = {operand.name: operand.axes for operand in op.formula.operands} if op.formula else {}
     formula = _traced_score(op, sample, device, is_approximate)
-    options = {"scale": op.softmax_scale, "enable_gqa": op.group > 1, "return_lse": has_sinks}
+    options = {"scale": op.softmax_scale, "enable_gqa": op.group > 1}
+    if has_sinks:
+        from torch.nn.attention.flex_attention import AuxRequest  # Later than the rest.
+
+        options["return_aux"] = AuxRequest(lse=True)
     if op.causal:
         options["block_mask"] = create_block_mask(
             lambda _b, _h, q, k: is_seen(op, q + shift, k), None, None, op.seq_q, op.seq_kv, device
@@ -67,8 +71,8 @@ def _compiled(op: Attention, sample: Arguments, is_approximate: bool) -> Peer:
 
         if not has_sinks:
             return flex_attention(q, k, v, score_mod, **options)
-        out, lse = flex_attention(q, k, v, score_mod, **options)
-        return (out * (lse - others["sinks"][:, None]).sigmoid()[..., None]).to(out.dtype)
+        out, aux = flex_attention(q, k, v, score_mod, **options)
+        return (out * (aux.lse - others["sinks"][:, None]).sigmoid()[..., None]).to(out.dtype)
 
     # PyTorch compiles one code object only a few times, so each peer has a copy.
     own_copy = FunctionType(attend.__code__.replace(), attend.__globals__, closure=attend.__closure__)

@@ -20,8 +20,25 @@ USUAL = [
     cg.GemmBatched(batch=3, m=64, n=72, k=80, broadcast="b", epilogue="bias"),
     cg.Gemm(m=64, n=64, k=64, dtype="int8", out_dtype="float16", epilogue="acc / 1000"),
     cg.Conv2d(batch=2, height=9, width=8, in_channels=8, out_channels=16, kernel=3, epilogue="bias_relu"),
-    cg.Attention(batch=2, seq_q=64, heads=4, head_dim=64, layout="stacked", causal=True),
 ]
+CACHE = {"batch": 2, "seq_kv": 300, "heads": 4, "kv_heads": 2, "head_dim": 64, "causal": "bottom_right"}
+# Each with peers that must take it.
+ATTENTION = {
+    cg.Attention(batch=2, seq_q=64, heads=4, head_dim=64, layout="stacked", causal=True): {"cuDNN", "flash"},
+    cg.Attention(**CACHE, seq_q=1, page_size=1, kv_dtype="float8_e4m3"): {"cuDNN", "flash", "efficient, folded"},
+    cg.Attention(**CACHE, seq_q=5, page_size=16, lse=True): {"flash", "cuDNN, folded", "FlexAttention"},
+    cg.Attention(**CACHE, seq_q=200, page_size=16, score="5 * tanh(score / 5)"): {
+        "FlexAttention",
+        "FlexAttention, approximate tanh",
+    },
+    cg.Attention(
+        **CACHE, seq_q=200, window=99, sinks=True, score="score + s * (k_index - q_index)", operands={"s": "h:float32"}
+    ): {"FlexAttention"},
+}
+
+
+def examples_of(*families):
+    return [op for op in all_examples() if op.family in families]
 
 
 def on_gpu(tensor, array):
@@ -31,7 +48,7 @@ def on_gpu(tensor, array):
     )
 
 
-@pytest.mark.parametrize("op", [*USUAL, *all_examples()], ids=lambda op: op.summary)
+@pytest.mark.parametrize("op", [*USUAL, *examples_of("gemm", "conv")], ids=lambda op: op.summary)
 def test_every_peer_computes_the_same(op):
     from cutlass_gen.profiler.peers.comparison import peers_of
 
@@ -51,18 +68,39 @@ def test_every_peer_computes_the_same(op):
             assert difference.max() <= 0.03 * abs(expected).max()
 
 
+@pytest.mark.parametrize("op", [*ATTENTION, *examples_of("attention")], ids=lambda op: op.summary)
+def test_every_peer_of_attention_computes_the_same(op):
+    from cutlass_gen.profiler.peers.comparison import Stopwatch, operand_sets, peers_of
+
+    sets = operand_sets(op)[:2]
+    inputs = {tensor.name: sets[1][tensor.name].cpu() for tensor in op.inputs}
+    expected = op.reference(
+        **{n: (own.double() if own.is_floating_point() else own).numpy() for n, own in inputs.items()}
+    )
+    expected = expected[0] if op.lse else expected
+    with peers_of(op, sets[0], compiling=op in ATTENTION) as peers:
+        if not peers and op not in ATTENTION:
+            pytest.skip("PyTorch has no form of it")
+        assert ATTENTION.get(op, set()) <= peers.keys(), peers.failed
+        for name, peer in peers.items():
+            assert abs(peer(sets[1]).double().cpu().numpy() - expected).max() <= 0.03 * abs(expected).max(), name
+        assert min(Stopwatch(sets).medians(peers, Round(2, 300)).values()) > 0  # Each can be captured.
+
+
 def test_the_command_times_a_baseline_beside_each_winner(tmp_path):
     rows = [
-        "name,op,m,n,k,batch,seq_q,heads,head_dim,kv_lengths",
+        "name,op,m,n,k,batch,seq_q,heads,head_dim,varlen,page_size",
         "layer,gemm,1..8,512,512",
-        "cache,attention,,,,2,64,2,64,true",
+        "packed,attention,,,,2,64,2,64,true",
+        "paged,attention,,,,2,64,2,64,,16",
     ]
     (tmp_path / "layers.csv").write_text("\n".join(rows))
     words = ("profile", tmp_path / "layers.csv", "--effort=first", "--baseline", "--devices=0")
     done = run_cli(*words, "--json", "--report", tmp_path / "report.html")
     assert done.returncode == 0, done.stderr
-    layer, cache = (result["baseline"] for result in json.loads(done.stdout).values())
-    assert cache is None and layer["peer"].startswith(("torch.mm", "cuBLASLt #"))
+    layer, packed, paged = (result["baseline"] for result in json.loads(done.stdout).values())
+    assert paged["peer"] in ("cuDNN", "flash", "efficient")
+    assert packed is None and layer["peer"].startswith(("torch.mm", "cuBLASLt #"))
     assert min(layer["microseconds"], layer["winner_microseconds"]) > 0
     assert f">{layer['microseconds'] / layer['winner_microseconds']:.2f}x<" in (tmp_path / "report.html").read_text()
     assert re.search("(torch.mm|cuBLASLt #).* timed apart", run_cli(*words).stdout)

@@ -58,7 +58,6 @@ def operands_and_reference(op, lengths=None):
     return arguments, expected if op.lse else (expected,)
 
 
-@pytest.mark.filterwarnings("ignore:.*return_lse")
 @pytest.mark.parametrize(("fields", "names"), CASES, ids=[str(fields) for fields, _ in CASES])
 def test_every_peer_gives_the_reference(fields, names, monkeypatch):
     from cutlass_gen.profiler.peers import attention
@@ -75,6 +74,8 @@ def test_every_peer_gives_the_reference(fields, names, monkeypatch):
         found = peer(with_unpaged(op, arguments))
         np.testing.assert_allclose(found.double(), expected[0], atol=4e-3, err_msg=name)
         check(found, True)
+        with torch.compiler.set_stance("fail_on_recompile"):  # Further sets are first met within a capture.
+            peer(with_unpaged(op, operands_and_reference(op)[0]))
 
 
 @pytest.mark.parametrize(
