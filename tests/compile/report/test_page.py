@@ -64,3 +64,14 @@ def test_what_cannot_be_explained_is_refused_before_the_search(session, tmp_path
     assert "mine.html exists and is not a report" in session.run(*words, "--report", tmp_path / "mine.html").stderr
     assert "Error: baseline: this PyTorch finds no GPU" in session.run(*words, "--baseline").stderr
     assert session.requests() == []
+
+
+def test_the_page_and_the_tables_describe_paged_attention(session, tmp_path):
+    fields = "name=served batch=2 seq_q=1 seq_kv=512 heads=4 head_dim=64 page_size=16 pages=? kv_dtype=fp8 lse=true"
+    score = "where(k_index < 4, score, score * gain)"
+    words = ("attention", *fields.split(), f"score={score}", "operands=gain=h")
+    session.env["COLUMNS"] = "400"
+    done = session.run("profile", *words, "--effort=first", "--report", tmp_path / "report.html")
+    assert done.returncode == 0 and "served" in done.stdout, done.stderr
+    for text in (Page((tmp_path / "report.html").read_text()).text, session.run("cache", "list").stdout):
+        assert all(part in text for part in ("page_size=16, pages=?", "float8_e4m3 cache", score, "lse")), text
