@@ -1,6 +1,7 @@
 """The public functions."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
@@ -9,7 +10,7 @@ from cutlass_gen.codegen.operations import operations_source
 from cutlass_gen.codegen.source import Source, build_library, check_symbols
 from cutlass_gen.codegen.variants import EntryPoint
 from cutlass_gen.core.checks import flag
-from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.errors import InputError, SlowAttentionWarning
 from cutlass_gen.core.names import default_module_name, module_name
 from cutlass_gen.core.target import CPU, Arch, arch_to_tune
 from cutlass_gen.graph import Graph, plan
@@ -74,6 +75,8 @@ def _source(what: object, arch: object, name: str | None, fuse: bool, gpu: objec
         plain_graph, plain_ops = _lower(what, fuse, archs, backend, gates=False)
         if any(suits_only_plain(ops, plain_ops, own, gpu=model, **selection) for own, model in models):
             graph, ops = plain_graph, plain_ops
+    for message in graph._warnings if graph else ():
+        warnings.warn(message, SlowAttentionWarning, stacklevel=3)
     functions = [graph.name] if graph else [op.name for op in ops]
     module = default_module_name(functions) if name is None else module_name(name)
     check_symbols(module, functions)

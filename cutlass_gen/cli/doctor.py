@@ -1,6 +1,5 @@
 """Says what this machine has, what it lacks, and what to do about that."""
 
-import os
 import tempfile
 from collections.abc import Callable
 
@@ -10,7 +9,7 @@ import numpy as np
 from cutlass_gen import api
 from cutlass_gen.cli.tables import print_table
 from cutlass_gen.core.errors import DeviceError, Error
-from cutlass_gen.core.storage import cache_root, writing_to
+from cutlass_gen.core.storage import cache_root, empty_cache, writing_to
 from cutlass_gen.core.target import HOPPER, arch_of
 from cutlass_gen.ops.gemm.description import Gemm
 from cutlass_gen.runtime import driver
@@ -46,11 +45,9 @@ class _SmallKernel:
     _kernel: Kernel
 
     def build(self) -> str:
-        from unittest.mock import patch  # Slow to import, and no other command needs it.
-
         arch = ((gpu := driver.gpu_if_present()) and gpu.arch) or HOPPER
         # A cached binary would show only that the compilers once worked.
-        with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, CUTLASS_GEN_CACHE=empty):
+        with empty_cache():
             self._kernel = api.build(self._OP, arch.name, config=api.candidates(self._OP, arch.name)[0])
         return f"built a small GEMM for {arch.name}"
 

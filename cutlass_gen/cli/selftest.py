@@ -1,8 +1,6 @@
 """Shows whether the kernels are right on this card, and how fast they are."""
 
 import dataclasses
-import os
-import tempfile
 from collections.abc import Mapping, Sequence
 
 import click
@@ -10,6 +8,7 @@ import click
 from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results, print_table
 from cutlass_gen.core.errors import Error, ProfileError, log
+from cutlass_gen.core.storage import empty_cache
 from cutlass_gen.core.target import Arch, arch_to_tune
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.attention.description import Attention
@@ -69,13 +68,11 @@ def _awkward_cases(arch: Arch, backend: str) -> list[Operation]:
 @click.option("--device", type=int, help="The GPU's number. Default: the first.")
 def selftest(arch: str | None, effort: str, backend: str | None, jobs: int | None, device: int | None) -> None:
     """Check kernels against float64 on this GPU, and time typical ones beside PyTorch. Takes some minutes."""
-    from unittest.mock import patch  # Slow to import.
-
     search = Search(effort, backend, jobs, arch=arch)
     executor = local_executor(local_gpus(None if device is None else [device]))
     target, checks = arch_to_tune(executor.gpu, arch), _Checks(executor)
     # Cached winners would not be checked again.
-    with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, CUTLASS_GEN_CACHE=empty):
+    with empty_cache():
         results = checks.search([op for op in _TYPICAL if backend in (None, *backends(op, target))], search)
         for own in [backend] if backend else ("direct", "classic"):
             checks.search(_awkward_cases(target, own), dataclasses.replace(search, effort="first", backend=own))

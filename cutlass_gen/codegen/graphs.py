@@ -1,6 +1,5 @@
 """Renders a lowered graph: its kernels, and the C function that launches them from one workspace."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from cutlass_gen.codegen.rendering import render
 from cutlass_gen.codegen.source import Source, SourceFile, check_symbols, source_name
 from cutlass_gen.codegen.variants import EntryPoint, compiled_archs
 from cutlass_gen.core.arena import lay_out
-from cutlass_gen.core.errors import InputError, SlowAttentionWarning
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT, Signature
 from cutlass_gen.core.sizes import Size, expression, round_up
 from cutlass_gen.core.target import CPU, Arch, Feature
@@ -116,8 +115,6 @@ def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
 
 def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequence[EntryPoint]) -> Source:
     """`entries` are the graph's operations, except on the CPU, which has one way to run each."""
-    for message in graph._warnings:
-        warnings.warn(f"{graph.name}: {message}", SlowAttentionWarning, stacklevel=4)
     # Its fused kernels are the same on every GPU.
     arch = min((own.on_any_later_gpu for own in compiled_archs(archs)), key=lambda own: own.shared_memory)
     plan, named = GraphPlan(graph, arch), operations(graph)

@@ -21,6 +21,15 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cutlass-gen"
 
 
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """Meanwhile, this process and those that it starts find nothing cached."""
+    from unittest.mock import patch  # Slow to import, and few commands need it.
+
+    with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, CUTLASS_GEN_CACHE=empty):
+        yield
+
+
 def digest(*parts: str | bytes) -> str:
     combined = hashlib.sha256()
     for part in parts:

@@ -11,7 +11,9 @@ from cutlass_gen.expression.syntax import Call, Node, names_in, parse, unparse
 
 VARIABLES = ("score", "q_index", "k_index")
 # One instruction, which PTX allows that error. Weights of 16 bits are rounded by as much.
-_QUICK_TANH = dataclasses.replace(FUNCTIONS["tanh"], fast="quick_tanh(x)", instructions=2, relative_error=2**-11)
+_QUICK_TANH = dataclasses.replace(
+    FUNCTIONS["tanh"], fast="attention::quick_tanh(x)", instructions=2, relative_error=2**-11
+)
 
 
 def bind(text: object, declared: Mapping[str, str], taken: Collection[str], default: DType) -> Formula:

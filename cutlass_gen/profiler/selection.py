@@ -167,7 +167,7 @@ def select(
     entries = {op.name: Variant(op, given[op.name], arch) for op in ops if op.name in given}
     open_ops = [op for op in ops if op.name not in entries]
     present, model = (_timing_gpu(arch, gpu), winners_model(arch, gpu)) if open_ops else (None, None)
-    if (here := driver.gpu_if_present()) and here.model == model and arch.runs_on(here.capability):
+    if model and (here := _timing_gpu(arch, model)):
         arch = here.running(arch)  # As the search saw it.
     found = {op.name: records.find(op, arch, model, backend, apart) if model else None for op in open_ops}
 

@@ -2,15 +2,21 @@
 // Element, Arguments, Shape and kinds of mask. A `Config` adds a kernel's constants to it.
 #pragma once
 
+#include "cutlass_gen_float8.cuh"
 #include "cutlass_gen_scalar.cuh"
-
-#ifdef __CUDACC__
-#include <cuda_fp8.h>
-#endif
 
 namespace cutlass_gen::attention {
 
 inline constexpr float kLog2e = 1.44269504f;
+
+__device__ inline float quick_tanh(float x) {
+#ifdef __CUDA_ARCH__
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanhf(x);
+#endif
+}
 
 // One member of the batch. Positions count from its own first query and first key.
 template <class Op>

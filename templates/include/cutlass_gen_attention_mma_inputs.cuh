@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cutlass_gen_attention_gather.cuh"
-#include "cutlass_gen_float8.cuh"
 
 #ifdef __CUDACC__
 namespace cutlass_gen::attention {

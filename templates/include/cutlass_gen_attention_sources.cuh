@@ -4,7 +4,6 @@
 
 #include "cutlass_gen_attention_gather.cuh"
 #include "cutlass_gen_attention_pipeline.cuh"
-#include "cutlass_gen_float8.cuh"
 
 #ifdef __CUDACC__
 

@@ -46,15 +46,6 @@ __device__ inline float power_of_two(float x) {
 #endif
 }
 
-__device__ inline float quick_tanh(float x) {
-#ifdef __CUDA_ARCH__
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return tanhf(x);
-#endif
-}
-
 __device__ inline float logistic_base2(float x) {
   float result = 1.f + power_of_two(-x);
 #ifdef __CUDA_ARCH__

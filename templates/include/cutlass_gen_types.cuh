@@ -61,23 +61,12 @@ struct ShortFloat {
 using __half = ShortFloat<10>;
 using __nv_bfloat16 = ShortFloat<7>;
 
+// Its conversions are in cutlass_gen_float8.cuh.
 struct __nv_fp8_e4m3 {
   uint8_t bits;
-
   __nv_fp8_e4m3() = default;
-
-  // It has no infinity, and saturates at 448.
-  explicit __nv_fp8_e4m3(float value) {
-    const float size = fminf(fabsf(value), 448);
-    const uint32_t all = __half::same_bits<uint32_t>(size);
-    const uint32_t rounded = size < 0x1p-6f ? lrintf(size * 0x1p9f) : (all - (120 << 23) + 0x7FFFF + (all >> 20 & 1)) >> 20;
-    bits = value != value ? 0x7F : (__half::same_bits<uint32_t>(value) >> 24 & 0x80) | rounded;
-  }
-
-  explicit operator float() const {
-    const float size = (bits & 0x7F) == 0x7F ? NAN : __half::same_bits<float>(uint32_t(bits & 0x7F) << 20) * 0x1p120f;
-    return bits & 0x80 ? -size : size;
-  }
+  explicit __nv_fp8_e4m3(float value);
+  explicit operator float() const;
 };
 #endif
 

@@ -20,7 +20,8 @@ def offload(graph: Graph, fuse: bool = True, *, gated: bool = True) -> Graph:
         graph = replaced(graph, replacements)
     graph = rewritten(graph, attention.offloaded)
     graph = replaced(graph, gemm.offloaded(graph, fuse, gated))
-    graph._warnings = tuple(dict.fromkeys([*graph._warnings, *warnings, *attention.copied_pools(graph)] * fuse))
+    named = [f"{graph.name}: {message}" for message in (*warnings, *attention.copied_pools(graph)) if fuse]
+    graph._warnings = tuple(dict.fromkeys([*graph._warnings, *named]))
     return graph
 
 

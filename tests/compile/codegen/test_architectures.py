@@ -66,10 +66,10 @@ def test_a_stored_manifest_for_several_opens_whole(tmp_path):
 
 # The generated function runs as it is, but the runtime describes any card, and each launch returns its line's number.
 PRETENDING = """
-static int capability, shared_bytes;
+static int ordinal, capability, shared_bytes;
 extern "C" {
-void pretend(int own, int kilobytes) { capability = own, shared_bytes = 1024 * kilobytes; }
-cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+void pretend(int own, int kilobytes) { ++ordinal, capability = own, shared_bytes = 1024 * kilobytes; }
+cudaError_t cudaGetDevice(int* device) { return *device = ordinal, cudaSuccess; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return ""; }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
