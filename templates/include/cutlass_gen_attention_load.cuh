@@ -46,7 +46,7 @@ struct Loader {
     source.expect(problem, tile);
     if (leads<Config>()) {
       notice = tile;
-      if (tile.steps) prefetch_queries(notice);
+      prefetch_queries(notice);
     }
     if constexpr (Config::kLoaderThreads > 1) __syncwarp();
   }
@@ -55,15 +55,17 @@ struct Loader {
     return tile.sequence.query_start + tile.query + warpgroup * problem.tiling.box_queries;
   }
 
-  // After the last tile, this signals the slots without filling them.
+  __device__ bool needs_queries(const Tile<Config>& tile, int warpgroup) const { return tile.steps && (!Config::kVarlen || problem.tiling.has_box(tile, warpgroup)); }
+
+  // It also signals the slots that it does not fill.
   __device__ void load_queries(const Tile<Config>& tile) {
     const int bytes = Config::kDepthPanels * problem.tiling.box_queries * problem.tiling.pack * kLineBytes;
 #pragma unroll 1
     for (int warpgroup = 0; warpgroup < Config::kWarpgroups; ++warpgroup, shared.queries.advance()) {
       shared.queries.wait_until_empty();
       if (!leads<Config>()) continue;
-      uint64_t* barrier = shared.queries.expect(tile.steps ? bytes : 0);
-      if (tile.steps) {
+      uint64_t* barrier = shared.queries.expect(needs_queries(tile, warpgroup) ? bytes : 0);
+      if (needs_queries(tile, warpgroup)) {
         copy_panels<Config::kDepthPanels, kQueryPanelBytes>(problem.q, tile.partial < 0, barrier, shared.query_tile(), 0, tile.head, first_token(tile, warpgroup), tile.tma_batch());
       }
     }
@@ -71,7 +73,7 @@ struct Loader {
 
   __device__ void prefetch_queries(const Tile<Config>& tile) const {
 #pragma unroll 1
-    for (int box = 0; box < Config::kWarpgroups * Config::kDepthPanels; ++box) {
+    for (int box = 0; box < Config::kWarpgroups * Config::kDepthPanels && needs_queries(tile, box / Config::kDepthPanels); ++box) {
       cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&problem.q, box % Config::kDepthPanels * kPanel, tile.head, first_token(tile, box / Config::kDepthPanels), tile.tma_batch());
     }
   }

@@ -138,22 +138,40 @@ struct Warp {
     cutlass::arch::NamedBarrier::sync(128, Config::kWarpgroups + warp / 4);
   }
 
-  __device__ void compute_tiles() {
+  // Among packed sequences, those that decode fill only the first warpgroup's rows.
+  __device__ bool has_rows() const { return !Config::kVarlen || __shfl_sync(~0u, problem.tiling.has_box(tile(), warp / 4), 0); }
+
+  // Keeps in step with the other warpgroups, and leaves them the tensor cores.
+  __device__ void skip_tile() {
+#pragma unroll 1
+    for (; steps_left; --steps_left) {
+      shared.keys.wait_until_full();
+      await_turn();
+      pass_turn();
+      __syncwarp();  // No lane may still be waiting when the stage is filled again.
+      release(shared.keys);
+      shared.values.wait_until_full();
+      __syncwarp();
+      release(shared.values);
+    }
+    release(shared.queries, Config::kWarpgroups);
+    ++tiles;
+  }
+
+  // From the tile that has begun, up to one in which this warpgroup has no rows, which has then begun.
+  __device__ void compute_run() {
     Scores<Config> scores;
     Weights<Config> weights;
     Accumulators<Config> accumulators;
     float fade[2];
 
-    shared.queries.skip(warp / 4);
-    if (!begin_tile()) return;
-    if (warp / 4 == Config::kWarpgroups - 1) pass_turn();
     issue_scores(scores);
     pass_turn();
     wgmma_wait<0>();
     weigh(scores, fade);
     narrow(scores, weights);
 
-    while (true) {
+    for (bool goes_on = true; goes_on; accumulates = false) {
       if constexpr (Config::kRagged && !Config::kGathers) clear_values_past_the_end();
 #pragma unroll 1
       while (steps_left) {
@@ -166,7 +184,7 @@ struct Warp {
       }
       const Softmax<Config> finished = softmax;
       ++tiles;
-      const bool goes_on = begin_tile();
+      goes_on = begin_tile() && has_rows();
       if (goes_on) {
         step(scores, weights, accumulators, fade);
       } else {
@@ -174,9 +192,17 @@ struct Warp {
         await_values(accumulators);
       }
       writer.store(problem, shared, shared.notice(tiles - 1), finished, accumulators, warp, lane);
-      if (!goes_on) break;
-      accumulates = false;
     }
+  }
+
+  __device__ void compute_tiles() {
+    shared.queries.skip(warp / 4);
+    if (!begin_tile()) return;
+    if (warp / 4 == Config::kWarpgroups - 1) pass_turn();
+    do {
+      if (has_rows()) compute_run();
+      else skip_tile(), begin_tile();
+    } while (Config::kVarlen && steps_left);
     if (lane == 0) cute::tma_store_wait<0>();
   }
 };

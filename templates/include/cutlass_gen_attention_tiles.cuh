@@ -88,6 +88,7 @@ struct Tiling {
     return tile_at(shape, Sequence<Config>::at(arguments, shape, batch), place, split, splits, (batch * splits + split) * shape.seq_q * shape.heads);
   }
 
+  __device__ bool has_box(const Tile<Config>& tile, int box) const { return tile.query + box * box_queries < tile.sequence.queries; }
   __device__ int key_head_of(const Tile<Config>& tile) const { return unsigned(tile.head) / group; }
   __device__ bool reads_keys_once(const Tile<Config>& tile) const { return (Config::kVarlen ? tile.sequence.queries <= tile_queries : rows == 1) && pack == group; }
 
