@@ -58,12 +58,12 @@ def _returns(
 
 
 def _lower(
-    what: object, fuse: bool, archs: Sequence[Arch], backend: str | None, gates: bool = True
+    what: object, fuse: bool, archs: Sequence[Arch], backend: str | None, is_plain: bool = False
 ) -> tuple[Graph | None, list[Operation]]:
     """The graph, if it is one, and the operations to tune, each with a name of its own."""
     if not isinstance(what, Graph):
         return None, named_operations(what)
-    graph = plan.lowered(what, flag("fuse", fuse), archs, backend, gates)
+    graph = plan.lowered(what, flag("fuse", fuse), archs, backend, is_plain)
     return graph, list(plan.operations(graph).values())
 
 
@@ -71,8 +71,8 @@ def _source(what: object, arch: object, name: str | None, fuse: bool, gpu: objec
     archs, backend = [CPU] if isinstance(what, Graph) and arch == CPU.name else target_archs(arch), selection["backend"]
     models = list(zip(archs, requested_models(archs, gpu), strict=True))
     graph, ops = _lower(what, fuse, archs, backend)
-    if graph and CPU not in archs and any(getattr(op, "gated", False) for op in ops):
-        plain_graph, plain_ops = _lower(what, fuse, archs, backend, gates=False)
+    if graph and CPU not in archs and any(getattr(op, "gated", False) or getattr(op, "score", None) for op in ops):
+        plain_graph, plain_ops = _lower(what, fuse, archs, backend, is_plain=True)
         if any(suits_only_plain(ops, plain_ops, own, gpu=model, **selection) for own, model in models):
             graph, ops = plain_graph, plain_ops
     for message in graph._warnings if graph else ():

@@ -222,6 +222,32 @@ class Attention(Cases):
         last = self.run(function, **arrays, heat=np.float32([1, 2]).reshape(2, 1, 1, 1)).steps[-1]
         assert last.kind == "attention" and present in last.summary and absent not in last.summary
 
+    @pytest.mark.parametrize("divisor", [41, 47, 55, 61])  # Each times its inverse is under 1 in float32.
+    def test_a_quotient_in_a_condition_is_exact(self, divisor):
+        def function(xp, q):
+            scores = xp.where(xp.arange(64) / divisor >= 1, xp.tanh(q @ q.mT / 16), xp.tanh(q @ q.mT / 16) - 9)
+            return xp.softmax(scores, -1) @ q
+
+        assert kinds(self.run(function, q=normal(1, 2, 64, 16))) == ["attention"]
+
+    def test_whole_numbers_that_float32_would_round_stay_out_of_a_score(self):
+        def function(xp, q, start):
+            positions = xp.arange(64) + start
+            return xp.softmax(xp.where(positions >= positions[:, None], xp.tanh(q @ q.mT), -30.0), -1) @ q
+
+        with pytest.warns(SlowAttentionWarning, match="may exceed 2"):
+            self.run(function, q=normal(1, 2, 64, 16), start=np.int32([2**25]))
+
+    def test_an_empty_pool_gives_zeros(self):
+        def function(q, pool, **indices):
+            return G.attention(q, pool[:, 0], pool[:, 1], **indices)
+
+        arrays = {"q": normal(2, 1, 2, 16, dtype="float16"), "pool": normal(0, 2, 16, 2, 16, dtype="float16")}
+        arrays |= {"page_table": np.zeros((2, 3), np.int32), "lengths_kv": np.int32([0, 7])}
+        graph = graph_of(function, **{name: (array.shape, array.dtype.name) for name, array in arrays.items()})
+        (found,) = cg.build(graph, self.arch, tune=False)(**arrays).values()
+        assert found.shape == (2, 1, 2, 16) and not found.any()
+
     def test_positions_that_count_from_a_ranged_size(self):
         m, n = cg.Dim("m", 1, 30), cg.Dim("n", 1, 5000)
 

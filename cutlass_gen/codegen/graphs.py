@@ -79,6 +79,8 @@ class _Body:
     def _address(self, memory: Memory, offset: Size = 0) -> str:
         if memory.data is not None:
             return self._at(self.constants.setdefault(memory, f"_constant{len(self.constants)}"), offset)
+        if memory.bytes == 0 and not memory.parameter and memory not in self._buffer_names:  # Nothing wrote it.
+            return "nullptr"
         return self._at(memory.parameter or self._buffer_names[memory], offset)
 
     def _kernel_name(self, kernel: Fused, summary: str, step_name: str) -> str:

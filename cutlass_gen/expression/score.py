@@ -11,8 +11,8 @@ from cutlass_gen.expression.syntax import Call, Node, names_in, parse, unparse
 
 VARIABLES = ("score", "q_index", "k_index")
 # One instruction, which PTX allows that error. Weights of 16 bits are rounded by as much.
-_QUICK_TANH = dataclasses.replace(
-    FUNCTIONS["tanh"], fast="attention::quick_tanh(x)", instructions=2, relative_error=2**-11
+QUICK_TANH = dataclasses.replace(
+    FUNCTIONS["tanh"], name="quick_tanh", fast="attention::quick_tanh(x)", instructions=2, relative_error=2**-11
 )
 
 
@@ -27,6 +27,8 @@ def bind(text: object, declared: Mapping[str, str], taken: Collection[str], defa
             raise InputError(f"operands: {name!r} is not an operand of the score {unparse(expression)!r}")
         if name in CALLABLE_NAMES and name not in declared:
             raise InputError(f"score: {name} is a function; write {name}(score)")
+        if name == "inf" and name not in declared:
+            raise InputError("score: has no infinity; hide a key with -1e30, a mask or a bias")
         if name not in declared:
             raise InputError(
                 f"score: {name!r} is not score, q_index or k_index; declare its axes, as in operands={{{name!r}: 'h'}}"
@@ -36,15 +38,23 @@ def bind(text: object, declared: Mapping[str, str], taken: Collection[str], defa
     return Formula(expression, operands, scalars, is_integer=False, variables=VARIABLES)
 
 
+def _is_worth_inverting(divisor: Node) -> bool:
+    """Whether it is the same along a row, and not a number whose inverse float32 lacks."""
+    is_extreme = isinstance(divisor, int | float) and not 1e-30 < abs(divisor) < 1e30
+    return not (is_extreme or names_in(divisor) & {"score", "k_index"})
+
+
 def quickened(formula: Formula, dtype: DType) -> Formula:
-    """What kernels compute. A divisor that is the same along a row is inverted once."""
+    """What kernels compute. Conditions stay as they are, since one more rounding could tip them."""
 
     def rewritten(node: Node) -> Node:
-        if not isinstance(node, Call):
+        if not isinstance(node, Call) or node.function.is_predicate:
             return node
         arguments = tuple(map(rewritten, node.arguments))
-        if node.function.name == "divide" and not names_in(arguments[1]) & {"score", "k_index"}:
+        if node.function.kind == "choice":
+            return Call(node.function, (node.arguments[0], *arguments[1:]))
+        if node.function.name == "divide" and _is_worth_inverting(arguments[1]):
             return Call(FUNCTIONS["multiply"], (arguments[0], Call(node.function, (1, arguments[1]))))
-        return Call(_QUICK_TANH if node.function.name == "tanh" and dtype.bits == 16 else node.function, arguments)
+        return Call(QUICK_TANH if node.function.name == "tanh" and dtype.bits == 16 else node.function, arguments)
 
     return dataclasses.replace(formula, expression=rewritten(formula.expression))

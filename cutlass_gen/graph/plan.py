@@ -13,10 +13,11 @@ from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, bounds, dims_in
 from cutlass_gen.core.target import Arch, Feature
 from cutlass_gen.graph import passes
-from cutlass_gen.graph.graph import Graph, nodes_of
+from cutlass_gen.graph.graph import Graph, nodes_of, replaced
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
 from cutlass_gen.graph.nodes import Constant, ExternalCall, Fused, Input, LaunchOutput, Node, Offloaded
 from cutlass_gen.graph.passes.fusion import copy_kernel
+from cutlass_gen.graph.passes.spelled_attention import spelled_out
 from cutlass_gen.ops.operation import Operation
 
 
@@ -52,17 +53,17 @@ def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
 
 
 def lowered(
-    graph: Graph, fuse: bool, archs: Sequence[Arch] = (), backend: str | None = None, gates: bool = True
+    graph: Graph, fuse: bool, archs: Sequence[Arch] = (), backend: str | None = None, is_plain: bool = False
 ) -> Graph:
+    """With `is_plain`, into the operations of the first release: no gated product, and a bias wherever one will do."""
     if not graph._results:
         raise InputError(f"what: the graph {graph.name} has no output")
     # `collective` has no gated kernels, and nothing else is fast where tensor cores take tcgen05.
-    gated = (
-        gates
-        and backend != "collective"
-        and (backend is not None or not any(arch.has(Feature.TCGEN05) for arch in archs))
-    )
-    return passes.partition(passes.offload(passes.simplify(graph), fuse, gated=gated), fuse)
+    gated = backend != "collective" and (backend is not None or not any(arch.has(Feature.TCGEN05) for arch in archs))
+    graph = passes.simplify(graph)
+    if fuse and is_plain:
+        graph = replaced(graph, spelled_out(graph, prefers_bias=True)[0])
+    return passes.partition(passes.offload(graph, fuse, gated=gated and not is_plain), fuse)
 
 
 def operations(graph: Graph) -> dict[Operation, Operation]:

@@ -121,7 +121,7 @@ def _timing_gpu(arch: Arch, requested: str | None) -> Gpu | None:
 
 
 def suits_only_plain(
-    gated: Sequence[Operation],
+    fused: Sequence[Operation],
     plain: Sequence[Operation],
     arch: Arch,
     *,
@@ -131,17 +131,17 @@ def suits_only_plain(
     tune: bool = False,
     **_: object,
 ) -> bool:
-    """Whether the given configuration, or the cached winners, are for a graph whose products were left plain."""
+    """Whether the given configuration, or the cached winners, are for a graph whose operations were left plain."""
     if config is not None:
         try:
-            _given_configs(gated, arch, backend, config)
+            _given_configs(fused, arch, backend, config)
         except InputError:
             return True
         return False
     if (model := winners_model(arch, gpu)) is None or (tune and _timing_gpu(arch, gpu)):
         return False
-    has_gated, has_plain = (all(records.find(op, arch, model, backend) for op in ops) for ops in (gated, plain))
-    return has_plain and not has_gated
+    has_fused, has_plain = (all(records.find(op, arch, model, backend) for op in ops) for ops in (fused, plain))
+    return has_plain and not has_fused
 
 
 def _only_guessed(op: Operation) -> bool:

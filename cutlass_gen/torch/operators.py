@@ -18,17 +18,17 @@ _LOCK = threading.Lock()
 
 
 def _run(kernel: Kernel, arguments: dict[str, Any]) -> Any:
-    """Like PyTorch's own operators, this copies inputs whose layout it cannot use."""
+    """Like PyTorch's own, it copies inputs whose layout it cannot use, but never a whole pool of pages."""
     signature = kernel.op.signature
     try:
         return kernel(**arguments)
     except InputError:
         shapes = {tensor.name: arguments[tensor.name].shape for tensor in signature.inputs}
+        pools = ("k", "v") if getattr(kernel.op, "is_paged", False) else ()
         for tensor in signature.at(shapes, {})[0][: len(shapes)]:
             given = arguments[tensor.name]
-            if given.shape == tensor.shape and (
-                given.stride() != tensor.strides or given.data_ptr() % TENSOR_ALIGNMENT
-            ):
+            is_misplaced = given.stride() != tensor.strides or given.data_ptr() % TENSOR_ALIGNMENT
+            if is_misplaced and given.shape == tensor.shape and tensor.name not in pools:
                 arguments[tensor.name] = given.new_empty_strided(tensor.shape, tensor.strides).copy_(given)
     return kernel(**arguments)
 

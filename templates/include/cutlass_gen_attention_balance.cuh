@@ -26,8 +26,8 @@ __device__ inline void prefetch_indices(const Problem<Config>& problem) {
 
 template <class Config>
 struct Balance {
-  // Shorter parts cost more to combine than they gain, and only long ones are worth more than one to each block.
-  static constexpr int kShortSteps = ceil_div(64, Config::kTileKeys), kLongSteps = ceil_div(768, Config::kTileKeys);
+  // No part is shorter than the first. Blocks get more than one each only if that leaves parts as long as the second.
+  static constexpr int kShortSteps = ceil_div(Config::kShortPartKeys, Config::kTileKeys), kLongSteps = ceil_div(Config::kLongPartKeys, Config::kTileKeys);
 
   float splits_a_step = 0;
   // The 32 sequences that find() has reached, and what lies before them.

@@ -105,7 +105,7 @@ def copied_pools(graph: Graph) -> Iterator[str]:
     """A warning for each paged cache of an offloaded graph that is stored only for attention to read."""
     results = set(map(Node.without_reshapes, graph._results.values()))
     for node in nodes_of(graph):
-        if isinstance(node, Offloaded) and isinstance(node.op, Attention) and node.op.is_paged:
+        if isinstance(node, Offloaded) and isinstance(node.op, Attention) and node.op.is_paged and node.op.pages != 0:
             pools = dict(zip("kv", map(Node.without_reshapes, node.inputs[1:]), strict=False))
             if names := [name for name, pool in pools.items() if not isinstance(pool, Stored) and pool not in results]:
                 is_view = isinstance(pools[names[0]], View)

@@ -9,18 +9,20 @@ import math
 from collections.abc import Callable, Collection
 
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import Size, Symbolic
+from cutlass_gen.core.sizes import Size, Symbolic, bounds
 from cutlass_gen.core.tensor import BOOL, FLOAT32, FLOATS, INT8, INT32, INT64, OPERAND_DTYPES
 from cutlass_gen.expression import syntax
 from cutlass_gen.expression.functions import FUNCTIONS
 from cutlass_gen.graph import arithmetic, shapes
 from cutlass_gen.graph.access import strided
 from cutlass_gen.graph.graph import Users
-from cutlass_gen.graph.nodes import Apply, Arange, Broadcast, Cast, Node, Number, Reshape, View
+from cutlass_gen.graph.nodes import Apply, Arange, Broadcast, Cast, Node, Number, Reshape, View, in_order
 from cutlass_gen.graph.passes.rules import number_in, operands, scaled
 
 MOST_TERMS = 64  # Each is computed for every score.
 TOO_LONG = f"the work on the scores has over {MOST_TERMS} terms"
+_EXACT_IN_FLOAT32 = 2**24
+_LONGEST_OPEN_RANGE = 2**20  # Stands for positions that have no bound.
 # By whether the condition picks the hidden scores.
 _CAUSAL = {False: ("q_index >= k_index", "k_index <= q_index"), True: ("q_index < k_index", "k_index > q_index")}
 
@@ -49,6 +51,21 @@ def _masks(node: Node) -> list[tuple[Node, Node, bool]]:
         for is_hidden, (scores, other) in enumerate((choices, choices[::-1]))
         if number_in(other) == -math.inf
     ]
+
+
+def _largest(root: Node) -> float:
+    """A bound on the magnitude of a whole number."""
+    found: dict[Node, float] = {}
+    for node in in_order([root], lambda own: own.inputs if isinstance(own, Apply | Cast | View) else ()):
+        if isinstance(node, Arange | Number) and node.dtype.is_integer:
+            most = max(map(abs, bounds(node.value if isinstance(node, Number) else node.size)))
+            found[node] = _LONGEST_OPEN_RANGE if most == math.inf else most
+        elif node.dtype.is_integer and isinstance(node, Apply | Cast | View):
+            is_product = isinstance(node, Apply) and node.function.name == "multiply"
+            found[node] = (math.prod if is_product else sum)([found[each] for each in node.inputs])
+        else:
+            found[node] = {BOOL: 1, INT8: 128}.get(node.dtype, 2.0**63)
+    return found[root]
 
 
 def _call(function: str, *arguments: syntax.Node) -> syntax.Node:
@@ -190,4 +207,6 @@ class Scores:
             )
         if node.dtype == INT8 or (node.dtype == BOOL and node.function.kind == "smooth"):  # Those wrap round.
             raise InputError(f"the work on the scores has arithmetic in {node.dtype.name}")
+        if any(own.dtype.is_integer and _largest(own) > _EXACT_IN_FLOAT32 for own in (node, *node.inputs)):
+            raise InputError("the work on the scores has whole numbers that may exceed 2^24; convert them to float32")
         return _call(node.function.name, *(self._term(each, spread) for each in node.inputs))

@@ -144,7 +144,7 @@ def _attend(product: Node, v: Node, scores: Scores, sinks: Sequence[Node]) -> At
     return products.attend(q, k, v, others, named, None, **options)
 
 
-def _fused(product: Node, second: Node, weights: _Weights, users: Users) -> Attend:
+def _fused(product: Node, second: Node, weights: _Weights, users: Users, prefers_bias: bool) -> Attend:
     """With only a bias where that will do, since stored winners have that description."""
     weights.check(second, users)
     between, found = _between(product, weights.scores, users), None
@@ -158,7 +158,7 @@ def _fused(product: Node, second: Node, weights: _Weights, users: Users) -> Atte
                 continue
             raise
         # But a bias for each head, query and key is as large as the scores, and positions may give it for nothing.
-        is_small = "hqk" not in (op.bias or "")
+        is_small = "hqk" not in (op.bias or "") or (is_plain and prefers_bias)
         if is_small and (not found or "k_index" in (op.score or "")):
             return node
         found = found or node
@@ -166,7 +166,7 @@ def _fused(product: Node, second: Node, weights: _Weights, users: Users) -> Atte
     return found
 
 
-def spelled_out(graph: Graph) -> tuple[dict[Node, Node], list[str]]:
+def spelled_out(graph: Graph, prefers_bias: bool = False) -> tuple[dict[Node, Node], list[str]]:
     """A replacement for the second product of each softmax(score(q k^T) + bias) v, and warnings for the rest."""
     users, replacements, warnings = users_in(graph), dict[Node, Node](), list[str]()
     for node in users:
@@ -174,7 +174,7 @@ def spelled_out(graph: Graph) -> tuple[dict[Node, Node], list[str]]:
             reasons = []
             for product in _products_under(weights.scores):
                 try:
-                    attend = _fused(product, node, weights, users)
+                    attend = _fused(product, node, weights, users, prefers_bias)
                 except InputError as error:
                     reasons.append(str(error).removeprefix("attention: "))
                 else:

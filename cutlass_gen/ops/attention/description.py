@@ -232,7 +232,11 @@ class Attention(AttentionLayout):
         fields |= {f"ld{role}": self.places[role].token_stride for role in "qkv"} | {"scale": self.softmax_scale}
         if self.is_paged:
             pages = replace(self.pages, name="pages") if isinstance(self.pages, Dim) else self.pages
-            fields |= {"kv_lengths": True, "pages": pages}
+            fields |= {
+                "kv_lengths": True,
+                "pages": pages,
+                "page_stride": [self.places[role].batch_stride for role in "kv"],
+            }
         if self.formula:
             fields |= {"score": self.formula.text, "operands": self.formula.declarations}
         return fields

@@ -19,6 +19,7 @@ from cutlass_gen.ops.mma import BANK_BYTES
 _WARPS, _WARP_ROWS = (4, 8, 2, 1), (32, 16, 48)
 _TILE_KEYS = range(16, 129, 16)
 _MOST_STAGES = 4
+_CLOCKS_A_SEQUENCE = 5  # For each block to balance a batch.
 
 
 def _line_bytes(width: int, item_bytes: int = 2) -> int:
@@ -41,6 +42,7 @@ class MmaAttention(tiling.TilingAttention):
     run_time_fields: ClassVar[tuple[str, ...]] = ("pack", "splits", "section", "overlap")
     style_fields: ClassVar[tuple[str, ...]] = ("warps", "warp_rows")
     races_all_backends: ClassVar[bool] = True
+    large_batch: ClassVar[float] = 2048
 
     warps: int
     warp_rows: int
@@ -175,7 +177,7 @@ class MmaAttention(tiling.TilingAttention):
     def estimate(self, op: Attention, arch: Arch) -> float:
         step, resident = self._step(op, arch), self._resident(op, arch)
         tiles, mean, most, moved, partials = self._work(op, resident * arch.multiprocessors)
-        ends = COSTS["mma_attention_tile_clocks"]
+        ends = COSTS["mma_attention_tile_clocks"] + self.balanced * _CLOCKS_A_SEQUENCE * op.sizes["batch"]
         ends += COSTS["mma_attention_store_clocks"] * self.tile_rows * op.sizes["head_dim_v"] / 128
 
         def wave(blocks: int, steps: float) -> float:

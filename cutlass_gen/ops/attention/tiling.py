@@ -16,9 +16,9 @@ from cutlass_gen.ops.config import MAX_BLOCKS, Config
 ALIGNMENT = 16  # Of what TMA or cp.async copies.
 _MAX_WIDTH = 256
 _SECTION_SHARES = (0.24, 0.56, 0.08)  # Of L2.
-_SHORT_KEYS, _LONG_KEYS = 64, 768  # Of a part, as in cutlass_gen_attention_balance.cuh.
+# Shorter parts cost more to combine than they gain, and only long ones are worth more than one to each block.
+_SHORT_KEYS, _LONG_KEYS = 64, 768
 _MOST_PARTIAL_BYTES = 2**26  # Beyond one part for each block.
-_LARGE_BATCH = 2048  # To balance it, each block reads every length.
 
 
 def copies_bias(op: Attention) -> bool:
@@ -58,6 +58,7 @@ def shared_constants(op: Attention) -> dict[str, object]:
     return {
         "depth": round_up(op.head_dim, 16),
         "width": round_up(op.sizes["head_dim_v"], 16),
+        "part_keys": (_SHORT_KEYS, _LONG_KEYS),
         # Otherwise the scale goes into the exponent's multiply-add, which needs it positive and moderate.
         "scales_first": bool(op.bias or op.formula or op.kv_dtype) or not 1e-20 < op.softmax_scale <= 8,
     }
@@ -96,6 +97,7 @@ class TilingAttention(Config):
     """Not a dataclass: each kernel has these fields among its own."""
 
     optional_flags: ClassVar[tuple[str, ...]] = ("balanced",)
+    large_batch: ClassVar[float] = math.inf  # Past it, balancing may cost too much: each block reads every length.
 
     tile_keys: int
     balanced: bool  # The device splits each sequence by its length. `splits` is then the most parts in the batch.
@@ -154,7 +156,7 @@ class TilingAttention(Config):
             if op.is_ragged:
                 yield from (next(own.variants(op, arch)) for own in packed._balanced(op, arch, block_counts))
             # A server's lengths may be far more uneven than those with which a cache is timed.
-            if not op.has_lengths or op.batch > _LARGE_BATCH:
+            if not op.has_lengths or op.batch > self.large_batch:
                 for splits in sorted({1} | {max(1, min(most, count // tiles)) for count in block_counts}):
                     yield next(packed.replace(splits=splits).variants(op, arch))
 

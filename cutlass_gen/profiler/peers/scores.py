@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from cutlass_gen.expression.functions import FUNCTIONS
+from cutlass_gen.expression.score import QUICK_TANH
 from cutlass_gen.expression.syntax import Call, Node
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.profiler.peers.epilogue import applied
@@ -26,8 +28,9 @@ def rescored(expression: Node, values: Mapping[str, Any], tanh: Callable[[Any], 
         if not isinstance(node, Call):
             return values[node] if isinstance(node, str) else float(node)
         arguments = [evaluate(argument) for argument in node.arguments]
-        if tanh and node.function.name == "tanh" and not isinstance(arguments[0], float):
-            return tanh(arguments[0])
+        if node.function == QUICK_TANH:
+            (x,) = arguments
+            return tanh(x) if tanh and not isinstance(x, float) else applied(FUNCTIONS["tanh"], arguments, score)
         return applied(node.function, arguments, score)
 
     result = evaluate(expression)

@@ -95,3 +95,10 @@ def test_a_pool_is_used_where_it_lies(module, compiled):
     before = torch.cuda.memory_allocated()
     assert_right(DECODING, run(operator, **arguments), arguments)
     assert torch.cuda.max_memory_allocated() - before < module.workspace_size + arguments["pool"].nbytes // 4
+
+
+def test_a_pool_in_another_layout_is_refused_and_not_copied(module):
+    arguments = operands(DECODING, [40, 17], None, 64)
+    arguments["pool"] = arguments["pool"].transpose(0, 1).contiguous().transpose(0, 1)
+    with pytest.raises(ValueError, match=r"^k: expected strides"):
+        call(cg.torch.register(module["decoding"]), **arguments)

@@ -132,6 +132,10 @@ def test_the_key_of_a_description_without_them_is_as_released():
 
 def test_keys_follow_what_is_computed_and_not_its_spelling():
     assert attention(page_size=4).key == attention(page_size=4, pages=9, kv_lengths=True).key
+    assert (
+        attention(page_size=4).key
+        == attention(page_size=4, page_stride=attention(page_size=4).tensors[1].strides[0]).key
+    )
     respelled = attention(score="score+slope*((k_index)-q_index)", operands={"slope": "h"}, dtype="float32")
     assert respelled.key == attention(**ALIBI, dtype="float32").key
     changes = [{}, {"page_size": 4}, {"page_size": 8}, {"page_size": 4, "page_stride": 128}, {"sinks": True}, ALIBI]

@@ -294,3 +294,15 @@ def test_a_graph_keeps_the_winners_and_configurations_of_its_plain_products():
         records.store(record(config := cg.candidates(op, 90)[5], op=op))
         code = cg.emit(graph, 90, require_tuned=True).code
         assert ("gated, float16" in code) == op.gated and config.label in code
+
+
+def test_a_graph_keeps_the_winner_of_alibi_as_a_bias():
+    def function(q, slope):
+        distances = (cg.graph.arange(64) - cg.graph.arange(64)[:, None]).astype("float16")
+        return cg.graph.softmax(q @ q.mT + slope * distances, -1) @ q
+
+    graph = graph_of(function, q=((2, 4, 64, 16), "float16"), slope=((4, 1, 1), "float16"))
+    assert "score = " in cg.emit(graph, 90).code
+    biased = cg.Attention(batch=2, seq_q=64, heads=4, head_dim=16, scale=1, bias="hqk", layout="bhsd")
+    records.store(record(cg.candidates(biased, 90)[0], op=biased))
+    assert "bias along hqk" in cg.emit(graph, 90, require_tuned=True).code
