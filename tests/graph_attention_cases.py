@@ -139,6 +139,8 @@ class RandomAttention:
         return graph_of(function, **arrays | declared)
 
     def check(self, arch):
+        if arch != "cpu" and self.is_float8 and self.dtype == "float32":  # No GPU kernel takes both.
+            self.dtype = "float16"
         unit = self.page_size or 1
         calls = [(3, 9, max(unit * 2, 40 // unit * unit)), (1, 1, unit), (5, 4, unit * 3)][: 3 if self.is_ranged else 1]
         ranges = (cg.Dim("batch", 1, 5), cg.Dim("seq_q", 1, 9), unit * cg.Dim("width", 1, 40))

@@ -61,7 +61,7 @@ def _sdpa(op: Attention, backend: Any, fold: int) -> Peer:
 
 def _is_only_for_flex(op: Attention) -> bool:
     has_blind_rows = not all(op.visible_keys(row, row) for row in (0, op.seq_q - 1))  # Some back ends make them NaN.
-    return bool(op.score or op.sinks or has_blind_rows)
+    return bool(op.score or op.sinks or has_blind_rows or op.softmax_scale <= 0)  # cuDNN then gives NaN too.
 
 
 def peers(op: Attention) -> dict[str, Peer]:

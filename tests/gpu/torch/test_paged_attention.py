@@ -78,9 +78,10 @@ def test_an_operator_follows_the_batch_the_table_and_the_pool(module, op, mode):
 
 
 @pytest.mark.parametrize("op", [DECODING, MIXED], ids=lambda op: op.name)
-def test_an_operator_passes_pytorchs_own_checks(module, op):
-    operator = cg.torch.register(module[op.name])
+def test_an_operator_passes_pytorchs_own_checks(op):
+    operator = cg.torch.register(cg.build(replace(op, page_stride=None), tune=False))  # The checks clone their inputs.
     named = call(lambda q, k, v, **others: {"q": q, "k": k, "v": v, **others}, **operands(op, *BATCHES[1]))
+    named |= {role: named[role].contiguous() for role in "kv"}
     names = [*(tensor.name for tensor in op.inputs), *op.scalars]
     assert set(torch.library.opcheck(operator, tuple(named[name] for name in names)).values()) == {"SUCCESS"}
 
