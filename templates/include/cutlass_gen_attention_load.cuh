@@ -1,5 +1,6 @@
-// The part of the tiled attention kernel that chooses tiles and loads them. One thread does that where it can. Page
-// tables and balancing take a warp, and two teams a warpgroup.
+// The part of the tiled attention kernel that chooses tiles and loads them. One thread does that where it can, and
+// page tables and balancing take a warp. Whatever that warp issues delays the warps that multiply beside it, so more
+// work than that is spread over two teams of two warps.
 #pragma once
 
 #include "cutlass_gen_attention_balance.cuh"
@@ -9,15 +10,15 @@
 
 namespace cutlass_gen::attention {
 
+// One warp also chooses the tiles and loads the queries.
 template <class Config, class Source>
 struct Loader {
   const TmaProblem<Config>& problem;
   Shared<Config> shared;
-  int dealt = 0;
+  bool chooses;
   Source source;
+  int dealt = 0;
   Balance<Config> balance;
-
-  __device__ static bool chooses() { return !Config::kGathers || (Source::kChooses && threadIdx.x % kTeamThreads < 32); }
 
   // Without a counter, tiles are dealt back and forth, which pairs long ones with short ones.
   __device__ unsigned next_index() {
@@ -41,7 +42,7 @@ struct Loader {
   }
 
   __device__ void choose(Tile<Config>& notice) {
-    if (!chooses()) return;
+    if (!chooses) return;
     const Tile<Config> tile = next_tile();
     source.expect(problem, tile);
     if (leads<Config>()) {
@@ -93,19 +94,19 @@ struct Loader {
   }
 
   __device__ void load_tiles() {
-    if (Config::kBalanced && chooses()) prefetch_indices(problem);
+    if (Config::kBalanced && chooses) prefetch_indices(problem);
     // Where lengths come from memory, nothing is known before the previous kernel has ended.
     if constexpr (Config::kRagged) wait_for_previous_kernel();
-    if (Config::kBalanced && chooses()) balance.weigh(problem);
+    if (Config::kBalanced && chooses) balance.weigh(problem);
     choose(shared.notice(0));
     if constexpr (!Config::kRagged && !Config::kGathers) prefetch_keys(shared.notice(0));
     if constexpr (!Config::kRagged) wait_for_previous_kernel();
 
     for (int n = 0;; ++n) {
-      if constexpr (Config::kGathers) cutlass::arch::NamedBarrier::sync(2 * kTeamThreads, Config::kWarpgroups);
+      if constexpr (Config::kTeams) cutlass::arch::NamedBarrier::sync(2 * kTeamThreads, Config::kWarpgroups);
       const Tile<Config>& tile = shared.notice(n);
-      if (tile.steps) source.begin(problem, tile), source.load_keys(problem, shared, tile, tile.key);
-      if (chooses()) load_queries(tile);
+      if (tile.steps) source.begin(problem, tile, chooses), source.load_keys(problem, shared, tile, tile.key);
+      if (chooses) load_queries(tile);
       if (!tile.steps) break;
 #pragma unroll 1
       for (int left = tile.steps, key = tile.key; left; --left, key -= Config::kTileKeys) {
@@ -123,11 +124,15 @@ struct Loader {
 // For the warps of the loading warpgroup.
 template <class Config>
 __device__ inline void load_tiles(const TmaProblem<Config>& problem, const Shared<Config>& shared, int warp) {
-  if constexpr (Config::kGathers) {
-    if (warp < kTeamThreads / 32) Loader<Config, TeamSource<Config, false>>{problem, shared}.load_tiles();
-    else Loader<Config, TeamSource<Config, true>>{problem, shared}.load_tiles();
+  if constexpr (Config::kTeams) {
+    using Keys = std::conditional_t<Config::kGathers, GatheringSource<Config, false>, TmaSource<Config, true, false>>;
+    using Values = std::conditional_t<Config::kGathers, GatheringSource<Config, true>, TmaSource<Config, false, true>>;
+    // The last warp has the least else to do: the fewest boxes, and of float8 what is quicker to widen.
+    if (warp < 2) Loader<Config, Keys>{problem, shared, false, {warp}}.load_tiles();
+    else if (warp == 2) Loader<Config, Values>{problem, shared, false, {0}}.load_tiles();
+    else Loader<Config, Values>{problem, shared, true, {1}}.load_tiles();
   } else if (warp == 0 && (Config::kLoaderThreads > 1 || cute::elect_one_sync())) {
-    Loader<Config, TmaSource<Config>>{problem, shared}.load_tiles();
+    Loader<Config, TmaSource<Config, true, true>>{problem, shared, true, {0}}.load_tiles();
   }
 }
 

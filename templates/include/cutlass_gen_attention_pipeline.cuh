@@ -10,7 +10,7 @@ namespace cutlass_gen::attention {
 // A Config's kDepth and kWidth are the widths of K and V, padded with zeros by TMA.
 inline constexpr int kPanel = 64, kLineBytes = 128, kQueryPanelBytes = 64 * kLineBytes;
 
-// Where TMA cannot bring keys and values, each has a team of two warps.
+// With Config::kTeams, two warps load the keys and two the values.
 inline constexpr int kTeamThreads = 64;
 
 struct Schedule {

@@ -1,5 +1,5 @@
 // How keys and values reach the tiled attention kernel's shared memory. A source is told of a tile by begin(), and then
-// loads its steps in order. The warps that run one with kChooses also choose the tiles and load the queries.
+// loads its steps in order. With teams, each warp is `member` 0 or 1 of the one for keys or the one for values.
 #pragma once
 
 #include "cutlass_gen_attention_gather.cuh"
@@ -25,37 +25,59 @@ __device__ inline void copy_panels(const CUtensorMap& map, bool read_once, uint6
 }
 
 // A step is boxes of kBoxKeys, none of which crosses a page. TMA gives zeros for a box outside the tensor.
-template <class Config>
+template <class Config, bool LoadsKeys, bool LoadsValues>
 struct TmaSource {
-  static constexpr bool kChooses = true;
-  static constexpr int kBoxes = Config::kTileKeys / Config::kBoxKeys;
-  // A lane holds one box's page, for the next step of each and for the first of the next tile.
-  int key_page, value_page, first_page;
-  int head;
+  static constexpr int kBoxKeys = Config::kBoxKeys, kBoxes = Config::kTileKeys / kBoxKeys, kMembers = Config::kTeams ? 2 : 1;
+  int member, head;
   bool read_once;
 
-  __device__ static int look_up(const TmaProblem<Config>& problem, const Tile<Config>& tile, int key) {
-    const int box = threadIdx.x % 32, own = key + box * Config::kBoxKeys;
-    const bool is_seen = box < kBoxes && own < tile.sequence.keys && own + Config::kBoxKeys > max(0, tile.sequence.begin_key(problem.shape, tile.query));
-    return Config::kPaged && is_seen ? tile.sequence.page_of(problem.arguments, problem.shape, own) : -1;
+  // A lane finds the pages of one of its warp's boxes, each a step before it is needed.
+  struct Finder {
+    const int32_t* table;
+    int lowest, span;  // Of the keys at which a box that the tile sees may start.
+
+    __device__ static int own_key(int member) { return (threadIdx.x % 32 * kMembers + member) * kBoxKeys; }
+
+    __device__ void aim(const TmaProblem<Config>& problem, const Tile<Config>& tile, int member) {
+      const int first = max(0, tile.sequence.begin_key(problem.shape, tile.query)) / kBoxKeys * kBoxKeys;
+      table = problem.arguments.page_table_data + tile.sequence.batch * problem.shape.table_stride;
+      lowest = first, span = own_key(member) < Config::kTileKeys ? max(0, tile.sequence.keys - first) : 0;
+    }
+
+    __device__ int page_at(int key, int member) const {
+      const unsigned own = key + own_key(member);
+      return own - lowest < unsigned(span) ? table[own / Config::kPageSize] : -1;
+    }
+  } finder;
+  int key_page, value_page, first_page;
+
+  // For the warp that chooses tiles. Any others then find their entries in L1.
+  __device__ void expect(const TmaProblem<Config>& problem, const Tile<Config>& next) {
+    if constexpr (Config::kPaged) {
+      Finder ahead;
+      ahead.aim(problem, next, member);
+      first_page = ahead.page_at(next.key, member);
+    }
   }
 
-  __device__ void expect(const TmaProblem<Config>& problem, const Tile<Config>& next) { first_page = look_up(problem, next, next.key); }
-
-  __device__ void begin(const TmaProblem<Config>& problem, const Tile<Config>& tile) {
-    key_page = value_page = first_page;
+  __device__ void begin(const TmaProblem<Config>& problem, const Tile<Config>& tile, bool was_expected) {
     head = problem.tiling.key_head_of(tile), read_once = problem.tiling.reads_keys_once(tile);
+    if constexpr (Config::kPaged) {
+      finder.aim(problem, tile, member);
+      key_page = value_page = was_expected ? first_page : finder.page_at(tile.key, member);
+    }
   }
 
   template <int Panels>
-  __device__ void copy(const TmaProblem<Config>& problem, const CUtensorMap& map, uint64_t* barrier, char* to, const Tile<Config>& tile, int key, int& own_page) const {
+  __device__ void copy(const CUtensorMap& map, uint64_t* barrier, char* to, const Tile<Config>& tile, int key, int& own_page) const {
     if constexpr (Config::kPaged) {
-#pragma unroll 1  // Unrolled, it runs out of uniform registers, and takes twice the instructions.
-      for (int box = 0; box < kBoxes; ++box) {
-        const int page = __shfl_sync(~0u, own_page, box), token = Config::kBoxKeys == Config::kPageSize ? 0 : tile.sequence.token_of(key + box * Config::kBoxKeys);
-        if (leads<Config>()) copy_panels<Panels, Config::kKeyPanelBytes>(map, read_once, barrier, to + box * Config::kBoxKeys * kLineBytes, 0, head, token, page);
+#pragma unroll
+      for (int i = 0; i < ceil_div(kBoxes, kMembers); ++i) {
+        if ((i + 1) * kMembers > kBoxes && member) break;
+        const int line = (i * kMembers + member) * kBoxKeys, page = __shfl_sync(~0u, own_page, i), token = kBoxKeys == Config::kPageSize ? 0 : tile.sequence.token_of(key + line);
+        if (leads<Config>()) copy_panels<Panels, Config::kKeyPanelBytes>(map, read_once, barrier, to + line * kLineBytes, 0, head, token, page);
       }
-      own_page = look_up(problem, tile, key - Config::kTileKeys);
+      own_page = finder.page_at(key - Config::kTileKeys, member);
     } else {
       const int token = tile.sequence.keys ? tile.sequence.token_of(key) : -Config::kTileKeys;
       if (leads<Config>()) copy_panels<Panels, Config::kKeyPanelBytes>(map, read_once, barrier, to, 0, head, token, tile.tma_batch());
@@ -63,8 +85,9 @@ struct TmaSource {
   }
 
   __device__ void load_keys(const TmaProblem<Config>& problem, Shared<Config>& shared, const Tile<Config>& tile, int key) {
+    if (!LoadsKeys) return;
     shared.keys.wait_until_empty();
-    if (leads<Config>()) {
+    if (!member && leads<Config>()) {
       const int bias_bytes = Config::kBiasRows ? Config::kBiasPanels * problem.bias_box.heads * problem.bias_box.queries * kLineBytes : 0;
       [[maybe_unused]] uint64_t* barrier = shared.keys.expect(Config::kDepthPanels * Config::kKeyPanelBytes + bias_bytes);
       if constexpr (Config::kBiasRows > 0) {
@@ -74,31 +97,32 @@ struct TmaSource {
             shape.bias_query_stride ? tile.query : 0, shape.bias_batch_stride ? tile.sequence.batch : 0);
       }
     }
-    copy<Config::kDepthPanels>(problem, problem.k, shared.keys.full_barrier(), shared.key_tile(), tile, key, key_page);
+    copy<Config::kDepthPanels>(problem.k, shared.keys.full_barrier(), shared.key_tile(), tile, key, key_page);
     shared.keys.advance();
   }
 
   __device__ void load_values(const TmaProblem<Config>& problem, Shared<Config>& shared, const Tile<Config>& tile, int key) {
+    if (!LoadsValues) return;
     shared.values.wait_until_empty();
-    if (leads<Config>()) shared.values.expect(Config::kWidthPanels * Config::kKeyPanelBytes);
-    copy<Config::kWidthPanels>(problem, problem.v, shared.values.full_barrier(), shared.value_tile(), tile, key, value_page);
+    if (!member && leads<Config>()) shared.values.expect(Config::kWidthPanels * Config::kKeyPanelBytes);
+    copy<Config::kWidthPanels>(problem.v, shared.values.full_barrier(), shared.value_tile(), tile, key, value_page);
     shared.values.advance();
   }
 };
 
 // A team's source for pages that are too small for TMA, and for float8, which lands in the stage and is widened there.
 template <class Config, bool IsValues>
-struct TeamSource {
-  static constexpr bool kChooses = IsValues;  // Values take less work to widen.
+struct GatheringSource {
   static constexpr int kPanels = IsValues ? Config::kWidthPanels : Config::kDepthPanels, kLandingPanels = Config::kFloat8 ? ceil_div(kPanels, 2) : kPanels;
   static constexpr int kRowBytes = (IsValues ? Config::kHeadDimV : Config::kHeadDim) * sizeof(typename Config::Cached);
   using Lines = SharedTile<Config::kTileKeys, kLandingPanels * kLineBytes>;
   using Stream = GatheredStream<Config, IsValues, Lines, kTeamThreads>;
   using Wide = std::conditional_t<IsValues, __half, typename Config::Element>;
+  int member;
   Stream stream;
 
   __device__ void expect(const TmaProblem<Config>&, const Tile<Config>&) {}
-  __device__ void begin(const TmaProblem<Config>& problem, const Tile<Config>& tile) { stream.begin(problem, tile); }
+  __device__ void begin(const TmaProblem<Config>& problem, const Tile<Config>& tile, bool) { stream.begin(problem, tile); }
 
   __device__ static uint4 widened_chunk(uint32_t low, uint32_t high) {
     return {widened<Wide, 0, 1>(low), widened<Wide, 2, 3>(low), widened<Wide, 0, 1>(high), widened<Wide, 2, 3>(high)};

@@ -78,7 +78,10 @@ class TiledAttention(tiling.TilingAttention):
         return self.warpgroups * MMA_ROWS if "q" in str(op.bias) else _SHORT_BIAS_ROWS
 
     def _loader_threads(self, op: Attention) -> int:
-        return 128 if _gathers(op) else 32 if op.is_paged or self.balanced else 1
+        has_several_boxes = op.is_paged and op.sizes["page_size"] % self.tile_keys != 0
+        if _gathers(op) or (has_several_boxes and self.warpgroups > 1):
+            return 128
+        return 32 if op.is_paged or self.balanced else 1
 
     def _registers(self, op: Attention) -> tuple[tuple[int, int] | None, int]:
         return (_REGISTERS if self._loader_threads(op) == 1 else _REGISTERS_WITH_TEAMS)[self.warpgroups]
