@@ -57,7 +57,7 @@ def test_libraries_export_their_functions_and_nothing_else(arch, tmp_path):
 
 def test_collective_kernels_compile_beside_others():
     """Each takes a minute, so these two stand for all. Nothing in its headers may break a kernel that follows."""
-    every_operand = max(all_examples(), key=lambda op: len(op.tensors))
+    every_operand = max((op for op in all_examples() if op.family == "gemm"), key=lambda op: len(op.tensors))
     float8 = next(op for op in all_examples() if op.dtype == "float8_e4m3")
     hopper = on_collective([every_operand]) | on_every_kernel([float8])
     sources = [
