@@ -127,6 +127,10 @@ class Config(FrozenDict[Any]):
         """For one from `space`: itself, then the schedules that the cost model cannot tell from it."""
         yield self
 
+    def carries_over(self, op: Any, arch: Arch) -> bool:
+        """Whether one that was chosen for other sizes may compete at these. A timing does not show everything."""
+        return True
+
     @abstractmethod
     def config_rejection(self, op: Any, arch: Arch) -> str | None:
         """Why this configuration would fail or be wrong. It must catch any field values: users supply them too."""

@@ -76,7 +76,8 @@ def _is_affordable(op: Operation, upper: Sizes, config: Config, arch: Arch) -> b
 def usable_in(op: Operation, upper: Sizes, arch: Arch, configs: Iterable[Config]) -> Iterator[Config]:
     """Those of other intervals' configurations that could serve this one."""
     fixed = op.typical_up_to(upper)
-    return (own for own in configs if not own.rejection(fixed, arch) and _is_affordable(op, upper, own, arch))
+    legal = (own for own in configs if not own.rejection(fixed, arch))
+    return (own for own in legal if own.carries_over(fixed, arch) and _is_affordable(op, upper, own, arch))
 
 
 def _needs_range(op: Operation) -> InputError:

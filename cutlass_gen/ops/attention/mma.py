@@ -113,9 +113,11 @@ class MmaAttention(tiling.TilingAttention):
                 for stages in range(1, 1 + (2 if warps > 2 else _MOST_STAGES)):
                     config = shape.replace(stages=stages)
                     if config.config_rejection(op, arch) is None:
-                        at_once = config._resident(op, arch) * arch.multiprocessors
-                        counts = (arch.multiprocessors, at_once, 2 * at_once, *[4 * at_once] * op.is_ragged)
-                        yield from config._schedules(op, arch, counts)
+                        yield from config._schedules(op, arch)
+
+    def _block_counts(self, op: Attention, arch: Arch) -> list[int]:
+        at_once = self._resident(op, arch) * arch.multiprocessors
+        return [arch.multiprocessors, at_once, 2 * at_once, *[4 * at_once] * op.is_ragged]
 
     def _suits(self, op: Attention, arch: Arch) -> bool:
         rows, keys = op.seq_q * op.group, max(1, op.sizes["seq_kv"])

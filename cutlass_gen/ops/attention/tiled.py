@@ -119,13 +119,15 @@ class TiledAttention(tiling.TilingAttention):
 
     @classmethod
     def space(cls, op: Attention, arch: Arch) -> Iterator["TiledAttention"]:
-        block_counts = [waves * arch.multiprocessors for waves in ((1, 2, 4, 8) if op.is_ragged else (1, 2, 3))]
         for warpgroups, tile_keys in itertools.product(_REGISTERS, _TILE_KEYS):
             shape = cls(warpgroups, tile_keys, stages=2, query_stages=1, store_buffers=0, turns=False)
             if shape.config_rejection(op, arch) is None and shape._suits(op):
                 for config in shape._pipelines(op, arch):
                     for turns in (True, False) if warpgroups > 1 else (False,):
-                        yield from config.replace(turns=turns)._schedules(op, arch, block_counts)
+                        yield from config.replace(turns=turns)._schedules(op, arch)
+
+    def _block_counts(self, op: Attention, arch: Arch) -> list[int]:
+        return [waves * arch.multiprocessors for waves in ((1, 2, 4, 8) if op.is_ragged else (1, 2, 3))]
 
     def _suits(self, op: Attention) -> bool:
         keys = max(1, op.sizes["seq_kv"])

@@ -112,6 +112,10 @@ class TilingAttention(Config):
     @abstractmethod
     def _widest_pack(self, op: Attention) -> int: ...
 
+    @abstractmethod
+    def _block_counts(self, op: Attention, arch: Arch) -> Sequence[int]:
+        """Worth aiming at with splits, from the fewest."""
+
     def _rows(self, op: Attention) -> int:
         return ceil_div(op.seq_q, self.tile_queries)
 
@@ -147,20 +151,22 @@ class TilingAttention(Config):
         partials = self._partial_bytes(op) * parts / self.splits * (longest < most)
         return Work(round(total / mean), mean, longest, op.bytes_moved * _fill(op), partials)
 
-    def _schedules(self, op: Attention, arch: Arch, block_counts: Sequence[int]) -> Iterator[Self]:
-        """With the splits that give about so many blocks. Those are few, which also bounds the workspace."""
+    def _schedules(self, op: Attention, arch: Arch) -> Iterator[Self]:
+        """Splits give only a few waves of blocks, which also bounds the workspace."""
         widest = self.replace(pack=even_part(op.group, self._widest_pack(op)))
+        block_counts = self._block_counts(op, arch)
         may_decode = op.seq_q <= 64 or (op.varlen and op.has_lengths)
         for packed in (widest,) if may_decode else dict.fromkeys((widest, self)):
             most, tiles = packed._steps(op)[1] // 2, packed._tiles(op)
             if op.is_ragged:
-                yield from (next(own.variants(op, arch)) for own in packed._balanced(op, arch, block_counts))
+                yield from (next(own.variants(op, arch)) for own in packed._balanced(op, arch))
             # A server's lengths may be far more uneven than those with which a cache is timed.
             if not op.has_lengths or op.batch > self.large_batch:
                 for splits in sorted({1} | {max(1, min(most, count // tiles)) for count in block_counts}):
                     yield next(packed.replace(splits=splits).variants(op, arch))
 
-    def _balanced(self, op: Attention, arch: Arch, block_counts: Sequence[int]) -> Iterator[Self]:
+    def _balanced(self, op: Attention, arch: Arch) -> Iterator[Self]:
+        """From the fewest parts."""
         whole, most_steps = self.replace(balanced=True), self._steps(op)[1]
         useful = min(2**16, whole._tiles(op) * most_steps)
         # Unsplit, it needs no second launch.
@@ -169,11 +175,17 @@ class TilingAttention(Config):
         if is_short or fills_the_card or not op.has_lengths:
             yield whole
         # The fewest parts suit even lengths, and fail a batch in which a few sequences are long.
-        counts = block_counts[1:] if op.has_lengths and op.batch > 1 else block_counts
+        counts = self._block_counts(op, arch)[op.has_lengths and op.batch > 1 :]
         for index, count in enumerate(dict.fromkeys(min(useful, count) for count in counts)):
             split = whole.replace(splits=count)
             if not is_short and (index == 0 or split._partial_bytes(op) <= _MOST_PARTIAL_BYTES):
                 yield split
+
+    def carries_over(self, op: Attention, arch: Arch) -> bool:
+        """Not with fewer parts than a cache of these sizes is offered."""
+        if not op.has_lengths or op.batch > self.large_batch:
+            return True
+        return self.balanced and self.splits >= next(self._balanced(op, arch)).splits
 
     def _sections(self, op: Attention, arch: Arch) -> Iterable[int]:
         if self._tiles(op) <= arch.multiprocessors or not op.causal or self._rows(op) == 1:

@@ -211,3 +211,20 @@ def test_a_score_that_is_no_expression_is_refused(text):
 def test_an_operand_that_c_cannot_name_is_refused(name):
     with pytest.raises(ValueError, match=r"^(score|operands): "):
         attention(score=f"score * {name}", operands={name: "h"})
+
+
+SERVER = {"seq_q": 1, "heads": 32, "kv_heads": 8, "head_dim": 128, "page_size": 16}
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_every_interval_of_a_long_cache_can_fill_the_card_with_one_sequence(arch):
+    intervals = cg.candidates(cg.Attention(batch="1..64", seq_kv="1..131072", **SERVER), arch)[0]
+    long = [config for (batch, keys), config in intervals if batch > 1 and keys > 4096]
+    assert long and all(config.balanced and config.splits >= 200 for config in long)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_the_workspace_of_a_cache_does_not_grow_with_its_capacity(arch):
+    config = cg.candidates(small := cg.Attention(batch=64, seq_kv=4096, **SERVER), arch)[0]
+    large = cg.Attention(batch=1024, seq_kv=2**20, **SERVER)
+    assert 0 < cg.emit(small, arch, config=config).workspace_size == cg.emit(large, arch, config=config).workspace_size
