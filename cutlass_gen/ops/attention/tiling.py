@@ -174,8 +174,9 @@ class TilingAttention(Config):
         is_short = op.seq_kv <= 4 * _SHORT_KEYS or most_steps == 1
         if is_short or fills_the_card or not op.has_lengths:
             yield whole
-        # The fewest parts suit even lengths, and fail a batch in which a few sequences are long.
-        counts = self._block_counts(op, arch)[op.has_lengths and op.batch > 1 :]
+        # One part for each multiprocessor suits even lengths, and fails a batch in which a few sequences are long.
+        fewest = 2 * arch.multiprocessors if op.has_lengths and op.batch > 1 else 0
+        counts = (count for count in self._block_counts(op, arch) if count >= fewest)
         for index, count in enumerate(dict.fromkeys(min(useful, count) for count in counts)):
             split = whole.replace(splits=count)
             if not is_short and (index == 0 or split._partial_bytes(op) <= _MOST_PARTIAL_BYTES):
