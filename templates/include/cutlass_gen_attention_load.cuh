@@ -103,7 +103,7 @@ struct Loader {
     if constexpr (!Config::kRagged) wait_for_previous_kernel();
 
     for (int n = 0;; ++n) {
-      if constexpr (Config::kTeams) cutlass::arch::NamedBarrier::sync(2 * kTeamThreads, Config::kWarpgroups);
+      if constexpr (Config::kTeams) cutlass::arch::NamedBarrier::sync(2 * kTeamThreads, kTeamsBarrier);
       const Tile<Config>& tile = shared.notice(n);
       if (tile.steps) source.begin(problem, tile, chooses), source.load_keys(problem, shared, tile, tile.key);
       if (chooses) load_queries(tile);

@@ -32,10 +32,10 @@ struct Warp {
   }
 
   __device__ void await_turn() const {
-    if constexpr (Config::kTurns) cutlass::arch::NamedBarrier::sync(256, warp / 4);
+    if constexpr (Config::kTurns) cutlass::arch::NamedBarrier::sync(256, kTurnBarriers + warp / 4);
   }
   __device__ void pass_turn() const {
-    if constexpr (Config::kTurns) cutlass::arch::NamedBarrier::arrive(256, (warp / 4 + 1) % Config::kWarpgroups);
+    if constexpr (Config::kTurns) cutlass::arch::NamedBarrier::arrive(256, kTurnBarriers + (warp / 4 + 1) % Config::kWarpgroups);
   }
 
   __device__ bool begin_tile() {
@@ -135,7 +135,7 @@ struct Warp {
       for (int i = valid * 8 + threadIdx.x % 128; i < Config::kTileKeys * 8; i += 128) chunks[i] = {};
     }
     cutlass::arch::fence_view_async_shared();
-    cutlass::arch::NamedBarrier::sync(128, Config::kWarpgroups + warp / 4);
+    cutlass::arch::NamedBarrier::sync(128, kClearingBarriers + warp / 4);
   }
 
   // Among packed sequences, those that decode fill only the first warpgroup's rows.

@@ -13,6 +13,9 @@ inline constexpr int kPanel = 64, kLineBytes = 128, kQueryPanelBytes = 64 * kLin
 // With Config::kTeams, two warps load the keys and two the values.
 inline constexpr int kTeamThreads = 64;
 
+// Named barriers. Of the first two kinds, each of up to three warpgroups has its own.
+inline constexpr int kTurnBarriers = 0, kClearingBarriers = 3, kTeamsBarrier = 6;
+
 struct Schedule {
   int pack, splits, section, counter, pdl;
 };
