@@ -22,6 +22,7 @@ LANES = {
     "gemm_fp8": "Float8 GEMM",
     "attention": "Attention",
     "attention_serving": "Attention for serving",
+    "attention_paged": "Paged attention",
     "resnet50": "ResNet-50",
     "convnext_t": "ConvNeXt-T",
     "bert": "BERT-base, whole",
