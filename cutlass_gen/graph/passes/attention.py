@@ -47,10 +47,6 @@ def describe(node: Attend) -> tuple[Attention, Ranges, dict[str, Node]]:
     return Attention(**ranges.fields, **fields), ranges, tensors | {name: own for name, (_, own) in operands.items()}
 
 
-def _is_by_head(op: Attention, name: str) -> bool:
-    return op.layout == "bhsd" and name in (("k", "v") if op.varlen else ("q", "k", "v", "out"))
-
-
 def _in_place(op: Attention, ranges: Ranges, found: Mapping[str, Strided]) -> tuple[Attention, dict[str, Strided]]:
     """The views that the description can address, and the same with their token strides."""
     views = {}
@@ -61,7 +57,7 @@ def _in_place(op: Attention, ranges: Ranges, found: Mapping[str, Strided]) -> tu
                 # With one token each, the next token is that of the next sequence.
                 is_apart = view.shape[1] != 1 or (op.is_paged and name != "q")
                 stride: dict[str, Any] = {f"ld{name}": explicit_stride(view, int(is_apart))}
-                trial, view = dataclasses.replace(op, **stride), view.swapped(1, 2) if _is_by_head(op, name) else view
+                trial, view = dataclasses.replace(op, **stride), view.swapped(1, 2) if op.is_by_head(name) else view
             elif op.operands and op.operands.get(name, "").startswith("b:"):
                 view = view.swapped()  # Its tensor has no axis of heads.
             if ranges.fits(next(own for own in trial.inputs if own.name == name), view):
@@ -92,7 +88,7 @@ def offloaded(node: Node) -> Node:
     op, views = _fitted(plain, ranges, tensors)
 
     def in_layout(name: str, tensor: Node) -> Node:
-        return shapes.swap_axes(tensor, 1, 2) if _is_by_head(op, name) else tensor
+        return shapes.swap_axes(tensor, 1, 2) if op.is_by_head(name) else tensor
 
     for name in tensors.keys() - views.keys():
         tensor = in_layout(name, tensors[name])

@@ -259,7 +259,7 @@ class Attention(AttentionLayout):
         return samples.draw_indices(self.sizes, {tensor.name for tensor in self.inputs}, random)
 
     def _by_token(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
-        return array.swapaxes(1, 2) if self._is_by_head(role) else array
+        return array.swapaxes(1, 2) if self.is_by_head(role) else array
 
     def reference(self, **arguments: Any) -> Any:
         """Packed tokens that belong to no sequence are NaN, since kernels do not write them."""

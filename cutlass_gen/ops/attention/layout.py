@@ -86,8 +86,9 @@ class AttentionLayout(Operation):
     def _is_packed(self, role: str) -> bool:
         return self.varlen and not self._is_cache(role)
 
-    def _is_by_head(self, role: str) -> bool:
-        return self.layout == "bhsd" and not self._is_packed(role)
+    def is_by_head(self, role: str) -> bool:
+        """Whether its heads come before its tokens. It may be asked of any tensor."""
+        return self.layout == "bhsd" and role in ("q", "k", "v", "out") and not self._is_packed(role)
 
     def _extents(self, role: str) -> tuple[int, int, int]:
         """Tokens in a sequence or a page, heads and width, for q, k, v or out."""
@@ -103,14 +104,14 @@ class AttentionLayout(Operation):
         _, heads, width = self._extents(role)
         if self.is_stacked and role != "out":
             return self._all_heads("qkv")
-        return width if self._is_by_head(role) else heads * width
+        return width if self.is_by_head(role) else heads * width
 
     def _packed_place(self, role: str) -> Heads:
         """With no gap between pages. Packed sequences have no batch stride: their offsets place them."""
         tokens, heads, width = self._extents(role)
         within_stack = self.is_stacked and role != "out"
         token = getattr(self, "ldq" if within_stack else f"ld{role}", None) or self._token_length(role)
-        head, batch = (tokens * token, heads * tokens * token) if self._is_by_head(role) else (width, tokens * token)
+        head, batch = (tokens * token, heads * tokens * token) if self.is_by_head(role) else (width, tokens * token)
         start = self._all_heads("qkv".partition(role)[0]) if within_stack else 0
         return Heads(width, 0 if self._is_packed(role) else batch, head, token, start)
 
@@ -149,7 +150,7 @@ class AttentionLayout(Operation):
             axes = [(self.sizes[count], place.token_stride), *inner]
         else:
             axes = [(self.sizes["pages" if self._is_cache(role) else "batch"], place.batch_stride), *inner]
-            axes.insert(2 if self._is_by_head(role) else 1, (tokens, place.token_stride))
+            axes.insert(2 if self.is_by_head(role) else 1, (tokens, place.token_stride))
             count = "pages" if self._is_cache(role) and "pages" in self.call_sizes else None
         shape, strides = zip(*axes, strict=True)
         return Tensor(name, self.type_of(role), shape, strides, count)

@@ -162,9 +162,8 @@ class MmaAttention(tiling.TilingAttention):
         each = COSTS["mma_attention_score_clocks"] + COSTS["mma_attention_bias_clocks"] * bool(op.bias)
         # A pair of keys takes four instructions to widen, and one of values two. They issue at a third of the rate.
         widening = bool(op.kv_dtype) * warps * self.tile_keys * 3 * (2 * depth + width)
-        others = (scores * (each + tiling.score_instructions(op)) + widening) / 128 + COSTS[
-            "mma_attention_chunk_clocks"
-        ] * (tiles + 2 * bias) / mma.CHUNK_BYTES / 128
+        copying = COSTS["mma_attention_chunk_clocks"] * (tiles + 2 * bias) / mma.CHUNK_BYTES / 128
+        others = (scores * (each + tiling.score_instructions(op)) + widening) / 128 + copying
         waiting = COSTS["mma_attention_barrier_clocks"] * (2 if self.stages == 1 else 1)
         return mma.StepCost(
             self.warps,
