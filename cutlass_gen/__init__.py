@@ -10,6 +10,9 @@ from cutlass_gen.core.sizes import Dim
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
+from cutlass_gen.ops.gemm.grouped_description import GemmGrouped
+from cutlass_gen.ops.gemm.int4 import pack_int4
+from cutlass_gen.ops.gemm.int4_formats import from_awq, from_compressed_tensors, from_gptq
 from cutlass_gen.workload import read_workload
 
 __version__ = "0.1.0"
@@ -20,11 +23,16 @@ __all__ = [
     "Error",
     "Gemm",
     "GemmBatched",
+    "GemmGrouped",
     "build",
     "candidates",
     "emit",
+    "from_awq",
+    "from_compressed_tensors",
+    "from_gptq",
     "graph",
     "load",
+    "pack_int4",
     "profile",
     "read_workload",
 ]

@@ -1,5 +1,6 @@
 """The public functions."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -71,10 +72,11 @@ def _source(what: object, arch: object, name: str | None, fuse: bool, gpu: objec
     archs, backend = [CPU] if isinstance(what, Graph) and arch == CPU.name else target_archs(arch), selection["backend"]
     models = list(zip(archs, requested_models(archs, gpu), strict=True))
     graph, ops = _lower(what, fuse, archs, backend)
-    if graph and CPU not in archs and any(getattr(op, "gated", False) or getattr(op, "score", None) for op in ops):
-        plain_graph, plain_ops = _lower(what, fuse, archs, backend, is_plain=True)
-        if any(suits_only_plain(ops, plain_ops, own, gpu=model, **selection) for own, model in models):
-            graph, ops = plain_graph, plain_ops
+    if graph and CPU not in archs and ops and not graph._weights:  # The first release had no weights.
+        plain = functools.cache(lambda: _lower(what, fuse, archs, backend, is_plain=True))
+        suits = (suits_only_plain(ops, lambda: plain()[1], own, gpu=model, **selection) for own, model in models)
+        if any(suits) and plain()[1] != ops:
+            graph, ops = plain()
     for message in graph._warnings if graph else ():
         warnings.warn(message, SlowAttentionWarning, stacklevel=3)
     functions = [graph.name] if graph else [op.name for op in ops]

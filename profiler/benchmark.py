@@ -91,7 +91,7 @@ def report(
         found = race(op.at(sizes), {OURS: kernel}, length, beside=beside, narrow=partial(narrow, op))
         return Row(op.at(sizes), config.label, found, rates_of(torch.cuda.get_device_name(), HOPPER))
 
-    write(heading(ops[0].family))
+    write(heading(ops[0]))
     rows, wanted = [], [(op, sizes) for op in ops for sizes in unmeasured_sizes(op)]
     for op, sizes in wanted:
         try:

@@ -1,5 +1,6 @@
 """Compares the BERT example with PyTorch on seeded weights: python -m profiler.bert"""
 
+import copy
 import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,14 +13,16 @@ import cutlass_gen as cg
 from cutlass_gen.profiler.peers.comparison import OURS, Stopwatch
 from cutlass_gen.profiler.peers.epilogue import Peer
 from cutlass_gen.runtime.module import Model
+from cutlass_gen.torch import to_graph
 from examples import bert
 from profiler.benchmark import describe_machine
-from profiler.race import PUBLISHED
+from profiler.launches import count_launches
+from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
 from profiler.tables import table
 
 SHAPES = ((1, 128), (8, 384), (32, 512))
-COMPILED = "torch.compile"
+INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 
 Tensors = Mapping[str, Any]
 
@@ -53,14 +56,17 @@ def seeded_model() -> Any:
     return model
 
 
-def count_launches(call: Any) -> int:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
-        call()
-        torch.cuda.synchronize()
-    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in recorded.events())
+def imported(reference: Any) -> Model:
+    """With the example's ranges, but for a length of 1, which torch.export cannot cover."""
+    sizes = {0: torch.export.Dim("batch", min=1, max=32), 1: torch.export.Dim("length", min=2, max=512)}
+    inputs = {name: torch.ones(2, 8, dtype=torch.int64, device="cuda") for name in INPUTS}
+    program = torch.export.export(
+        copy.deepcopy(reference).half(), (), inputs, dynamic_shapes=dict.fromkeys(INPUTS, sizes)
+    )
+    return cg.build(to_graph(program))
 
 
-def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: int) -> str:
+def compare(model: Model, other: Model, reference: Any, weights: Tensors, batch: int, length: int) -> str:
     config = reference.config.to_dict()
     ids, segments = (torch.randint(high, (batch, length), device="cuda") for high in (config["vocab_size"], 2))
     mask = (torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))).long().cuda()
@@ -71,13 +77,14 @@ def compare(model: Model, reference: Any, weights: Tensors, batch: int, length: 
     compiled = torch.compile(forward, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
     candidates: dict[str, Peer] = {
         OURS: lambda _: model(ids, segments, mask, **weights, out=out, workspace=workspace)["hidden"],
+        "imported": lambda _: other(**dict(zip(INPUTS, (ids, segments, mask), strict=True)))["last_hidden_state"],
         COMPILED: lambda _: compiled(weights, ids, segments, mask, config),
         "eager": lambda _: forward(weights, ids, segments, mask, config),
     }
     errors = {name: float((call({}) - expected).norm() / expected.norm()) for name, call in candidates.items()}
-    if not errors[OURS] < min(0.01, 2 * errors["eager"]) or not errors[COMPILED] < 0.01:
+    if not max(errors[OURS], errors["imported"]) < min(0.01, 2 * errors["eager"]) or not errors[COMPILED] < 0.01:
         raise AssertionError(f"relative errors against transformers in float32: {errors}")
-    launches = count_launches(lambda: candidates[OURS]({}))
+    launches = count_launches(candidates[OURS], {})
     samples = Stopwatch([{}]).measure(candidates, PUBLISHED)
     speedup = min(statistics.median(samples[peer]) for peer in (COMPILED, "eager")) / statistics.median(samples[OURS])
     cells = [f"{batch} x {length}", *map(with_spread, samples.values()), f"**{speedup:.2f}**", str(launches)]
@@ -91,12 +98,13 @@ def main(write: Callable[[str], None]) -> None:
     checkpoint = {name: tensor.cpu().numpy() for name, tensor in reference.state_dict().items()}
     arranged = bert.arranged(checkpoint, reference.config.num_hidden_layers, "float16")
     weights = {name: torch.from_numpy(array).cuda() for name, array in arranged.items()}
-    model = cg.build(bert.encoder(reference.config.to_dict()))
+    model, other = cg.build(bert.encoder(reference.config.to_dict())), imported(reference)
     write(f"{describe_machine()}\nThe workspace is {model.workspace_size} bytes.\n")
-    write(f"| batch x length | Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up | Launches | Error: ours; compiled |")
-    write("|---|--:|--:|--:|--:|--:|--:|")
+    times = f"Ours, µs | Imported, µs | {COMPILED}, µs | Eager, µs"
+    write(f"| batch x length | {times} | Speed-up | Launches | Error: ours; compiled |")
+    write("|---|--:|--:|--:|--:|--:|--:|--:|")
     for batch, length in SHAPES:
-        write(compare(model, reference, weights, batch, length))
+        write(compare(model, other, reference, weights, batch, length))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Holds each candidate's output against float64 before it is timed."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,8 +11,9 @@ from cutlass_gen.core.tensor import FLOAT8
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import AnyGemm
+from cutlass_gen.ops.gemm.grouped_description import GemmGrouped
 from cutlass_gen.ops.gemm.product import Product
-from cutlass_gen.profiler.peers import conv, flex, gemm
+from cutlass_gen.profiler.peers import conv, flex, gemm, grouped, quantised
 from cutlass_gen.profiler.peers.attention_operands import by_head, cached, tensor_of
 from cutlass_gen.profiler.peers.epilogue import Arguments, finished
 from cutlass_gen.profiler.peers.scores import is_seen, rescored
@@ -30,7 +32,7 @@ def _assert_close(expected: Any, lost: float, found: Any, is_peer: bool) -> None
         torch.testing.assert_close(found.double(), expected.round().clamp(limits.min, limits.max), rtol=0, atol=lost)
         return
     # Peers round between their steps, and may add split sums in 16 bits.
-    tolerance = torch.finfo(found.dtype).eps * (8 if is_peer else 0.6)
+    tolerance, lost = torch.finfo(found.dtype).eps * (8 if is_peer else 0.6), lost * (4 if is_peer else 1)
     torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=max(tolerance, 2e-4, lost))
 
 
@@ -40,12 +42,19 @@ def _product_check(op: Product, expected: Any) -> Check:
     share = 2**-9 if op.math == "tf32" else 2**-20 if op.input_type.is_integer else 0
     if op.input_type == FLOAT8:
         share = 2**-10 if op.promotes_accumulators else 2**-6
+    if op.is_int4:  # Each weight is rounded.
+        share = 2**-10 if op.dtype == "float16" else 2**-7
     return partial(_assert_close, expected, share * float(expected.abs().max()))
 
 
 def _gemm_check(op: AnyGemm, arguments: Arguments) -> Check:
-    exact = _in_float64(arguments)
-    return _product_check(op, finished(op, exact, torch.matmul(*gemm.factors(op, exact))))
+    exact = {**arguments, **_in_float64({name: arguments[name] for name in ("out", *op.fused.declarations)})}
+    a, b = gemm.factors(op, {name: quantised.dequantised(op, arguments, name, torch.float64) for name in "ab"})
+    if not isinstance(op, GemmGrouped):
+        return _product_check(op, finished(op, exact, a @ b))
+    rows, bounds = a[arguments["a_index"]] if op.gather else a, itertools.pairwise(arguments["offsets"].tolist())
+    product = torch.cat([rows[start:end] @ own for (start, end), own in zip(bounds, b, strict=True)])
+    return _product_check(op, grouped.finished_by_row(op, exact, product))
 
 
 def _conv_check(op: Conv2d, arguments: Arguments) -> Check:

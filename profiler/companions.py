@@ -17,7 +17,7 @@ UNPAGED = "unpaged kernel"
 
 def companions(op: Operation) -> dict[str, Operation]:
     """By what a row's notes call them."""
-    if isinstance(op, AnyGemm) and op.gated and isinstance(op.n, int):
+    if isinstance(op, AnyGemm) and op.gated and isinstance(op.n, int) and not op.side_inputs:
         dropped = ("gated", "epilogue", "operands", "ldd", "batch_stride_d")
         fields = {name: value for name, value in op.to_dict().items() if name not in dropped}
         return {PLAIN: ops.from_dict(fields | {"name": f"{op.name}_plain", "n": 2 * op.n})}

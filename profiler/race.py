@@ -1,6 +1,5 @@
 """Checks kernels and their peers, then times them side by side."""
 
-import dataclasses
 import itertools
 import math
 import statistics
@@ -9,21 +8,19 @@ from dataclasses import dataclass
 
 import torch
 
-from cutlass_gen.core.tensor import FLOAT8
-from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.profiler.peers import algorithms
 from cutlass_gen.profiler.peers.comparison import Peers, Stopwatch, operand_sets, peers_of, with_workspace
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
 from cutlass_gen.profiler.timing import Round, TimedGraph, time_interleaved
 from cutlass_gen.runtime.module import Kernel
 from profiler.checks import CHECKS
 from profiler.companions import companions
+from profiler.yardsticks import yardsticks
 
+COMPILED = "torch.compile"
 PUBLISHED = Round(11, 20_000)
 WAYS = ("chained", "apart")
 PEER = "fastest peer"
-CEILING = "ceiling"  # cuBLASLt's float8 product. It has one scale for each tensor, so it is no peer.
 
 
 @dataclass(frozen=True)
@@ -42,13 +39,6 @@ def _on_own_operands(kernel: Kernel, op: Operation, sets: Sequence[Arguments]) -
     own = dict(zip(map(id, sets), itertools.cycle(own_sets)))
     CHECKS[op.family](op, own_sets[0])(call(own_sets[0]), False)
     return lambda arguments: call(own[id(arguments)])
-
-
-def _ceilings(op: Operation, sample: Arguments) -> Peers:
-    if not isinstance(op, AnyGemm) or op.input_type != FLOAT8 or op.gated:
-        return Peers({}, sample)
-    offered = algorithms.peers(dataclasses.replace(op, epilogue="acc", operands=None), sample)
-    return Peers({f"{CEILING} {name}": peer for name, peer in offered.items()}, sample)
 
 
 def _check(op: Operation, sample: Arguments, ours: Mapping[str, Peer], peers: Peers) -> None:
@@ -80,17 +70,19 @@ def race(
         _check(op, sets[0], ours, peers)
         if not peers:
             raise RuntimeError(f"no peer takes it: {peers.failed}")
-        ceilings, fastest, graphs = _ceilings(op, sets[0]), {}, dict[tuple[str, str], TimedGraph]()
+        others = {kind: Peers(offered, sets[0]) for kind, offered in yardsticks(op, sets[0]).items()}
+        fastest, graphs = {}, dict[tuple[str, str], TimedGraph]()
         ours |= {name: _on_own_operands(own, companions(op)[name], sets) for name, own in (beside or {}).items()}
         stopwatches = {way: Stopwatch(sets, apart=way == "apart") for way in ways}  # Their graphs use their memory.
         for way, stopwatch in stopwatches.items():
             fastest[way] = stopwatch.fastest(peers)
             calls = ours | {PEER: peers[fastest[way]]}
-            calls |= {CEILING: ceilings[stopwatch.fastest(ceilings)]} if ceilings else {}
+            calls |= {kind: own[stopwatch.fastest(own)] for kind, own in others.items() if own}
             graphs |= {(way, name): stopwatch.graph(call) for name, call in calls.items()}
         # In one round, since the correction for the clock's drift needs more than two graphs.
         timed = time_interleaved(list(graphs.values()), length, torch.cuda.current_stream().cuda_stream)
     samples: dict[str, dict[str, list[float]]] = {way: {} for way in ways}
     for (way, name), own in zip(graphs, timed, strict=True):
         samples[way][name] = own
-    return Race(samples, fastest, peers.failed | ceilings.failed)
+    failed = {f"{kind} {name}": reason for kind, own in others.items() for name, reason in own.failed.items()}
+    return Race(samples, fastest, peers.failed | failed)

@@ -9,11 +9,13 @@ from cutlass_gen.profiler.peers.comparison import OURS
 from cutlass_gen.report.rates import Rates
 from profiler.companions import WIDE
 from profiler.race import PEER, WAYS, Race
+from profiler.yardsticks import CUBLAS
 
 _LONGEST_REASON = 80
 # The fields that a row shows, by their headings.
 COLUMNS = {
     "gemm": {field: field for field in ("batch", "m", "n", "k")},
+    "gemm_grouped": {field: field for field in ("groups", "m", "n", "k")},
     "attention": {
         "batch": "batch",
         "queries": "seq_q",
@@ -48,14 +50,18 @@ def _brief(reason: str) -> str:
     return reason.strip().partition("\n")[0][:_LONGEST_REASON].rstrip(". ")
 
 
-def heading(family: str) -> str:
+def _columns(op: Operation) -> dict[str, str]:
+    return COLUMNS.get(op.kind) or COLUMNS[op.family]
+
+
+def heading(op: Operation) -> str:
     times = (title for way in WAYS for title in ("Ours, µs", "Peer, µs", way.capitalize()))
-    titles = _line("Name", ", ".join(COLUMNS[family]), "Floor, µs", *times, "Fastest peer", "Winner", "Notes")
+    titles = _line("Name", ", ".join(_columns(op)), "Floor, µs", *times, "Fastest peer", "Winner", "Notes")
     return f"{titles}\n|---|---|{'--:|' * (1 + 3 * len(WAYS))}---|---|---|"
 
 
 def _sizes(op: Operation) -> str:
-    return ", ".join(str(getattr(op, field, 1)) for field in COLUMNS[op.family].values())
+    return ", ".join(str(getattr(op, field, 1)) for field in _columns(op).values())
 
 
 def failed_row(op: Operation, reason: str) -> str:
@@ -78,7 +84,7 @@ class Row:
         if floor == self.op.bytes_moved / self.rates.bytes:
             yield f"{', '.join(f'{floor / ours[way]:.0%}' for way in WAYS)} of bandwidth."
         for name in (name for name in self.race.samples[WAYS[0]] if name not in (OURS, PEER)):
-            power, word = (-1, "fast") if name == WIDE else (1, "long")
+            power, word = (-1, "fast") if name in (WIDE, CUBLAS) else (1, "long")
             ratios = ", ".join(f"{(ours[way] / self.race.median(way, name)) ** power:.2f}" for way in WAYS)
             yield f"{ratios} times as {word} as the {name}."
         yield from _failures(self.race.failed)

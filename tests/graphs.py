@@ -226,22 +226,24 @@ class RandomGraph:
 
             self.add(recipe)
 
-    def check(self, model, sizes):
-        random = np.random.default_rng(0)
-
-        def size(extent):
-            return evaluate(extent, sizes)
-
-        arrays = {}
+    def draw(self, sizes):
+        random, arrays = np.random.default_rng(0), {}
         for name, value in self.inputs.items():
-            shape = [size(extent) for extent in value.shape]
+            shape = [evaluate(extent, sizes) for extent in value.shape]
             drawn = random.integers(-6, 9, shape) if "int" in value.dtype else random.normal(size=shape)
             arrays[name] = np.array(drawn, value.dtype)
-        exact = {name: a.astype(np.int64 if a.dtype.kind == "i" else np.float64) for name, a in arrays.items()}
-        expected = []
-        for recipe in self.recipes:
-            expected.append(np.asarray(recipe(NUMPY, expected, exact, size)))
+        return arrays
 
+    def expected(self, arrays, sizes):
+        exact = {name: a.astype(np.int64 if a.dtype.kind == "i" else np.float64) for name, a in arrays.items()}
+        values = []
+        for recipe in self.recipes:
+            values.append(np.asarray(recipe(NUMPY, values, exact, lambda extent: evaluate(extent, sizes))))
+        return values
+
+    def check(self, model, sizes):
+        arrays, before = self.draw(sizes), self.draw(sizes)
+        expected = self.expected(arrays, sizes)
         own_sizes = {name: sizes[name] for name in self.graph._dims}
         found = model(**arrays, **own_sizes) | arrays
         tolerance = {"float32": 2e-4, "float16": 2e-2, "bfloat16": 0.15}[self.dtype]
@@ -250,7 +252,7 @@ class RandomGraph:
             np.testing.assert_allclose(
                 found[name].astype(np.float64), expected[index], tolerance, tolerance, err_msg=name
             )
-        assert all(np.array_equal(arrays[name], exact[name]) for name in arrays if name not in self.results)
+        assert all(np.array_equal(arrays[name], before[name]) for name in arrays if name not in self.results)
 
     def check_at_several_sizes(self, model):
         for m, n in ((2, 1), (17, 4), (40, 9)):

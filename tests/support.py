@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.core.target import HOPPER
+from cutlass_gen.core.target import HOPPER, parse_arch
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.candidates import backends
 from cutlass_gen.toolchain.discovery import cutlass_include, find_nvcc
@@ -74,7 +74,8 @@ def on_every_kernel(ops, arch="sm_90a"):
 
 def on_mma(ops):
     """The same for the kernels that Hopper does not use."""
-    return {op: config for op, config in on_every_kernel(ops, MMA_ARCH).items() if config.form == "mma"}
+    runnable = (op for op in ops if backends(op, parse_arch(MMA_ARCH)))
+    return {op: config for op, config in on_every_kernel(runnable, MMA_ARCH).items() if config.form == "mma"}
 
 
 def on_hopper_and_mma(ops):

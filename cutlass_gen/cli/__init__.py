@@ -57,12 +57,12 @@ def main() -> None:
     """Generates, tunes and packages CUTLASS kernels.
 
     \b
-    A WORKLOAD is a CSV, TOML or JSON file, or one operation inline:
+    A WORKLOAD is a CSV, TOML or JSON file, a model's .pt2, or one operation inline:
       gemm m=1820 n=768 k=768 "epilogue=gelu(acc + bias)"
     """
 
 
-for command in (kernels.generate, profile.profile, kernels.build, kernels.candidates, cache.cache):
+for command in (kernels.generate, profile.profile, kernels.build, kernels.weights, kernels.candidates, cache.cache):
     main.add_command(command)
 main.add_command(doctor.doctor)
 main.add_command(selftest.selftest)

@@ -1,6 +1,7 @@
 """The commands that write kernels, and the one that lists them."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,12 @@ from cutlass_gen.core.errors import InputError, log
 from cutlass_gen.core.names import default_module_name, module_name
 from cutlass_gen.core.output_folder import check_output
 from cutlass_gen.core.target import Arch, arch_of, parse_archs
+from cutlass_gen.graph import Graph
 from cutlass_gen.ops.intervals import best_guess, every_candidate
-from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.search import Search, executor_for
 from cutlass_gen.profiler.selection import requested_models, target_arch, target_archs, winners_model
-from cutlass_gen.runtime.module import Module
+from cutlass_gen.runtime.module import Model, Module
 
 
 def _module_options(command: options.Command) -> options.Command:
@@ -42,14 +43,14 @@ def _module_options(command: options.Command) -> options.Command:
 
 @click.command()
 @_module_options
-def generate(ops: list[Operation], stem: str | None, output: Path, name: str | None, **given: Any) -> None:
+def generate(what: options.Workload, stem: str | None, output: Path, name: str | None, **given: Any) -> None:
     """Write sources and a header. Needs neither nvcc nor a GPU."""
-    for path in api.emit(ops, name=stem if name is None else name, **given).write(output):
+    for path in api.emit(what, name=stem if name is None else name, **given).write(output):
         click.echo(click.format_filename(path))
 
 
 def _tune_on(
-    devices: list[int] | None, ray: str | None, ops: Sequence[Operation], given: Mapping[str, Any]
+    devices: list[int] | None, ray: str | None, what: options.Workload, given: Mapping[str, Any]
 ) -> dict[str, object]:
     """Fills the cache for the architecture that this GPU would run, and returns the options that pick its winners."""
     models = given["gpu"] or ()
@@ -57,7 +58,8 @@ def _tune_on(
         gpu = executor.gpu
         archs = parse_archs(given["arch"] or arch_of(gpu).name)
         arch = max(archs, key=lambda own: (own.runs_on(gpu.capability), own.capability))
-        Search(backend=given["backend"], jobs=given["jobs"], arch=arch.name).run(ops, executor)
+        search = Search(backend=given["backend"], jobs=given["jobs"], apart=isinstance(what, list), arch=arch.name)
+        search.run(options.operations_of(what, arch, given["backend"]), executor)
         return {"gpu": [gpu.model, *models[1:]], "arch": [own.name for own in archs]}
 
 
@@ -79,7 +81,7 @@ def _print_choices(module: Module, arch: Arch, is_first: bool, model: str | None
 @options.ray
 @click.option("--no-tune", is_flag=True, help="Never profile: use cached winners, else the defaults.")
 def build(
-    ops: list[Operation],
+    what: options.Workload,
     stem: str | None,
     output: Path,
     name: str | None,
@@ -90,20 +92,39 @@ def build(
 ) -> None:
     """Write sources, a header and a shared library, tuned if there is a GPU."""
     name = stem if name is None else module_name(name)
-    check_output(output, built_files(default_module_name([op.name for op in ops]) if name is None else name))
+    functions = [what.name] if isinstance(what, Graph) else [op.name for op in what]
+    check_output(output, built_files(default_module_name(functions) if name is None else name))
     if devices or ray is not None:
         if no_tune:
             raise InputError("no-tune: nothing is measured, so it cannot be used with --devices or --ray")
-        given |= _tune_on(devices, ray, ops, given)
-    module = api.build(ops, name=name, tune=not (no_tune or devices or ray), **given)
-    module.save(output)
-    archs = target_archs(module.arch)
-    for arch, model in zip(archs, requested_models(archs, given["gpu"]), strict=True):
-        if len(archs) > 1:
-            click.echo(f"{arch.name}:")
-        _print_choices(module, arch, arch == archs[0], winners_model(arch, model), given["backend"])
+        given |= _tune_on(devices, ray, what, given)
+    built = api.build(what, name=name, tune=not (no_tune or devices or ray), **given)
+    built.save(output)
+    if isinstance(built, Model):
+        module = Module(built._library)
+        print_table(
+            ("kind", "launches"), ((kind, str(n)) for kind, n in Counter(step.kind for step in built.steps).items())
+        )
+    else:
+        module, archs = built, target_archs(built.arch)
+        for arch, model in zip(archs, requested_models(archs, given["gpu"]), strict=True):
+            if len(archs) > 1:
+                click.echo(f"{arch.name}:")
+            _print_choices(module, arch, arch == archs[0], winners_model(arch, model), given["backend"])
     message = "Wrote the module %s for %s to %s (workspace: %d bytes)"
     log.info(message, module.name, module.arch, output, module.workspace_size)
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("checkpoint", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--ignore-unknown", is_flag=True, help="Allow tensors that the model does not have.")
+def weights(folder: Path, checkpoint: Sequence[Path], ignore_unknown: bool) -> None:
+    """Replace a built model's weights with those of safetensors files. Compiles nothing."""
+    module = api.load(folder)
+    module.load_weights(checkpoint, strict=not ignore_unknown)
+    module.save(folder)
+    log.info("Replaced the weights of %s in %s", module.name, folder)
 
 
 @click.command()
@@ -113,10 +134,10 @@ def build(
 @click.option("--limit", type=click.IntRange(min=1), help="The most to list for each operation. Default: all.")
 @options.as_json
 def candidates(
-    ops: list[Operation], stem: str | None, arch: str | None, backend: str | None, limit: int | None, as_json: bool
+    what: options.Workload, stem: str | None, arch: str | None, backend: str | None, limit: int | None, as_json: bool
 ) -> None:
     """List the legal configurations, best guess first."""
-    target = target_arch(arch)
+    ops = options.operations_of(what, target := target_arch(arch), backend)
     listed = {op.name: list(every_candidate(op, target, backend).items())[:limit] for op in ops}
     if as_json:
         click.echo(json.dumps({name: [config for config, _ in items] for name, items in listed.items()}))

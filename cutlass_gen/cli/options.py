@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from cutlass_gen.core.errors import InputError, not_one_of
-from cutlass_gen.core.names import module_name_from
+from cutlass_gen.core.names import function_name, module_name_from
+from cutlass_gen.core.target import Arch
+from cutlass_gen.graph import Graph, plan
 from cutlass_gen.ops import DESCRIPTIONS
 from cutlass_gen.ops.config import BACKENDS
 from cutlass_gen.ops.operation import Operation
@@ -18,6 +20,7 @@ from cutlass_gen.workload import parse_inline, read_workload
 from cutlass_gen.workload.spelling import keyword
 
 Command = Callable[..., None]
+Workload = list[Operation] | Graph
 
 
 def _device_numbers(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
@@ -27,7 +30,7 @@ def _device_numbers(context: click.Context, option: click.Parameter, text: str |
 
 
 def workload(command: Command) -> Command:
-    """Gives the command `ops`, each with a name of its own, and `stem`, the module name that their file suggests."""
+    """Gives the command `what`, a graph or named operations, and `stem`, the module name that their file suggests."""
 
     @click.argument("workload", nargs=-1, required=True)
     @click.option(
@@ -35,13 +38,15 @@ def workload(command: Command) -> Command:
     )
     @functools.wraps(command)
     def reading_first(workload: Sequence[str], skip_unsupported: bool, **options: Any) -> None:
-        command(*_read(workload, skip_unsupported), **options)
+        command(*_read(workload, skip_unsupported, options.get("name")), **options)
 
     return reading_first
 
 
 arch = click.option("--arch", help="Such as sm_80 or sm_90a. Default: the GPU present, else sm_90a.")
-archs = click.option("--arch", help="One or several, as in sm_80,sm_90a. Default: the GPU present, else sm_90a.")
+archs = click.option(
+    "--arch", help="One or several, as in sm_80,sm_90a; for a model also cpu. Default: the GPU present, else sm_90a."
+)
 tuned_arch = click.option("--arch", help="An earlier architecture whose kernels to run on this GPU. Default: its own.")
 backend = click.option("--backend", type=click.Choice(BACKENDS), help="Default: they compete.")
 jobs = click.option("--jobs", type=int, help="Compiles at once. Default: what cores and memory allow.")
@@ -52,7 +57,13 @@ devices = click.option(
 ray = click.option("--ray", metavar="ADDRESS", help="Compile and time on this Ray cluster.")
 
 
-def _read(words: Sequence[str], skip_unsupported: bool) -> tuple[list[Operation], str | None]:
+def operations_of(what: Workload, arch: Arch, backend: str | None) -> list[Operation]:
+    if isinstance(what, Graph):
+        return list(plan.operations(plan.lowered(what, True, [arch], backend)).values())
+    return what
+
+
+def _read(words: Sequence[str], skip_unsupported: bool, name: str | None) -> tuple[Workload, str | None]:
     first = words[0]
     if keyword(first) in DESCRIPTIONS:
         return [parse_inline(words)], None
@@ -60,4 +71,9 @@ def _read(words: Sequence[str], skip_unsupported: bool) -> tuple[list[Operation]
         raise not_one_of("op", first, DESCRIPTIONS)
     if len(words) > 1:
         raise InputError(f"workload: expected one file, but {words[1]!r} follows {first}")
-    return named_operations(read_workload(first, skip_unsupported=skip_unsupported)), module_name_from(Path(first).stem)
+    stem = module_name_from(Path(first).stem)
+    if Path(first).suffix.lower() == ".pt2":
+        from cutlass_gen.torch import exported  # Imports PyTorch.
+
+        return exported.to_graph(exported.read_program(first), function_name("name", name or stem)), stem
+    return named_operations(read_workload(first, skip_unsupported=skip_unsupported)), stem

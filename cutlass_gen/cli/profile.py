@@ -11,7 +11,6 @@ from cutlass_gen.cli import options
 from cutlass_gen.cli.tables import print_results
 from cutlass_gen.core.errors import Error, ProfileError, log
 from cutlass_gen.core.target import arch_to_tune
-from cutlass_gen.ops.operation import Operation
 from cutlass_gen.profiler.results import EFFORTS, Result
 from cutlass_gen.profiler.search import Search, executor_for
 from cutlass_gen.report import page
@@ -44,7 +43,7 @@ def _as_json(results: Mapping[str, Result], baselines: Mapping[str, Baseline] | 
 @click.option("--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page of the results.")
 @options.as_json
 def profile(
-    ops: list[Operation],
+    what: options.Workload,
     stem: str | None,
     devices: list[int] | None,
     ray: str | None,
@@ -55,11 +54,12 @@ def profile(
     **settings: Any,
 ) -> None:
     """Compile, check and time candidates on the GPU, and cache the best."""
-    search = Search(**settings)
+    search = Search(**settings, apart=isinstance(what, list))
     if report:
         page.check_replaceable(report)
     with executor_for(devices, ray, gpu) as executor:
         timed_on, arch = executor.gpu, arch_to_tune(executor.gpu, search.arch)
+        ops = options.operations_of(what, arch, search.backend)
         here = driver.gpu_if_present() if ray else timed_on
         if here and here.model == timed_on.model:
             obstacle = why_no_baselines() if baseline or report else None

@@ -1,5 +1,6 @@
 """Renders a lowered graph: its kernels, and the C function that launches them from one workspace."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,20 +11,22 @@ from cutlass_gen.codegen.source import Source, SourceFile, check_symbols, source
 from cutlass_gen.codegen.variants import EntryPoint, compiled_archs
 from cutlass_gen.core.arena import lay_out
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT, Signature
+from cutlass_gen.core.signature import WEIGHTS, WORKSPACE_ALIGNMENT, Signature
 from cutlass_gen.core.sizes import Size, expression, round_up
 from cutlass_gen.core.target import CPU, Arch, Feature
-from cutlass_gen.core.tensor import FLOAT8, Tensor
+from cutlass_gen.core.tensor import FLOAT8, UINT8, Tensor
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
 from cutlass_gen.graph.kernels.schedule import Schedule
 from cutlass_gen.graph.naming import buffer_names, step_names
-from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded
+from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded, Scan, Sort, Top
 from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep, most_bytes, operations
 from cutlass_gen.graph.printing import title
+from cutlass_gen.graph.recipes import weights_of
 from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.runtime.manifest import GraphExport, Step
+from cutlass_gen.weights.layout import WeightsLayout
 
 _MOST_TITLES = 12
 
@@ -53,8 +56,9 @@ class _Body:
         archs: Sequence[Arch],
         named: Mapping[Operation, Operation],
         entries: Sequence[EntryPoint],
+        weight_offsets: Mapping[str, int],
     ) -> None:
-        self._plan, self._arch, self._named = plan, archs[0], named
+        self._plan, self._arch, self._named, self._weight_offsets = plan, archs[0], named, weight_offsets
         self.pdl = {arch.has(Feature.PDL) for arch in compiled_archs(archs)}  # Both values, if it depends on the GPU.
         buffers = plan.lifetimes()
         arena = lay_out(*buffers.values())
@@ -79,6 +83,8 @@ class _Body:
     def _address(self, memory: Memory, offset: Size = 0) -> str:
         if memory.data is not None:
             return self._at(self.constants.setdefault(memory, f"_constant{len(self.constants)}"), offset)
+        if memory.parameter and memory.parameter in self._weight_offsets:
+            return self._at(WEIGHTS, self._weight_offsets[memory.parameter] + offset)
         if memory.bytes == 0 and not memory.parameter and memory not in self._buffer_names:  # Nothing wrote it.
             return "nullptr"
         return self._at(memory.parameter or self._buffer_names[memory], offset)
@@ -93,7 +99,9 @@ class _Body:
 
     def _launch(self, step: PlannedStep) -> _Launch:
         node, offsets, scratch = step.node, [0] * len(step.reads), self._scratch
-        if isinstance(node, ExternalCall):
+        if isinstance(node, Sort):
+            kind, function, summary, sizes = "argsort", node.function, "a stable sort of each row", node.sizes
+        elif isinstance(node, ExternalCall):
             kind, function, summary, sizes = "call", node.function, "a function of your own", node.sizes
         elif isinstance(node, Offloaded):
             kind, function, summary, sizes = node.op.kind, self._named[node.op].name, node.op.summary, node.sizes
@@ -115,29 +123,40 @@ def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
     return by_name
 
 
+def _in_c(signature: Signature, layout: WeightsLayout | None) -> Signature:
+    """There, the weights are one more tensor."""
+    if layout is None:
+        return signature
+    inputs = (Tensor.packed(WEIGHTS, UINT8, (layout.size,)), *signature.inputs)
+    return dataclasses.replace(signature, inputs=inputs, updated=(*signature.updated, *[WEIGHTS] * layout.is_written))
+
+
 def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequence[EntryPoint]) -> Source:
     """`entries` are the graph's operations, except on the CPU, which has one way to run each."""
     # Its fused kernels are the same on every GPU.
     arch = min((own.on_any_later_gpu for own in compiled_archs(archs)), key=lambda own: own.shared_memory)
     plan, named = GraphPlan(graph, arch), operations(graph)
-    body = _Body(plan, archs, named, entries)
-    calls = _distinct_calls(body.calls)
-    check_symbols(module, [graph.name, *calls, *(op.name for op in named.values())])
+    layout, checkpoint = weights_of(graph, plan.weights) if graph._weights else (None, None)
+    body = _Body(plan, archs, named, entries, layout.offsets if layout else {})
+    calls = _distinct_calls([call for call in body.calls if not isinstance(call, Sort)])
+    check_symbols(module, [graph.name, *calls, *(op.name for op in named.values())], bool(layout))
     described = Signature(
         graph.name,
         _packed(graph._inputs),
-        _packed({name: node for name, node in graph._results.items() if name not in graph._inputs}),
+        _packed({name: node for name, node in graph._results.items() if name not in graph._given}),
         tuple(graph._dims.values()),
         by_position=len(graph._inputs),
         updated=tuple(name for name in graph._inputs if name in graph._results),
+        takes_weights=bool(layout),
     )
     export = GraphExport(described, body.workspace_size, tuple(launch.step for launch in body.launches))
     programs = (program for schedule in plan.schedules.values() for program in schedule.programs)
     used = dict.fromkeys(key for program in programs for key in program.functions)
-    fused = (step.node for step in plan.steps if isinstance(step.node, Fused))
+    nodes = [node for step in plan.steps for node in (step.node.body if isinstance(step.node, Fused) else [step.node])]
     on_cpu = {op: FAMILIES[op.family].cpu_header for op in named.values() if arch == CPU}
     file_name = source_name(graph.name, arch)
-    shared = {"module": module, "archs": archs, "graph": described, "export": export, "calls": calls}
+    shared = {"module": module, "archs": archs, "graph": _in_c(described, layout), "export": export}
+    shared |= {"calls": calls, "weights": layout, "conditions": graph._conditions}
     code = render(
         "graph/file.cu.j2",
         arch,
@@ -145,7 +164,9 @@ def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequ
         file_name=file_name,
         real_functions=[function for function, is_float in used if is_float],
         whole_functions=[function for function, is_float in used if not is_float],
-        has_float8=any(node.dtype == FLOAT8 for kernel in fused for node in kernel.body),
+        has_float8=any(node.dtype == FLOAT8 for node in nodes),
+        has_scan=any(isinstance(node, Scan) for node in nodes),
+        has_order=any(isinstance(node, Sort | Top) for node in nodes),
         ops=list(named.values()),
         definitions={op: definitions(f"{op.name}_kernels", op, CPU, {}, header) for op, header in on_cpu.items()},
         pdl=body.pdl,
@@ -156,4 +177,4 @@ def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequ
     )
     files = function_sources(module, entries, exported=False) | {file_name: SourceFile(code, has_device_code=True)}
     header = render("graph/header.h.j2", arch, **shared)
-    return Source(module, archs, files, header, [export])
+    return Source(module, archs, files, header, [export], layout, checkpoint)

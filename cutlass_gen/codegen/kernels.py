@@ -39,6 +39,7 @@ def operation_text(op: Operation, arch: Arch) -> str:
 class KernelText:
     def __init__(self, op: Operation, config: Config, plan: KernelPlan, arch: Arch) -> None:
         self.op, self.config, self.arch = op, config, arch
+        self.headers = config.headers_for(op)
         self.instructions: list[Wgmma] = []
 
         def wgmma(*fields: object, **named: object) -> str:
@@ -50,7 +51,7 @@ class KernelText:
 
     @cached_property
     def digest(self) -> str:
-        templates = source_digest(self.op.family, self.config.form, self.config.all_headers)
+        templates = source_digest(self.op.family, self.config.form, self.headers)
         return digest(self.arch.name, operation_text(self.op, self.arch), self.text, templates)[:16]
 
     @property
@@ -79,7 +80,7 @@ def definitions(
     return render(
         "common/kernels.cuh.j2",
         scope=scope,
-        headers=dict.fromkeys([*more_headers, *(name for own in kernels.values() for name in own.config.all_headers)]),
+        headers=dict.fromkeys([*more_headers, *(name for own in kernels.values() for name in own.headers)]),
         operation=operation_text(op, arch),
         kernels=kernels,
         labels={name: own.config.label for name, own in kernels.items() if labelled},

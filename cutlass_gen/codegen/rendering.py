@@ -12,6 +12,7 @@ from cutlass_gen.core.signature import CUDA_ERROR_BASE, STATUSES, TENSOR_ALIGNME
 from cutlass_gen.core.sizes import Size, Symbolic, expression
 from cutlass_gen.core.storage import SIGNATURE
 from cutlass_gen.core.target import CPU, Arch, Feature
+from cutlass_gen.graph.access import SEGMENT
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -42,6 +43,7 @@ _ENVIRONMENT = jinja2.Environment(
 _ENVIRONMENT.filters.update(labelled=_labelled, expression=expression, symbol=symbol_of)
 _ENVIRONMENT.globals.update(
     Feature=Feature,
+    segment=SEGMENT,
     signature=SIGNATURE,
     tensor_alignment=TENSOR_ALIGNMENT,
     statuses=STATUSES,

@@ -11,14 +11,17 @@ from cutlass_gen.codegen.rendering import header_text, included_by, inlined, ren
 from cutlass_gen.codegen.variants import compiled_archs
 from cutlass_gen.core.errors import InputError, log
 from cutlass_gen.core.names import symbol_of
-from cutlass_gen.core.output_folder import library_file, write_module
-from cutlass_gen.core.storage import SIGNATURE, digest
+from cutlass_gen.core.output_folder import library_file, weights_file, write_module
+from cutlass_gen.core.storage import SIGNATURE, Contents, digest
 from cutlass_gen.core.target import CPU, Arch
 from cutlass_gen.runtime import manifest
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.manifest import Export, Manifest
+from cutlass_gen.runtime.weights import Weights
 from cutlass_gen.toolchain.compiler import Compiler, Unit, host_library
 from cutlass_gen.toolchain.discovery import compile_flags, cutlass_include, find_toolchain
+from cutlass_gen.weights.layout import WeightsLayout
+from cutlass_gen.weights.sources import Checkpoint
 
 _CMAKE_FILE = "CMakeLists.txt"
 
@@ -46,8 +49,9 @@ def built_files(module: str) -> list[str]:
     return [f"{module}.h", library_file(module), _CMAKE_FILE, manifest.FILE_NAME]
 
 
-def check_symbols(module: str, functions: Iterable[str]) -> None:
-    owners = dict.fromkeys((f"{module}_module_workspace_size", f"{module}_status_string"), f"the module {module}")
+def check_symbols(module: str, functions: Iterable[str], has_weights: bool = False) -> None:
+    suffixes = ("module_workspace_size", "status_string", *("weights_size", "check_weights") * has_weights)
+    owners = {f"{module}_{suffix}": f"the module {module}" for suffix in suffixes}
     for name in functions:
         for symbol in (symbol_of(name), f"{symbol_of(name)}_workspace_size"):
             if symbol in owners:
@@ -65,14 +69,18 @@ class Source:
         functions: Mapping[str, SourceFile],
         header: str,
         exports: Sequence[Export],
+        layout: WeightsLayout | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self._archs, self._exports, arch = tuple(archs), tuple(exports), archs[0]
+        self._layout, self._checkpoint = layout, checkpoint or {}
         self.name = name
         self.header = header
         self.flags = compile_flags(*compiled_archs(archs))
         self.workspace_size = max(export.workspace_size for export in exports)
         file_name = source_name(name, arch)
-        code = render("common/module.cu.j2", arch, module=name, file_name=file_name, workspace_size=self.workspace_size)
+        variables = {"module": name, "file_name": file_name, "workspace_size": self.workspace_size, "weights": layout}
+        code = render("common/module.cu.j2", arch, **variables)
         main = functions.get(file_name)
         own = dataclasses.replace(main, code=f"{main.code}\n{code}") if main else SourceFile(code)
         self._sources = {**functions, file_name: own}
@@ -100,8 +108,15 @@ class Source:
         stream = ["stream"] * (CPU not in self._archs)
         return [*self._exports[0].signature.parameters, "workspace", "workspace_bytes", *stream]
 
+    def _weights(self) -> Weights | None:
+        return Weights.made_from(self._layout, self._checkpoint) if self._layout else None
+
     def write(self, folder: str | os.PathLike[str]) -> list[Path]:
-        return write_module(folder, self.name, {name: text.encode() for name, text in self.files.items()})
+        """Any weights too."""
+        files: dict[str, Contents] = {name: text.encode() for name, text in self.files.items()}
+        if weights := self._weights():
+            files[weights_file(self.name)] = weights.chunks()
+        return write_module(folder, self.name, files)
 
 
 def build_library(source: Source, jobs: int | None) -> BuiltLibrary:
@@ -118,4 +133,5 @@ def build_library(source: Source, jobs: int | None) -> BuiltLibrary:
     cmake = render("common/CMakeLists.txt.j2", arch, module=name, sources=source._sources, flags=source.flags)
     files = {file: text.encode() for file, text in (source.files | {_CMAKE_FILE: cmake}).items()}
     files[library_file(name)] = library.data
-    return BuiltLibrary(Manifest(name, source._archs, source._exports, tuple(files), digest(library.data)), files)
+    described = Manifest(name, source._archs, source._exports, tuple(files), digest(library.data), source._layout)
+    return BuiltLibrary(described, files, source._weights())

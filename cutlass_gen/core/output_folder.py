@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import SoftFileLock, Timeout
 
 from cutlass_gen.core.errors import Error, InputError
-from cutlass_gen.core.storage import SIGNATURE, check_writable, publish, writing_to
+from cutlass_gen.core.storage import SIGNATURE, Contents, check_writable, opening_of, publish, writing_to
 
 _OPENINGS = [f"{start}{SIGNATURE}".encode() for start in ("// ", "/* ", "# ", '{\n "origin": "')]
 _ELF_MAGIC, _ELF_HEADER = b"\x7fELF", struct.Struct("<40xQ10xHH2x")  # The section table's offset, entry size and count.
@@ -19,6 +19,10 @@ _LOCK_FILE, _LOCK_SECONDS = ".cutlass-gen.lock", 60
 
 def library_file(module: str) -> str:
     return f"lib{module}.so"
+
+
+def weights_file(module: str) -> str:
+    return f"{module}.safetensors"
 
 
 def _is_source_of(module: str, path: Path) -> bool:
@@ -39,7 +43,8 @@ def _is_replaceable(contents: bytes) -> bool:
 def _earlier_output(root: Path, names: Iterable[str]) -> dict[str, bytes]:
     old = {}
     for name in (name for name in names if (root / name).exists()):
-        if not ((root / name).is_file() and _is_replaceable(contents := (root / name).read_bytes())):
+        read = opening_of if name.endswith(weights_file("")) else Path.read_bytes
+        if not ((root / name).is_file() and _is_replaceable(contents := read(root / name))):
             raise InputError(f"output: {root / name} exists and was not generated; move it or choose another folder")
         old[name] = contents
     return old
@@ -53,7 +58,7 @@ def check_output(root: Path, names: Iterable[str]) -> None:
     _earlier_output(root, names)
 
 
-def _check_replaceable(root: Path, module: str, files: Mapping[str, bytes]) -> None:
+def _check_replaceable(root: Path, module: str, files: Mapping[str, Contents]) -> None:
     old = _earlier_output(root, files)
     library = library_file(module)
     if library not in files and (root / library).exists() and old != files:
@@ -73,7 +78,7 @@ def _locked(root: Path) -> Iterator[None]:
         raise Error(f"another process is writing to {root}; if there is none, remove {_LOCK_FILE} there") from None
 
 
-def write_module(folder: str | os.PathLike[str], module: str, files: Mapping[str, bytes]) -> list[Path]:
+def write_module(folder: str | os.PathLike[str], module: str, files: Mapping[str, Contents]) -> list[Path]:
     """Replaces a module's earlier output, and never a file that someone else wrote."""
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"folder: expected a path, got {folder!r}")

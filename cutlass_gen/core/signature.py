@@ -16,6 +16,7 @@ WORKSPACE_ALIGNMENT = 256
 TENSOR_ALIGNMENT = 16  # The most that any kernel asks of a tensor.
 CUDA_ERROR_BASE = 1000
 MAX_CALL_SIZE = 2**30
+WEIGHTS = "weights"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ STATUSES = (  # The numbers are part of the C contract.
     Status(5, "wrong_architecture", "the library was built for another GPU architecture"),
     Status(6, "tensor_map_refused", "the driver could not describe a tensor to TMA"),
     Status(7, "size_out_of_range", "a size is outside the range that the header states", True),
+    Status(8, "wrong_weights", "the file of weights is truncated, or belongs to another build", True),
 )
 
 
@@ -60,7 +62,7 @@ def _equations(tensor: Tensor) -> Iterator[_Equation]:
 
 @dataclass(frozen=True)
 class Signature:
-    """Its parameters are the inputs, outputs, sizes and scalars, then the workspace and the stream."""
+    """Its parameters are any weights, the inputs, outputs, sizes and scalars, then the workspace and the stream."""
 
     name: str
     inputs: tuple[Tensor, ...]
@@ -71,6 +73,7 @@ class Signature:
     scalars: tuple[str, ...] = ()
     default_sizes: Mapping[str, Size] = field(default_factory=dict)  # For those that no shape shows.
     blames_tensors: bool = True  # Whether an error about a size starts with the tensor that shows it.
+    takes_weights: bool = False
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -83,7 +86,8 @@ class Signature:
     @property
     def parameters(self) -> list[str]:
         """Those before the workspace."""
-        return [*(tensor.name for tensor in self.tensors), *(dim.name for dim in self.dims), *self.scalars]
+        names = [*(tensor.name for tensor in self.tensors), *(dim.name for dim in self.dims)]
+        return [*[WEIGHTS] * self.takes_weights, *names, *self.scalars]
 
     @cached_property
     def _equations(self) -> list[_Equation]:

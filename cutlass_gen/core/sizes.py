@@ -13,6 +13,8 @@ from cutlass_gen.core.checks import whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import parameter_name
 
+LARGEST_DIM = 2**31 - 1
+
 # An int, a Dim or a Polynomial. Configurations and cost models only ever meet ints, so a union would just hide that.
 Size: TypeAlias = Any
 # Each product of dimensions, in the order of their names, with its coefficient.
@@ -83,9 +85,11 @@ class Dim(Symbolic):
 
     def __post_init__(self) -> None:
         parameter_name("name", self.name)
-        object.__setattr__(self, "low", whole_number(f"{self.name}: low", self.low, 0, 2**31 - 1))
+        object.__setattr__(self, "low", whole_number(f"{self.name}: low", self.low, 0, LARGEST_DIM))
         if self.high is not None:
-            object.__setattr__(self, "high", whole_number(f"{self.name}: high", self.high, max(1, self.low), 2**31 - 1))
+            object.__setattr__(
+                self, "high", whole_number(f"{self.name}: high", self.high, max(1, self.low), LARGEST_DIM)
+            )
 
     @property
     def terms(self) -> _Terms:
@@ -93,7 +97,7 @@ class Dim(Symbolic):
 
     @property
     def largest(self) -> int:
-        return self.high or 2**31 - 1
+        return self.high or LARGEST_DIM
 
     @property
     def bounds(self) -> str:

@@ -43,11 +43,11 @@ class DType:
 
     @property
     def is_integer(self) -> bool:
-        return self.numpy.kind == "i"
+        return self.numpy.kind in "iu"
 
     @property
     def is_float(self) -> bool:
-        return self.numpy.kind not in "ib"
+        return self.numpy.kind not in "iub"
 
 
 FLOAT16 = DType("float16", 16, "__half", "cutlass::half_t", "f16", np.dtype(np.float16))
@@ -55,6 +55,7 @@ BFLOAT16 = DType("bfloat16", 16, "__nv_bfloat16", "cutlass::bfloat16_t", "bf16",
 FLOAT32 = DType("float32", 32, "float", "float", "f32", np.dtype(np.float32))
 INT8 = DType("int8", 8, "int8_t", "int8_t", "s8", np.dtype(np.int8))
 INT32 = DType("int32", 32, "int32_t", "int32_t", "s32", np.dtype(np.int32))
+UINT8 = DType("uint8", 8, "uint8_t", "uint8_t", "u8", np.dtype(np.uint8))  # Packed 4-bit weights.
 # Array libraries call it float8_e4m3fn. Their float8_e4m3 is another format, which has infinities.
 FLOAT8 = DType("float8_e4m3", 8, "__nv_fp8_e4m3", "cutlass::float_e4m3_t", "e4m3", np.dtype(ml_dtypes.float8_e4m3fn))
 
@@ -65,7 +66,9 @@ DTYPES = {dtype.name: dtype for dtype in (*OPERAND_DTYPES, FLOAT8)}
 # Only graphs have these.
 INT64 = DType("int64", 64, "int64_t", "int64_t", "s64", np.dtype(np.int64))
 BOOL = DType("bool", 8, "bool", "bool", "pred", np.dtype(np.bool_))
-GRAPH_DTYPES = (*OPERAND_DTYPES, FLOAT8, INT64, BOOL)
+GRAPH_DTYPES = (*OPERAND_DTYPES, FLOAT8, UINT8, INT64, BOOL)
+GRAPH_DTYPES_BY_ARRAY_NAME = {dtype.array_name: dtype for dtype in GRAPH_DTYPES}
+LARGEST_FLOAT8 = 448.0
 
 
 def dtype_named(field: str, name: object, allowed: tuple[DType, ...]) -> DType:

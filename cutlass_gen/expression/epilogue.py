@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 
 from cutlass_gen.core.errors import InputError
+from cutlass_gen.core.frozen import FrozenDict
 from cutlass_gen.core.tensor import DType
-from cutlass_gen.expression.formula import Formula, alphabetical, read_operand
-from cutlass_gen.expression.functions import CALLABLE_NAMES
+from cutlass_gen.expression.formula import Formula, operand_names, read_operand
 from cutlass_gen.expression.syntax import Call, Node, names_in, parse, unparse, walk
 
 # The generated function's other parameters, and its one local variable.
@@ -25,22 +25,15 @@ def bind(
     inputs: DType,
     output: DType,
     accumulators: tuple[str, ...] = PLAIN,
+    standard: Mapping[str, str] = FrozenDict(),
 ) -> Formula:
-    """`axes` are the output's, such as "bmn". `factors` name the main inputs."""
+    """`axes` are the output's, such as "bmn". `factors` name the product's inputs. `standard` gives other axes."""
     expression = parse(text)
-    names = sorted(names_in(expression) - {*accumulators}, key=alphabetical)
-    if "acc" in names:
+    if accumulators == GATED and "acc" in names_in(expression):
         raise InputError(f"epilogue: {unparse(expression)!r} reads acc, but a gated product has gate and up instead")
-    if accumulators == GATED and (taken := [name for name in declared if name in GATED]):
-        raise InputError(f"operands: {taken[0]!r} is an accumulator of a gated product; choose another name")
-    if unused := [name for name in declared if name not in names]:
-        raise InputError(f"operands: {unused[0]!r} is not an operand of the epilogue {unparse(expression)!r}")
-    specifications = {name: own or axes for name, own in STANDARD_OPERANDS.items()} | dict(declared)
+    names = operand_names("epilogue", expression, accumulators, declared, _TAKEN | {*factors})
+    specifications = {name: own or axes for name, own in STANDARD_OPERANDS.items()} | {**standard, **declared}
     for name in names:
-        if name in _TAKEN or name in factors:
-            raise InputError(f"epilogue: {name!r} is taken by the generated function; choose another name")
-        if name in CALLABLE_NAMES and name not in specifications:
-            raise InputError(f"epilogue: {name} is a function; write {name}({accumulators[0]})")
         if name not in specifications:
             raise InputError(
                 f"epilogue: {name!r} is not {', '.join(accumulators)}, bias, residual, alpha or beta; "

@@ -1,7 +1,7 @@
 """An expression whose names are bound to operands, with their axes and types."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,8 +10,8 @@ import numpy as np
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.frozen import FrozenDict
 from cutlass_gen.core.tensor import OPERAND_DTYPES, DType, dtype_named
-from cutlass_gen.expression.functions import ScalarFunction
-from cutlass_gen.expression.syntax import Call, Leaf, Node, unparse, walk
+from cutlass_gen.expression.functions import CALLABLE_NAMES, ScalarFunction
+from cutlass_gen.expression.syntax import Call, Leaf, Node, names_in, unparse, walk
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,23 @@ class Formula:
 
 def alphabetical(name: str) -> tuple[str, str]:
     return name.lower(), name
+
+
+def operand_names(
+    field: str, expression: Node, variables: tuple[str, ...], declared: Collection[str], taken: Collection[str]
+) -> list[str]:
+    """Alphabetically. `taken` are the generated function's other names."""
+    names = sorted(names_in(expression) - {*variables}, key=alphabetical)
+    for name in (*names, *declared):
+        if name in taken:
+            raise InputError(f"{field}: {name!r} is taken by the generated function; choose another name")
+        if name in variables:
+            raise InputError(f"operands: {name!r} is supplied by the kernel; choose another name")
+        if name not in names:
+            raise InputError(f"operands: {name!r} is not an operand of the {field} {unparse(expression)!r}")
+        if name in CALLABLE_NAMES and name not in declared:
+            raise InputError(f"{field}: {name} is a function; write {name}({variables[0]})")
+    return names
 
 
 def read_declarations(declared: object, example: Mapping[str, str]) -> Mapping[str, str] | None:

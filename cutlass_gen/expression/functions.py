@@ -25,7 +25,7 @@ class ScalarFunction:
     keeps_integers: bool = False
     symbol: str | None = None  # Set for operators, as Python writes them.
     # A checker bounds a smooth function by its values at the ends of a range. A periodic one has peaks between them.
-    kind: Literal["smooth", "periodic", "comparison", "logic", "choice"] = "smooth"
+    kind: Literal["smooth", "periodic", "comparison", "logic", "choice", "whole", "library"] = "smooth"
     relative_error: float = 0  # Of `fast`, where that is more than a few roundings.
 
     @property
@@ -115,5 +115,43 @@ _ROWS = (
     ),
 )
 
+
+def _whole(name: str, code: str, numpy: Callable[..., NDArray[Any]]) -> ScalarFunction:
+    return ScalarFunction(name, 1 + (code != "~x"), code, code, numpy, keeps_integers=True, kind="whole")
+
+
+# Only graphs have these. Their helpers are in templates/include/cutlass_gen_graph.cuh.
+WHOLE_FUNCTIONS = {
+    row.name: row
+    for row in (
+        _whole("floor_divide", "floored_quotient(x, y)", np.floor_divide),
+        _whole("remainder", "floored_remainder(x, y)", np.remainder),
+        _whole("left_shift", "shifted_left(x, y)", np.left_shift),
+        _whole("right_shift", "shifted_right(x, y)", np.right_shift),
+        _whole("bitwise_and", "x & y", np.bitwise_and),
+        _whole("bitwise_or", "x | y", np.bitwise_or),
+        _whole("bitwise_xor", "x ^ y", np.bitwise_xor),
+        _whole("invert", "~x", np.invert),
+    )
+}
+
+
+def _library(name: str, numpy: Callable[..., NDArray[Any]], arguments: str = "x") -> ScalarFunction:
+    code = f"{name}f({arguments})"
+    return ScalarFunction(name, len(arguments.split()), code, code, numpy, 40, kind="library")
+
+
+# Those of C's library that only imported models need.
+LIBRARY_FUNCTIONS = {
+    row.name: row
+    for row in (
+        *(_library(name, getattr(np, name)) for name in ("floor", "ceil", "trunc", "rint", "tan", "sinh", "cosh")),
+        *(_library(name, getattr(np, name)) for name in ("log1p", "log2", "log10", "expm1", "exp2")),
+        *(_library(name, getattr(np, name)) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")),
+        *(_library(name, getattr(np, name), "x, y") for name in ("fmod", "atan2")),
+        _library("erfc", _erfc),
+    )
+}
 FUNCTIONS = {row.name: row for row in _ROWS}
+GRAPH_FUNCTIONS = FUNCTIONS | WHOLE_FUNCTIONS | LIBRARY_FUNCTIONS
 CALLABLE_NAMES = tuple(row.name for row in _ROWS if row.symbol is None)

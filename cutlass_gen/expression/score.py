@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.tensor import DType
-from cutlass_gen.expression.formula import Formula, alphabetical, read_operand
-from cutlass_gen.expression.functions import CALLABLE_NAMES, FUNCTIONS
-from cutlass_gen.expression.syntax import Call, Node, names_in, parse, unparse
+from cutlass_gen.expression.formula import Formula, operand_names, read_operand
+from cutlass_gen.expression.functions import FUNCTIONS
+from cutlass_gen.expression.syntax import Call, Node, names_in, parse
 
 VARIABLES = ("score", "q_index", "k_index")
 # One instruction, which PTX allows that error. Weights of 16 bits are rounded by as much.
@@ -19,14 +19,8 @@ QUICK_TANH = dataclasses.replace(
 def bind(text: object, declared: Mapping[str, str], taken: Collection[str], default: DType) -> Formula:
     """`taken` are the function's other parameters, and `default` is the type of an operand that names none."""
     expression = parse(text, "score")
-    names = sorted(names_in(expression) - {*VARIABLES}, key=alphabetical)
-    for name in (*names, *declared):
-        if name in taken or name in VARIABLES:
-            raise InputError(f"{'operands' if name in declared else 'score'}: {name!r} is taken; choose another name")
-        if name not in names:
-            raise InputError(f"operands: {name!r} is not an operand of the score {unparse(expression)!r}")
-        if name in CALLABLE_NAMES and name not in declared:
-            raise InputError(f"score: {name} is a function; write {name}(score)")
+    names = operand_names("score", expression, VARIABLES, declared, taken)
+    for name in names:
         if name == "inf" and name not in declared:
             raise InputError("score: has no infinity; hide a key with -1e30, a mask or a bias")
         if name not in declared:

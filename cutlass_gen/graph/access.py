@@ -3,15 +3,31 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from cutlass_gen.core.sizes import Size
-from cutlass_gen.graph.indices import ZERO, Index, Variable, flatten, unravel, variable
-from cutlass_gen.graph.nodes import Apply, Broadcast, Cast, Node, Reduce, Reshape, Shape, Slice, Transpose, View
+from cutlass_gen.core.sizes import Size, exact_quotient
+from cutlass_gen.graph.indices import ZERO, Index, Variable, divide, flatten, unravel, variable
+from cutlass_gen.graph.nodes import (
+    Apply,
+    Broadcast,
+    Cast,
+    Node,
+    Reduce,
+    Reshape,
+    Scan,
+    Scatter,
+    Shape,
+    Slice,
+    Top,
+    Transpose,
+    View,
+)
 
 Position = tuple[Index, ...]
 
 # A kernel's variables, from the outside in. A chunk is the lanes of one vector access.
 ROW, CHUNK, LANE = range(3)
+SEGMENT = 128  # So many neighbours within a row can be reduced too, as for block scales.
 
 
 def input_position(node: View, position: Position) -> Position:
@@ -77,6 +93,15 @@ def _spread_axes(node: Broadcast) -> list[int]:
     return [axis for axis, extent in enumerate(before) if extent != node.shape[axis]]
 
 
+class Scope(Enum):
+    """What an anchored node has one value for."""
+
+    ELEMENT = auto()
+    SEGMENT = auto()
+    ROW = auto()
+    STORE = auto()  # It exists only once it is in memory.
+
+
 @dataclass(frozen=True)
 class Domain:
     """What a kernel loops over. Its reductions are along the columns."""
@@ -93,7 +118,7 @@ class Domain:
 
     def first_anchor(self, node: Reduce) -> "Anchor":
         """For a reduction whose input has none."""
-        return Anchor(self, self.reduced_position(node), per_row=False).after(node)
+        return Anchor(self, self.reduced_position(node), Scope.ELEMENT).after(node)
 
 
 @dataclass(frozen=True)
@@ -102,23 +127,39 @@ class Anchor:
 
     domain: Domain
     position: Position
-    per_row: bool
+    scope: Scope
+
+    @property
+    def _span(self) -> tuple[Size, Index]:
+        """How many elements share a value, and which of them this is."""
+        if self.scope == Scope.SEGMENT:
+            return SEGMENT, divide(self.domain.column, SEGMENT)[1]
+        return self.domain.columns, self.domain.column
+
+    def _admits_reduction(self, node: Reduce) -> bool:
+        (along, others), domain = _parted(self.position, node.axes), self.domain
+        place = flatten(along, _parted(node.inputs[0].shape, node.axes)[0])
+        if rows_and_columns(node) == (domain.rows, domain.columns):
+            is_along_rows = all(i.levels <= {CHUNK} for i in along) and all(i.levels <= {ROW} for i in others)
+            return is_along_rows and (not isinstance(node, Scan) or place == domain.column)
+        is_segment = rows_and_columns(node)[1] == SEGMENT and exact_quotient(domain.columns, SEGMENT) is not None
+        return is_segment and node.name in ("sum", "max", "min") and place == divide(domain.column, SEGMENT)[1]
 
     def admits(self, node: Node) -> bool:
         """Whether a node can be computed in the kernel in which its inputs have this anchor."""
-        rows, columns = self.domain.rows, self.domain.columns
         match node:
+            case _ if self.scope == Scope.STORE:
+                return False
             case Broadcast():
-                return self.per_row and math.prod(_parted(node.shape, _spread_axes(node))[0]) == columns
+                spread = math.prod(_parted(node.shape, _spread_axes(node))[0])
+                return self.scope != Scope.ELEMENT and spread == self._span[0]
             case Reduce():
-                along, others = _parted(self.position, node.axes)
-                is_along_rows = all(i.levels <= {CHUNK} for i in along) and all(i.levels <= {ROW} for i in others)
-                return not self.per_row and is_along_rows and rows_and_columns(node) == (rows, columns)
+                return self.scope == Scope.ELEMENT and self._admits_reduction(node)
         return isinstance(node, Apply | Cast | Reshape | Transpose)
 
     def after(self, node: Node) -> "Anchor":
         """That of a node whose inputs have this one."""
-        position, per_row = self.position, self.per_row
+        position, scope = self.position, self.scope
         match node:
             case Reshape():
                 position = unravel(flatten(position, node.inputs[0].shape), node.shape)
@@ -126,8 +167,12 @@ class Anchor:
                 position = tuple(position[axis] for axis in order)
             case Broadcast():
                 axes, padded = _spread_axes(node), (ZERO,) * (len(node.shape) - len(position)) + position
-                along = unravel(self.domain.column, _parted(node.shape, axes)[0])
-                position, per_row = _merged(axes, along, tuple(_parted(padded, axes)[1])), False
-            case Reduce():
-                position, per_row = tuple(ZERO if axis in node.axes else own for axis, own in enumerate(position)), True
-        return Anchor(self.domain, position, per_row)
+                along = unravel(self._span[1], _parted(node.shape, axes)[0])
+                position, scope = _merged(axes, along, tuple(_parted(padded, axes)[1])), Scope.ELEMENT
+            case Scatter():
+                scope = Scope.STORE
+            case Reduce() if not isinstance(node, Scan):
+                position = tuple(ZERO if axis in node.axes else own for axis, own in enumerate(position))
+                is_whole = rows_and_columns(node)[1] == self.domain.columns
+                scope = Scope.STORE if isinstance(node, Top) else Scope.ROW if is_whole else Scope.SEGMENT
+        return Anchor(self.domain, position, scope)

@@ -7,15 +7,33 @@ from typing import Any
 import numpy as np
 
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import Symbolic, is_size
-from cutlass_gen.core.tensor import BOOL, FLOAT8, FLOAT32, GRAPH_DTYPES, INT64, DType, dtype_named
-from cutlass_gen.expression.functions import FUNCTIONS
+from cutlass_gen.core.sizes import Symbolic, ceil_div, is_size
+from cutlass_gen.core.tensor import (
+    BOOL,
+    FLOAT8,
+    FLOAT32,
+    GRAPH_DTYPES,
+    INT8,
+    INT32,
+    INT64,
+    LARGEST_FLOAT8,
+    UINT8,
+    DType,
+    dtype_named,
+)
+from cutlass_gen.expression.functions import FUNCTIONS, GRAPH_FUNCTIONS, WHOLE_FUNCTIONS
 from cutlass_gen.graph import shapes
-from cutlass_gen.graph.nodes import Apply, Cast, Constant, Node, Number, Reduce, Shape
+from cutlass_gen.graph.nodes import Apply, Cast, Constant, Narrow, Node, Number, Reduce, Shape
 
 Operand = Any  # A node, a number or a size.
 
-_MOST_CONSTANT_BYTES = 2**20  # They are written into the source.
+MOST_CONSTANT_BYTES = 2**20  # They are written into the source.
+_ON_BOOL = {
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "bitwise_xor": "not_equal",
+    "invert": "logical_not",
+}
 
 
 def read_dtype(field: str, dtype: object) -> DType:
@@ -34,7 +52,7 @@ def refuse_float8(function: str, *operands: Operand) -> None:
 
 def _saturated(values: Any, dtype: DType) -> Any:
     """NumPy's conversion to float8 gives NaN where a kernel's gives the largest number."""
-    return np.clip(np.float64(values), -448, 448) if dtype == FLOAT8 else values
+    return np.clip(np.float64(values), -LARGEST_FLOAT8, LARGEST_FLOAT8) if dtype == FLOAT8 else values
 
 
 def common_type(operands: Sequence[Operand]) -> DType:
@@ -48,7 +66,7 @@ def common_type(operands: Sequence[Operand]) -> DType:
     if not all(map(is_size, loose)):
         return FLOAT32
     if integers := dtypes - {BOOL}:
-        return max(integers, key=lambda dtype: dtype.bits)
+        return INT32 if integers == {INT8, UINT8} else max(integers, key=lambda dtype: dtype.bits)
     return BOOL if all(isinstance(number, bool) for number in loose) else INT64
 
 
@@ -79,8 +97,8 @@ def constant(values: object, dtype: object = None) -> Node:
     if array.dtype.kind not in "biuf" and array.dtype.name not in ("bfloat16", FLOAT8.array_name):
         raise InputError(f"operand: expected a value of a graph, a number or an array, got {type(values).__name__}")
     wanted = read_dtype("constant: dtype", dtype or ("float32" if array.dtype == np.float64 else array.dtype))
-    if wanted.bytes_for(array.size) > _MOST_CONSTANT_BYTES:
-        raise InputError(f"constant: holds over {_MOST_CONSTANT_BYTES} bytes; make it an input")
+    if wanted.bytes_for(array.size) > MOST_CONSTANT_BYTES:
+        raise InputError(f"constant: holds over {MOST_CONSTANT_BYTES} bytes; make it a weight or an input")
     if array.size == 1:
         return rounded(array.item(), array.shape, wanted)
     for extreme in (array.min(), array.max()) if array.size else ():
@@ -90,6 +108,11 @@ def constant(values: object, dtype: object = None) -> Node:
 
 def cast(node: Node, dtype: DType) -> Node:
     return node if node.dtype == dtype else Cast((node,), node.shape, dtype)
+
+
+def narrow(node: Node, dtype: DType) -> Node:
+    """As `cast`, but the work around it may still join one epilogue."""
+    return Narrow((node,), node.shape, dtype) if node.dtype == FLOAT32 and dtype.bits == 16 else cast(node, dtype)
 
 
 def _plain(operand: Operand) -> Operand:
@@ -103,7 +126,7 @@ def _conformed(operand: Operand, shape: Shape, dtype: DType) -> Node:
     return shapes.broadcast(cast(operand, dtype), shape) if isinstance(operand, Node) else filled(operand, shape, dtype)
 
 
-def _comparable(operand: Operand, shape: Shape, dtype: DType) -> Node:
+def comparable(operand: Operand, shape: Shape, dtype: DType) -> Node:
     """Rounded to its type, so that the answer does not depend on which values happen to be stored."""
     node = _conformed(operand, shape, dtype if dtype.is_float else INT64)
     return Cast((node,), shape, dtype) if dtype.is_float and dtype != FLOAT32 else node
@@ -113,9 +136,21 @@ def _common_shape(name: str, operands: Sequence[Operand]) -> Shape:
     return shapes.common_shape(name, [operand.shape for operand in operands if isinstance(operand, Node)])
 
 
+def _apply_to_whole(name: str, operands: Sequence[Operand]) -> Node:
+    dtype, shape = common_type(operands), _common_shape(name, operands)
+    if dtype.is_float:
+        raise InputError(f"{name}: takes integers or bool, not {dtype.name}; use astype first")
+    if dtype == BOOL and name in _ON_BOOL:
+        return apply(_ON_BOOL[name], *operands)
+    dtype = INT8 if dtype == BOOL else dtype
+    return Apply(tuple(_conformed(operand, shape, dtype) for operand in operands), shape, dtype, WHOLE_FUNCTIONS[name])
+
+
 def apply(name: str, *operands: Operand) -> Node:
     refuse_float8(name, *operands)
-    function, dtype, shape = FUNCTIONS[name], common_type(operands), _common_shape(name, operands)
+    if name in WHOLE_FUNCTIONS:
+        return _apply_to_whole(name, operands)
+    function, dtype, shape = GRAPH_FUNCTIONS[name], common_type(operands), _common_shape(name, operands)
     if function.kind == "logic":
         dtype = BOOL
     elif not (dtype.is_float or function.keeps_integers):
@@ -123,7 +158,7 @@ def apply(name: str, *operands: Operand) -> Node:
     elif dtype == BOOL and name in ("subtract", "negate"):
         raise InputError(f"{name}: takes no bool; use astype first")
     elif function.kind == "comparison":
-        return Apply(tuple(_comparable(operand, shape, dtype) for operand in operands), shape, BOOL, function)
+        return Apply(tuple(comparable(operand, shape, dtype) for operand in operands), shape, BOOL, function)
     return Apply(tuple(_conformed(operand, shape, dtype) for operand in operands), shape, dtype, function)
 
 
@@ -160,6 +195,23 @@ def reduce(name: str, node: Node, axes: tuple[int, ...]) -> Node:
         return filled(0, node.shape, dtype) if name == "argmax" else cast(node, dtype)
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(node.shape))
     return Reduce((node,), shape, dtype, name, axes)
+
+
+def quantise(node: Node, block: int | None) -> tuple[Node, Node]:
+    """Along the last axis. Each scale brings the largest magnitude of its block, or of its row, to float8's."""
+    *leading, length = node.shape
+    wide, shape = cast(node, FLOAT32), (*leading, 1, length)
+    if block:
+        shape = (*leading, ceil_div(length, block), block)
+        wide = shapes.concatenate([wide, filled(0, (*leading, -length % block), FLOAT32)], len(leading))
+    blocks = shapes.reshape(wide, shape)
+    largest = reduce("max", apply("abs", blocks), (len(shape) - 1,))
+    # The inverse of the least scale is finite.
+    scales = apply("max", apply("divide", largest, LARGEST_FLOAT8), 2.0**-126)
+    values = cast(apply("multiply", blocks, apply("divide", 1.0, scales)), FLOAT8)
+    return shapes.subscript(shapes.reshape(values, wide.shape), (..., slice(length))), shapes.reshape(
+        scales, shape[:-1]
+    )
 
 
 def softmax(node: Node, axis: int) -> Node:

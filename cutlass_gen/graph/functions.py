@@ -2,18 +2,20 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from cutlass_gen.core.checks import one_of
+from cutlass_gen.core.checks import flag, one_of, whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import symbol_name
 from cutlass_gen.core.tensor import BOOL, INT64
-from cutlass_gen.graph import arithmetic, products, shapes
+from cutlass_gen.graph import arithmetic, ordering, products, shapes
 from cutlass_gen.graph.arithmetic import read_dtype
 from cutlass_gen.graph.nodes import Arange, ExternalCall, LaunchOutput, Node, Softmax
 from cutlass_gen.graph.value import Value, derived, elementwise, node_of, nodes_of_one_type, operand_of, unary
 from cutlass_gen.ops.conv.description import Pair
+from cutlass_gen.ops.gemm.description import SCALE_BLOCK
 
 
 def _value(x: object) -> Value:
@@ -28,12 +30,27 @@ def _binary(name: str) -> Callable[[object, object], Value]:
 
 __all__ = ["abs", "add", "divide", "maximum", "minimum", "multiply", "negative", "power", "subtract"]
 __all__ += ["cos", "erf", "exp", "gelu", "log", "relu", "rsqrt", "sigmoid", "silu", "sin", "sqrt", "tanh"]
+__all__ += [
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "floor_divide",
+    "invert",
+    "left_shift",
+    "remainder",
+    "right_shift",
+]
 __all__ += ["astype", "clip", "where"]
 
 abs, negative, exp, log, sqrt, rsqrt = map(unary, ("abs", "negate", "exp", "log", "sqrt", "rsqrt"))
 sin, cos, tanh, erf, sigmoid, relu, silu = map(unary, ("sin", "cos", "tanh", "erf", "sigmoid", "relu", "silu"))
 add, subtract, multiply, divide, power = map(_binary, ("add", "subtract", "multiply", "divide", "power"))
 maximum, minimum = map(_binary, ("max", "min"))
+floor_divide, remainder, left_shift, right_shift = map(
+    _binary, ("floor_divide", "remainder", "left_shift", "right_shift")
+)
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+invert = unary("invert")
 
 
 def gelu(x: object, approximate: str = "none") -> Value:
@@ -81,7 +98,7 @@ def arange(stop: object, *, dtype: object = "int64") -> Value:
 # ---- Moving elements ----
 
 __all__ += ["broadcast_to", "expand_dims", "reshape", "squeeze", "swapaxes", "transpose"]
-__all__ += ["concatenate", "split", "stack", "take"]
+__all__ += ["concatenate", "split", "stack", "take", "take_along_axis"]
 
 
 def reshape(x: object, shape: object) -> Value:
@@ -131,14 +148,45 @@ def stack(arrays: Sequence[object], axis: int = 0) -> Value:
 
 def take(x: object, indices: object, axis: int | None = None) -> Value:
     """Negative indices count from the end. One outside the axis gives zeros."""
-    node = node_of(x) if axis is not None else shapes.reshape(node_of(x), (-1,))
-    along = shapes.read_axis("take", 0 if axis is None else axis, len(node.shape))
+    node, along = _value(x)._along("take", axis)
     return derived(shapes.take(node, node_of(indices), along), x, indices)
+
+
+def take_along_axis(x: object, indices: object, axis: int | None = -1) -> Value:
+    """Its indices are read as those of `take` are."""
+    node, along = _value(x)._along("take_along_axis", axis)
+    return derived(ordering.take_along_axis(node, node_of(indices), along), x, indices)
+
+
+# ---- Order ----
+
+__all__ += ["argsort", "cumsum", "topk"]
+
+
+class TopK(NamedTuple):
+    values: Value
+    indices: Value
+
+
+def cumsum(x: object, axis: int | None = None, dtype: object = None) -> Value:
+    return _value(x).cumsum(axis, dtype)
+
+
+def argsort(x: object, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Value:
+    """Always stable. NaN counts as the largest."""
+    return _value(x).argsort(axis, descending=descending, stable=stable)
+
+
+def topk(x: object, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> TopK:
+    """Always sorted. Of equal values the lower index comes first, and NaN counts as the largest."""
+    node = node_of(x)
+    count, along = whole_number("topk: k", k, 0, 2**31 - 1), shapes.read_axis("topk", dim, len(node.shape))
+    return TopK(*(derived(own, x) for own in ordering.topk(node, count, along, flag("topk: largest", largest))))
 
 
 # ---- Reductions ----
 
-__all__ += ["argmax", "layer_norm", "max", "mean", "min", "rms_norm", "softmax", "sum"]
+__all__ += ["argmax", "layer_norm", "max", "mean", "min", "quantize", "rms_norm", "softmax", "sum"]
 
 
 def sum(x: object, axis: object = None, *, keepdims: bool = False) -> Value:
@@ -201,13 +249,40 @@ def rms_norm(x: object, normalized_shape: object = None, weight: object = None, 
     return _normalised("rms_norm", x, normalized_shape, weight, None, 2**-23 if eps is None else eps)
 
 
+def quantize(x: object, scaling: str = "row") -> tuple[Value, Value]:
+    """Float8 values and their float32 scales: one for each row, as [..., 1], or for each "block" of 128 within it."""
+    node, is_by_block = _floats("quantize", x), one_of("quantize: scaling", scaling, ("row", "block")) == "block"
+    if not node.shape or node.shape[-1] == 0 or (is_by_block and not isinstance(node.shape[-1], int)):
+        found = shapes.text(node.shape)
+        raise InputError(f"quantize: needs a last axis that is not empty, and is fixed for blocks; got {found}")
+    values, scales = arithmetic.quantise(node, SCALE_BLOCK if is_by_block else None)
+    return derived(values, x), derived(scales, x)
+
+
 # ---- Steps of their own ----
 
-__all__ += ["call", "conv2d", "matmul"]
+__all__ += ["call", "conv2d", "gemm", "matmul"]
 
 
 def matmul(x1: object, x2: object, *, math: str | None = None) -> Value:
     return derived(products.matmul(*nodes_of_one_type(x1, x2), math=math), x1, x2)
+
+
+def gemm(
+    a: object,
+    b: object,
+    *,
+    offsets: object = None,
+    bias: object = None,
+    a_scale: object = None,
+    b_scale: object = None,
+    b_zero: object = None,
+    math: str | None = None,
+) -> Value:
+    """As `cg.Gemm`, or with `offsets` as `cg.GemmGrouped`. The types and the shapes give their fields."""
+    tensors = {"offsets": offsets, "bias": bias, "a_scale": a_scale, "b_scale": b_scale, "b_zero": b_zero}
+    others = {name: node_of(own) for name, own in tensors.items() if own is not None}
+    return derived(products.gemm(node_of(a), node_of(b), others, math), a, b, *tensors.values())
 
 
 def conv2d(

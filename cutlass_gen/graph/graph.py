@@ -6,14 +6,18 @@ from collections.abc import Callable, Mapping
 from cutlass_gen.core.checks import flag
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import function_name, parameter_name
+from cutlass_gen.core.signature import WEIGHTS
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, dims_in
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.arithmetic import read_dtype
-from cutlass_gen.graph.nodes import Attend, ExternalCall, Input, Move, Node, Number, Slice, in_order
+from cutlass_gen.graph.nodes import Attend, ExternalCall, Input, Move, Node, Number, Slice, Weight, in_order
 from cutlass_gen.graph.printing import listing
 from cutlass_gen.graph.value import Value, node_of, nodes_of_one_type
+from cutlass_gen.weights.layout import OWN_PREFIX
+from cutlass_gen.weights.sources import WeightSource, type_and_shape
 
 _OWN_PARAMETERS = ("workspace", "workspace_bytes", "stream")
+_LONGEST_WEIGHT_NAME = 1000
 
 Users = dict[Node, set[Node | None]]  # None stands for the caller.
 
@@ -37,17 +41,23 @@ class Graph:
     def __init__(self, name: str = "graph") -> None:
         self.name = function_name("name", name)
         self._inputs: dict[str, Input] = {}
-        self._results: dict[str, Node] = {}  # The name of an input means that it is updated.
+        self._weights: dict[str, Weight] = {}
+        self._results: dict[str, Node] = {}  # The name of an input or a weight means that it is updated.
         self._dims: dict[str, Dim] = {}
+        self._conditions: tuple[str, ...] = ()  # In C, on the sizes, beyond their ranges.
         self._token = object()  # Marks its values, which the graphs that passes make of it share.
         self._seen: set[Node] = set()
         self._warnings: tuple[str, ...] = ()  # Left by passes, which may run several times for one source.
 
     def __str__(self) -> str:
-        return listing(self.name, self._inputs, self._dims.values(), self._results)
+        return listing(self.name, self._given, self._dims.values(), self._results)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name}: {len(self._inputs)} input(s), {len(self._results)} result(s)>"
+
+    @property
+    def _given(self) -> dict[str, Input]:
+        return {**self._inputs, **self._weights}
 
     def input(self, name: str, shape: object, dtype: object = "float16", *, writable: bool = False) -> Value:
         """A packed tensor. Only a `writable` one can be updated."""
@@ -58,6 +68,29 @@ class Graph:
         self._declare(node, name)
         self._inputs[name] = node
         return Value(node, self._token)
+
+    def weight(self, name: str, array: object, *, writable: bool = False) -> Value:
+        """A tensor that belongs to the model. Its array is read when the model is built, and is not copied before."""
+        return self._weight((name,), array, flag("writable", writable), is_optional=False)
+
+    def _weight(self, names: tuple[str, ...], array: object, writable: bool, is_optional: bool) -> Value:
+        for name in names:
+            is_text = isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_WEIGHT_NAME
+            if not is_text or name.startswith(OWN_PREFIX) or name == "__metadata__":
+                rule = f"up to {_LONGEST_WEIGHT_NAME} printable characters, of which the first is not {OWN_PREFIX}"
+                raise InputError(f"name: a weight needs {rule}; got {name!r}")
+        name = names[0]
+        if any(name in own for own in (self._inputs, self._weights, self._results)):
+            raise InputError(f"name: {name!r} is already a tensor of {self.name}")
+        if any(WEIGHTS in own for own in (self._inputs, self._results.keys() - self._weights, self._dims)):
+            raise InputError(
+                f"{name}: a model's weights are the parameter {WEIGHTS!r}, so nothing else can have that name"
+            )
+        dtype, shape = type_and_shape(name, array)
+        shapes.read_shape(name, shape)
+        source = WeightSource(names, dtype, shape, is_optional)
+        self._weights[name] = Weight((), shape, dtype, name, writable, source, array)
+        return Value(self._weights[name], self._token)
 
     def output(self, name: str, value: object) -> None:
         node = self._own_node(value)
@@ -73,7 +106,7 @@ class Graph:
                 "build all of its new value, with concatenate or where"
             )
         if not (isinstance(old, Input) and old.writable):
-            raise InputError("update: the target must be an input that was declared with writable=True")
+            raise InputError("update: the target must be an input or a weight that was declared with writable=True")
         if old.name in self._results:
             raise InputError(f"update: {old.name} is already updated")
         new = nodes_of_one_type(target, value)[1]
@@ -88,7 +121,8 @@ class Graph:
         return node_of(value)
 
     def _is_taken(self, name: str) -> bool:
-        return name in self._inputs or name in self._results or name in _OWN_PARAMETERS
+        own = (*_OWN_PARAMETERS, *[WEIGHTS] * bool(self._weights))
+        return name in self._inputs or name in self._weights or name in self._results or name in own
 
     def _new_name(self, name: object) -> str:
         if self._is_taken(checked := parameter_name("name", name)) or checked in self._dims:
@@ -111,7 +145,7 @@ def nodes_of(graph: Graph) -> list[Node]:
     """Those that a result needs, in an order in which they can run. Updates come last."""
     if not isinstance(graph, Graph):
         raise InputError(f"graph: expected a Graph, got {graph!r}")
-    return in_order([graph._results[name] for name in sorted(graph._results, key=graph._inputs.__contains__)])
+    return in_order([graph._results[name] for name in sorted(graph._results, key=graph._given.__contains__)])
 
 
 def users_in(graph: Graph) -> Users:
@@ -126,7 +160,7 @@ def users_in(graph: Graph) -> Users:
 
 def with_results(graph: Graph, new: Mapping[Node, Node]) -> Graph:
     other = copy.copy(graph)
-    other._inputs, other._seen = dict(graph._inputs), set()
+    other._inputs, other._weights, other._seen = dict(graph._inputs), dict(graph._weights), set()
     other._results = {name: new[node] for name, node in graph._results.items()}
     return other
 

@@ -3,17 +3,23 @@
 import re
 from collections import Counter
 
-from cutlass_gen.graph.nodes import ExternalCall, Fused, Reduce
+from cutlass_gen.graph.nodes import ExternalCall, Fused, Reduce, Sort
 from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep
 from cutlass_gen.graph.printing import title
 
 
 def _action(step: PlannedStep) -> str:
     if isinstance(step.node, ExternalCall):
-        return "call"
+        return "argsort" if isinstance(step.node, Sort) else "call"
     if not isinstance(step.node, Fused):
         return title(step.node)
     return "reduce" if any(isinstance(node, Reduce) for node in step.node.body) else "map"
+
+
+def _identifier(name: str) -> str:
+    """A weight's name may be any text. Of a folded one, that of its first source is taken."""
+    plain = re.sub("[^A-Za-z0-9]+", "_", re.sub(r"^\(.*?\)|,.*", "", name))[-100:]
+    return plain.lstrip("_0123456789").rstrip("_") or "constant"
 
 
 def step_names(plan: GraphPlan) -> dict[PlannedStep, str]:
@@ -24,7 +30,7 @@ def step_names(plan: GraphPlan) -> dict[PlannedStep, str]:
     for step in plan.steps:
         inputs = sorted((memory for memory in step.reads if memory.parameter), key=readers.__getitem__)
         found = (memory.parameter or subjects.get(memory) for memory in (*step.writes, *inputs, *step.reads))
-        subject = re.sub("_+", "_", next(filter(None, found), "constant")).strip("_")
+        subject = _identifier(next(filter(None, found), ""))
         subjects |= dict.fromkeys(step.writes, subject)
         uses[name := f"{subject}_{_action(step)}"] += 1
         names[step] = f"{name}{uses[name]}" if uses[name] > 1 else name

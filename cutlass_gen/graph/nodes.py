@@ -81,6 +81,10 @@ class Cast(Node):
     pass
 
 
+class Narrow(Cast):
+    """To a narrower float, which need be rounded only where it is stored, like any other result."""
+
+
 class Move(Node):
     """Only index arithmetic."""
 
@@ -119,6 +123,29 @@ class Reduce(Node):
     axes: tuple[int, ...]  # They stay, with an extent of 1.
 
 
+class Scan(Reduce):
+    """The running sums along one axis, which keeps its extent."""
+
+
+class Top(Reduce):
+    """The first few of the last axis in sorted order, or their indices. Its name is "topk"."""
+
+    largest: bool
+    of_indices: bool
+
+
+class Scatter(Reduce):
+    """From values, places and a mask of one shape. Where the mask holds, the places name each element of it once."""
+
+    is_order: bool  # The values are the indices along the last axis, so that it is a permutation.
+
+
+class Argsort(Node):
+    """Along the last axis, and stable. Kept whole until the way to sort has been chosen."""
+
+    descending: bool
+
+
 class Softmax(Node):
     """Kept whole until attention has been looked for."""
 
@@ -137,12 +164,30 @@ class Input(Stored):
     writable: bool = False
 
 
+class Weight(Input):
+    source: Any = None  # A WeightSource.
+    array: Any = None
+
+
+class Folded(Stored):
+    """Computed from weights and constants when the model is built."""
+
+    origin: Node
+
+
 class Constant(Stored):
     data: bytes
 
 
 class Matmul(Stored):
     math: str | None  # Its inputs have its batch axes.
+
+
+class DescribedProduct(Stored):
+    """`G.gemm`. Its inputs are a as [m, k], b as its description has it, then those named in `others`."""
+
+    others: tuple[str, ...]
+    math: str | None
 
 
 class Convolve(Stored):
@@ -196,6 +241,10 @@ class ExternalCall(Launch):
     workspace: Size
 
 
+class Sort(ExternalCall):
+    """Calls the package's own argsort. Its sizes are the rows and their length."""
+
+
 class Fused(Launch):
     parameters: tuple[Input, ...]  # What stands for each input within `results`.
     results: tuple[Node, ...]
@@ -212,6 +261,11 @@ class Fused(Launch):
 
 class LaunchOutput(Stored):
     position: int
+
+
+def made_from(node: Node) -> tuple[Node, ...]:
+    """Its inputs, also where it is computed beforehand."""
+    return (node.origin,) if isinstance(node, Folded) else node.inputs
 
 
 def in_order(

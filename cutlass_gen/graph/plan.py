@@ -13,17 +13,21 @@ from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, bounds, dims_in
 from cutlass_gen.core.target import Arch, Feature
 from cutlass_gen.graph import passes
-from cutlass_gen.graph.graph import Graph, nodes_of, replaced
+from cutlass_gen.graph.graph import Graph, nodes_of
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
-from cutlass_gen.graph.nodes import Constant, ExternalCall, Fused, Input, LaunchOutput, Node, Offloaded
+from cutlass_gen.graph.nodes import Constant, ExternalCall, Folded, Fused, Input, LaunchOutput, Node, Offloaded, Weight
 from cutlass_gen.graph.passes.fusion import copy_kernel
-from cutlass_gen.graph.passes.spelled_attention import spelled_out
+from cutlass_gen.graph.printing import weights_in
 from cutlass_gen.ops.operation import Operation
+from cutlass_gen.weights.layout import OWN_PREFIX
 
 
 @dataclass(eq=False)
 class Memory:
-    """Where one stored value lies. With neither a parameter nor data, that is the workspace."""
+    """Where one stored value lies. With neither a parameter nor data, that is the workspace.
+
+    A tensor among the weights counts as a parameter.
+    """
 
     bytes: Size
     parameter: str | None = None
@@ -55,15 +59,11 @@ def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
 def lowered(
     graph: Graph, fuse: bool, archs: Sequence[Arch] = (), backend: str | None = None, is_plain: bool = False
 ) -> Graph:
-    """With `is_plain`, into the operations of the first release: no gated product, and a bias wherever one will do."""
     if not graph._results:
         raise InputError(f"what: the graph {graph.name} has no output")
     # `collective` has no gated kernels, and nothing else is fast where tensor cores take tcgen05.
     gated = backend != "collective" and (backend is not None or not any(arch.has(Feature.TCGEN05) for arch in archs))
-    graph = passes.simplify(graph)
-    if fuse and is_plain:
-        graph = replaced(graph, spelled_out(graph, prefers_bias=True)[0])
-    return passes.partition(passes.offload(graph, fuse, gated=gated and not is_plain), fuse)
+    return passes.partition(passes.offloaded(passes.simplify(graph), fuse, gated, is_plain), fuse)
 
 
 def operations(graph: Graph) -> dict[Operation, Operation]:
@@ -82,13 +82,15 @@ class GraphPlan:
     def __init__(self, graph: Graph, arch: Arch) -> None:
         self.steps: list[PlannedStep] = []
         self.schedules: dict[Node, Schedule] = {}
+        self.weights: dict[str, Node] = {}  # Those that it needs, by their names in the file.
         self._arch = arch
         self._distinct: dict[object, Schedule] = {}
         self._memory: dict[Node, Memory] = {}
         self._made_by: dict[Node | Memory, PlannedStep] = {}
         self._read_by: dict[Memory, list[PlannedStep]] = defaultdict(list)
         self._order: dict[PlannedStep, int] = {}
-        for node in (*graph._inputs.values(), *nodes_of(graph)):
+        updated = (weight for name, weight in graph._weights.items() if name in graph._results)
+        for node in (*graph._inputs.values(), *updated, *nodes_of(graph)):
             self._add(node)
         self._deliver(graph)
 
@@ -99,6 +101,12 @@ class GraphPlan:
         match node:
             case Input():
                 self._memory.setdefault(node, Memory(node.dtype.bytes_for(node.size), parameter=node.name))
+                self.weights |= {node.name: node} if isinstance(node, Weight) else {}
+            case Folded():
+                self.weights[name := f"{OWN_PREFIX}folded {len(self.weights)}) {', '.join(weights_in(node)[:3])}"] = (
+                    node
+                )
+                self._memory[node] = Memory(node.dtype.bytes_for(node.size), parameter=name)
             case Constant():
                 self._memory[node] = Memory(len(node.data), data=node.data)
             case LaunchOutput():
@@ -145,7 +153,7 @@ class GraphPlan:
         """A result is computed straight into the caller's memory where that is safe, and otherwise copied last."""
         sources = {name: self._memory_of(node) for name, node in graph._results.items()}
         sources = {name: memory for name, memory in sources.items() if memory.bytes != 0 and memory.parameter != name}
-        updated = {name: self._memory[graph._inputs[name]] for name in sources if name in graph._inputs}
+        updated = {name: self._memory[node] for name, node in graph._given.items() if name in sources}
         for name, source in sources.items():
             if source in updated.values():  # An update is about to replace it.
                 sources[name] = self._copy(graph._results[name], source, None)

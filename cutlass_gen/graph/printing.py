@@ -27,15 +27,23 @@ def title(node: Node) -> str:
             return node.name
         case nodes.Offloaded():
             return node.op.kind
+        case nodes.Sort():
+            return "argsort"
         case nodes.ExternalCall():
             return f"call {node.function}"
     return type(node).__name__.lower()
+
+
+def weights_in(folded: nodes.Folded) -> list[str]:
+    return [node.name for node in nodes.in_order([folded], nodes.made_from) if isinstance(node, nodes.Weight)]
 
 
 def _notes(node: Node) -> list[str]:
     match node:
         case nodes.Apply() | nodes.Constant() | nodes.Fused():
             return []
+        case nodes.Folded():
+            return weights_in(node)
         case nodes.Offloaded():
             offsets = [f"offsets={_detail(node.offsets)}"] * any(offset != 0 for offset in node.offsets)
             return [*offsets, node.op.summary]
@@ -66,7 +74,7 @@ def _lines(roots: Sequence[Node], names: dict[Node, str], numbers: Iterator[int]
 
 def listing(name: str, inputs: Mapping[str, nodes.Input], dims: Iterable[Dim], results: Mapping[str, Node]) -> str:
     lines = [f"graph {name}({', '.join(map(str, dims))}):"]
-    lines += (f"    {'writable ' * node.writable}input {key}: {_type(node)}" for key, node in inputs.items())
+    lines += (f"    {'writable ' * node.writable}{title(node)} {key}: {_type(node)}" for key, node in inputs.items())
     names: dict[Node, str] = {}
     lines += _lines(list(results.values()), names, itertools.count(1), "    ")
     for key, node in results.items():

@@ -1,37 +1,91 @@
 """Builds the nodes of matrix products, convolutions and attention."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from cutlass_gen.core.checks import reading
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import Size, Symbolic, dims_in
-from cutlass_gen.core.tensor import FLOAT8, FLOAT32, INT32, OPERAND_DTYPES, dtype_named
+from cutlass_gen.core.sizes import Size, Symbolic, dims_in, evaluate
+from cutlass_gen.core.tensor import FLOAT8, FLOAT32, INT32, OPERAND_DTYPES, UINT8, dtype_named
 from cutlass_gen.graph import arithmetic, shapes
-from cutlass_gen.graph.nodes import Attend, Constant, Convolve, Matmul, Node, Number, Shape
+from cutlass_gen.graph.layouts import Ranges
+from cutlass_gen.graph.nodes import Attend, Constant, Convolve, DescribedProduct, Matmul, Node, Number, Shape
 from cutlass_gen.graph.shapes import text
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import Gemm
+from cutlass_gen.ops.gemm.grouped_description import GemmGrouped
 
 
 def matmul(a: Node, b: Node, *, math: str | None = None) -> Node:
     if not (a.shape and b.shape):
         raise InputError("matmul: both sides need at least one axis")
-    arithmetic.refuse_float8("matmul", a, b)
     if a.dtype != b.dtype:
         raise InputError(f"matmul: the types {a.dtype.name} and {b.dtype.name} differ; use astype")
     left = a if len(a.shape) > 1 else shapes.reshape(a, (1, *a.shape))
     right = b if len(b.shape) > 1 else shapes.reshape(b, (*b.shape, 1))
     if left.shape[-1] != right.shape[-2]:
         raise InputError(f"matmul: shapes {text(a.shape)} and {text(b.shape)} differ along the summed axis")
-    dtype_named("matmul: dtype", a.dtype.name, tuple(dtype for dtype in Gemm.input_types if dtype in OPERAND_DTYPES))
+    dtype_named("matmul: dtype", a.dtype.name, Gemm.input_types)
     like = Gemm(m=1, n=1, k=1, dtype=a.dtype.name, math=math)  # Checks `math`.
     batch = shapes.common_shape("matmul", (left.shape[:-2], right.shape[:-2]))
     inputs = tuple(shapes.broadcast(side, (*batch, *side.shape[-2:])) for side in (left, right))
     product = Matmul(inputs, (*batch, left.shape[-2], right.shape[-1]), like.output_type, like.math)
     return shapes.squeeze(product, [len(batch) + axis for axis, side in enumerate((a, b)) if len(side.shape) == 1])
+
+
+def gemm_fields(a: Node, b: Node, others: Mapping[str, Node]) -> tuple[type[Gemm | GemmGrouped], dict[str, Any]]:
+    """What the inputs decide of a description, apart from its sizes."""
+    fields: dict[str, Any] = {"dtype": a.dtype.name}
+    if b.dtype == UINT8:
+        if (
+            "b_scale" not in others
+            or len(others["b_scale"].shape) < 2
+            or dims_in(*others["b_scale"].shape, a.shape[-1])
+        ):
+            raise InputError("b_scale: 4-bit weights need one of [k / group_size, n], with fixed sizes")
+        group_size = a.shape[-1] // max(1, others["b_scale"].shape[-2])
+        fields |= {"b_dtype": "int4", "group_size": group_size, "zero_points": "b_zero" in others}
+    elif b.dtype != a.dtype:
+        raise InputError(f"the types {a.dtype.name} and {b.dtype.name} differ; use astype")
+    elif others.keys() & {"a_scale", "b_scale"}:
+        fields["scaling"] = "block"
+    if "offsets" in others and isinstance(b.shape[0], Symbolic):
+        raise InputError(f"b: the count of groups must be a number, not a range; got {text(b.shape)}")
+    return (GemmGrouped, fields | {"groups": b.shape[0]}) if "offsets" in others else (Gemm, fields)
+
+
+def gemm(a: Node, b: Node, others: Mapping[str, Node], math: str | None) -> Node:
+    """`a` and its scales may have any leading axes."""
+    if not a.shape or len(b.shape) != 2 + ("offsets" in others):
+        wanted = "[groups, n, k] with offsets" if "offsets" in others else "[n, k], or offsets"
+        raise InputError(f"gemm: a needs an axis and b needs {wanted}; got {text(a.shape)} and {text(b.shape)}")
+    (*leading, k), n, given = a.shape, b.shape[-2], {"a": a, "b": b, **others}
+    with reading("gemm"):
+        description, fields = gemm_fields(a, b, others)
+        if "bias" in others:
+            operand = f"{'gn' if description.is_grouped else 'n'}:{others['bias'].dtype.name}"
+            fields |= {"epilogue": "acc + bias", "operands": {"bias": operand}}
+        ranges = Ranges(description, n=n, k=k)
+        like = description(m=1, math=math, **ranges.fields, **fields)
+        if extra := given.keys() - {tensor.name for tensor in like.inputs}:
+            raise InputError(f"{min(extra)}: is not read with b of {b.dtype.name}")
+        for tensor in like.inputs:
+            if (node := given.get(tensor.name)) is None:
+                raise InputError(f"{tensor.name}: is needed with the other scale")
+            by_row = tensor.name in ("a", "a_scale")
+            shape = tuple(evaluate(extent, ranges.meanings) for extent in tensor.shape)
+            shape = (*leading, shape[-1]) if by_row else shape
+            if (node.dtype, node.shape) != (tensor.dtype, shape):
+                found = f"{node.dtype.name} {text(node.shape)}"
+                raise InputError(f"{tensor.name}: expected {tensor.dtype.name} {text(shape)}, got {found}")
+            given[tensor.name] = shapes.reshape(node, (prod(leading), shape[-1])) if by_row else node
+    product = DescribedProduct(
+        tuple(given.values()), (given["a"].shape[0], n), like.output_type, tuple(others), like.math
+    )
+    return shapes.reshape(product, (*leading, n))
 
 
 def convolution_fields(x: Node, w: Node) -> dict[str, Any]:

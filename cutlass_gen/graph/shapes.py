@@ -102,6 +102,11 @@ def transpose(node: Node, axes: Sequence[int]) -> Node:
     return reshape(node, shape) if moved == sorted(moved) else Transpose((node,), shape, node.dtype, tuple(axes))
 
 
+def inverse_order(axes: Sequence[int]) -> tuple[int, ...]:
+    """That of the transpose which undoes this one."""
+    return tuple(map(axes.index, range(len(axes))))
+
+
 def swap_axes(node: Node, first: object, second: object) -> Node:
     axes = list(range(len(node.shape)))
     one, other = (read_axis("swapaxes", axis, len(axes)) for axis in (first, second))

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from cutlass_gen.core.checks import flag
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Symbolic
-from cutlass_gen.core.tensor import BOOL, FLOAT8, FLOAT32, GRAPH_DTYPES, INT32, INT64, DType
-from cutlass_gen.graph import arithmetic, products, shapes
+from cutlass_gen.core.tensor import FLOAT8, FLOAT32, GRAPH_DTYPES, INT32, INT64, UINT8, DType
+from cutlass_gen.graph import arithmetic, ordering, products, shapes
 from cutlass_gen.graph.arithmetic import Operand
 from cutlass_gen.graph.nodes import Node, Shape
 
 
 def _type_of_scalar(scalar: np.generic) -> DType:
     """Its own, or the narrowest of a graph's types that holds it."""
-    if own := next((dtype for dtype in GRAPH_DTYPES if dtype.numpy == scalar.dtype and dtype != FLOAT8), None):
+    if own := next((own for own in GRAPH_DTYPES if own.numpy == scalar.dtype and own not in (FLOAT8, UINT8)), None):
         return own
     return FLOAT32 if scalar.dtype.kind not in "iu" else INT32 if scalar.itemsize < 4 else INT64
 
@@ -92,15 +93,6 @@ def _operators(name: str) -> tuple[Callable[["Value", object], "Value"], ...]:
     return lambda self, other: elementwise(name, self, other), lambda self, other: elementwise(name, other, self)
 
 
-def _logic(name: str) -> Callable[..., "Value"]:
-    def operator(*operands: object) -> "Value":
-        if any(node_of(operand).dtype != BOOL for operand in operands):
-            raise InputError(f"{name}: the operators &, | and ~ take only bool")
-        return elementwise(name, *operands)
-
-    return operator
-
-
 class Value:
     """A tensor of a graph. It has a shape and a type, and no data."""
 
@@ -134,9 +126,14 @@ class Value:
     __le__, __ge__ = _operators("less_equal")
     __eq__: Any = _operators("equal")[0]
     __ne__: Any = _operators("not_equal")[0]
-    __and__ = __rand__ = _logic("logical_and")
-    __or__ = __ror__ = _logic("logical_or")
-    __invert__ = _logic("logical_not")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __lshift__, __rlshift__ = _operators("left_shift")
+    __rshift__, __rrshift__ = _operators("right_shift")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __invert__ = unary("invert")
     __neg__, __abs__ = unary("negate"), unary("abs")
     __hash__ = object.__hash__
 
@@ -200,3 +197,17 @@ class Value:
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Value":
         return reduced("argmax", self, axis, keepdims)
+
+    def _along(self, function: str, axis: object) -> tuple[Node, int]:
+        """Without an axis, it is flattened."""
+        node = shapes.reshape(self._node, (-1,)) if axis is None else self._node
+        return node, shapes.read_axis(function, 0 if axis is None else axis, len(node.shape))
+
+    def cumsum(self, axis: int | None = None, dtype: object = None) -> "Value":
+        if dtype is not None:
+            return self.astype(dtype).cumsum(axis).astype(dtype)
+        return derived(ordering.cumsum(*self._along("cumsum", axis)), self)
+
+    def argsort(self, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> "Value":
+        """It is stable whatever `stable` says."""
+        return derived(ordering.argsort(*self._along("argsort", axis), flag("argsort: descending", descending)), self)

@@ -1,5 +1,6 @@
 """Lists an operation's legal configurations."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from cutlass_gen.core.errors import InputError
@@ -8,6 +9,7 @@ from cutlass_gen.ops import FAMILIES
 from cutlass_gen.ops.config import Config, check_backend
 from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.conv.direct import window_rejection
+from cutlass_gen.ops.gemm.description import AnyGemm
 from cutlass_gen.ops.gemm.direct import load_rejection
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.operation import Operation
@@ -70,6 +72,8 @@ def copy_allowance(op: Operation) -> int:
 
 def ranked(op: Operation, arch: Arch, backend: str | None = None, fallbacks: bool = False) -> dict[Config, float]:
     """Each candidate that the cost model can tell from the others, with its estimate. Best first, fallbacks last."""
+    if isinstance(op, AnyGemm) and op.side_inputs and op.output_size == 0:  # Any kernel will do, since none is run.
+        op = dataclasses.replace(op, m=op.m or 1, n=op.n or 8, ldd=None)
     usable = usable_kernels(op, arch, backend)
     held_back = {kernel for kernel in usable if backend is None and kernel.is_fallback(op, arch)}
     space = (config for kernel in usable if fallbacks or kernel not in held_back for config in kernel.space(op, arch))
@@ -78,7 +82,8 @@ def ranked(op: Operation, arch: Arch, backend: str | None = None, fallbacks: boo
         if backend is not None:
             others = sorted({config.backend for config in ranked(op, arch)})
             raise InputError(f"backend: {op.name} is too large for one {backend} launch. Use {' or '.join(others)}.")
-        raise InputError(f"{', '.join(op.sizes)}: {op.name} is too large for one launch")
+        fields = ", ".join(size for size in op.sizes if hasattr(op, size))
+        raise InputError(f"{fields}: {op.name} is too large for one launch")
     allowance = copy_allowance(op)
     estimates = {c: estimate for c, estimate in estimates.items() if c.copied_bytes(op) <= allowance} or estimates
     return dict(sorted(estimates.items(), key=lambda item: (type(item[0]) in held_back, item[1])))

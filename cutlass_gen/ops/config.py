@@ -95,8 +95,7 @@ class Config(FrozenDict[Any]):
         """Entries that only some of a kernel's configurations need, each with its header."""
         return {}
 
-    @property
-    def all_headers(self) -> tuple[str, ...]:
+    def headers_for(self, op: Any) -> tuple[str, ...]:
         return (*self.headers, *self.optional_launches.values())
 
     @cached_property

@@ -35,7 +35,7 @@ def places_for_clusters(arch: Arch, size: int, resident: int = 1) -> int:
     return max(size, 16 * resident // size * size * arch.multiprocessors * 120 // (132 * 16))
 
 
-def instruction_clocks(columns: int) -> float:
+def instruction_clocks(columns: float) -> float:
     """Each instruction rereads both operands from shared memory, which limits narrow ones."""
     return max(columns / 2, 16 + columns / 4)
 

@@ -17,6 +17,7 @@ from cutlass_gen.core.sizes import Dim, Size, Symbolic, evaluate, read_size
 from cutlass_gen.core.tensor import Tensor
 
 TYPICAL_LIMIT = 2**14  # Stands in for a size that has no bound.
+Indices = dict[str, NDArray[np.int32]]
 
 
 class DefaultName(str):
@@ -69,20 +70,21 @@ class Operation(metaclass=_CheckedFields):
 
     def _check_dims(self) -> None:
         """Their names become parameters, beside the tensors and scalars."""
-        taken = {
-            "workspace",
-            "workspace_bytes",
-            "stream",
-            *(dim.name for dim in self.call_dims.values()),
-            *self.scalars,
-        }
-        taken |= {tensor.name for tensor in self.tensors}
+        taken = {"workspace", "workspace_bytes", "stream", *self.scalars, *(tensor.name for tensor in self.tensors)}
+
+        def check_is_free(field: str, dim: Dim) -> None:
+            if dim.name in taken:
+                raise InputError(f"{field}: {dim.name!r} is already a parameter of the function; choose another name")
+
+        # Those that the user named come last, and so take the blame.
+        for field, dim in sorted(self.call_dims.items(), key=lambda item: item[0] != item[1].name):
+            check_is_free(field, dim)
+            taken.add(dim.name)
         for dim in self.dims:
             field = next(field for field in self.ranged_fields if getattr(self, field) == dim)
             if any(other.name == dim.name and other != dim for other in self.dims):
                 raise InputError(f"{field}: {dim.name} is one size, but is given different ranges")
-            if dim.name in taken:
-                raise InputError(f"{field}: {dim.name!r} is already a parameter of the function; choose another name")
+            check_is_free(field, dim)
 
     @cached_property
     def dims(self) -> tuple[Dim, ...]:
@@ -278,9 +280,13 @@ class Operation(metaclass=_CheckedFields):
         """The standard deviation of realistic random data for an input."""
         return 1.0
 
-    def sample_indices(self, random: np.random.Generator) -> dict[str, NDArray[np.int32]]:
+    def sample_indices(self, random: np.random.Generator) -> Indices:
         """Valid contents for the inputs that cannot hold just any numbers."""
         return {}
+
+    def evened_indices(self, indices: Indices, random: np.random.Generator) -> Indices | None:
+        """The same work spread evenly, where users meet that too. Timed launches then take both in turns."""
+        return None
 
     @abstractmethod
     def reference(self, **arguments: Any) -> Any:

@@ -75,13 +75,18 @@ class Bench:
 
         slots = [round_up(tensor.span_bytes, 256) for tensor in op.tensors]
         count = operand_set_count(op.bytes_moved, sum(slots)) if is_timed else 1
-        self._buffers = [DeviceBuffer(count * slot) for slot in slots]
-        places = list(zip(self._buffers, slots, strict=True))
-        self._sets = [_pointers([buffer.pointer + i * slot for buffer, slot in places]) for i in range(count)]
-        indices = op.sample_indices(np.random.default_rng(seed))
+        random = np.random.default_rng(seed)
+        indices = op.sample_indices(random)
+        batches = [indices, evened] if is_timed and (evened := op.evened_indices(indices, random)) else [indices]
+        sets = round_up(count, len(batches))
+        copies = [sets if tensor.name in indices else count for tensor in op.tensors]
+        self._buffers = [DeviceBuffer(own * slot) for own, slot in zip(copies, slots, strict=True)]
+        places = list(zip(self._buffers, copies, slots, strict=True))
+        self._sets = [_pointers([buffer.pointer + i % own * slot for buffer, own, slot in places]) for i in range(sets)]
         for index, (tensor, buffer) in enumerate(zip(op.inputs, self._buffers, strict=False)):
             if tensor.name in indices:
-                buffer.upload(np.tile(np.resize(indices[tensor.name].view(np.uint8), slots[index]), count), stream)
+                padded = [np.resize(batch[tensor.name].view(np.uint8), slots[index]) for batch in batches]
+                buffer.upload(np.tile(np.concatenate(padded), sets // len(batches)), stream)
                 continue
             elements, magnitude = tensor.dtype.elements_in(buffer.size), op.typical_magnitude(tensor)
             self._use_checker("fill", index, buffer.pointer, elements, magnitude, seed * 1000 + index)

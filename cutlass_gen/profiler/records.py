@@ -40,7 +40,7 @@ def compiler_version() -> str | None:
 def templates_digest(result: Result) -> str:
     """Of the winner's own kinds of kernel."""
     configs = [own for _, own in result.config] if isinstance(result.config, RangedConfig) else [result.config]
-    return digest(*sorted({source_digest(result.op.family, config.form, config.all_headers) for config in configs}))
+    return digest(*sorted({source_digest(result.op.family, own.form, own.headers_for(result.op)) for own in configs}))
 
 
 @dataclass(frozen=True)

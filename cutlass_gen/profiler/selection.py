@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from cutlass_gen.codegen.variants import Variant
@@ -122,7 +122,7 @@ def _timing_gpu(arch: Arch, requested: str | None) -> Gpu | None:
 
 def suits_only_plain(
     fused: Sequence[Operation],
-    plain: Sequence[Operation],
+    plain: Callable[[], Sequence[Operation]],
     arch: Arch,
     *,
     backend: str | None,
@@ -140,8 +140,11 @@ def suits_only_plain(
         return False
     if (model := winners_model(arch, gpu)) is None or (tune and _timing_gpu(arch, gpu)):
         return False
-    has_fused, has_plain = (all(records.find(op, arch, model, backend) for op in ops) for ops in (fused, plain))
-    return has_plain and not has_fused
+
+    def have_winners(ops: Sequence[Operation]) -> bool:
+        return all(records.find(op, arch, model, backend) for op in ops)
+
+    return not have_winners(fused) and have_winners(plain())
 
 
 def _only_guessed(op: Operation) -> bool:

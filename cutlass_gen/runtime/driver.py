@@ -143,6 +143,10 @@ def synchronise(stream: int) -> None:
     _call("cuStreamSynchronize", stream)
 
 
+def synchronise_device() -> None:
+    _call("cuCtxSynchronize")
+
+
 def is_capturing(stream: int) -> bool:
     return bool(_call("cuStreamIsCapturing", stream))
 

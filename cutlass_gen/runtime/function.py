@@ -47,7 +47,7 @@ class Function:
     def __init__(self, library: BuiltLibrary, export: Export) -> None:
         self._library, self._signature, self._alignments = library, export.signature, export.alignments
         self._output_names = [tensor.name for tensor in export.signature.outputs]
-        self._is_for_cpu = CPU in library.manifest.archs
+        self._is_for_cpu, self._weights = CPU in library.manifest.archs, library.weights
         self._bindings: dict[object, _Binding] = {}
         self._plans: dict[object, _CallPlan] = {}
         self.name = export.signature.name
@@ -140,6 +140,8 @@ class Function:
                     arrays[place], pointers[place] = allocate()
         scratch = pointers.pop()
         with driver.on_device(plan.device, stream):
+            if self._weights:
+                pointers.insert(0, self._weights.on_device(plan.device, stream))
             status = self._function(*pointers, *plan.sizes, *scalars, scratch, self.workspace_size, stream)
             if framework.synchronous and not status:
                 driver.synchronise(stream)
@@ -207,7 +209,8 @@ class Function:
         _check_is_numpy("workspace", workspace, is_written=True)
         self._check_workspace(NUMPY.view("workspace", workspace, 0), None)
         packed = {tensor: np.require(array, tensor.dtype.numpy, ["C", "A"]) for tensor, array in arrays.items()}
-        pointers = [array.ctypes.data for array in packed.values()]
+        weights = [self._weights.on_host()] if self._weights else []
+        pointers = [array.ctypes.data for array in (*weights, *packed.values())]
         self._check_status(self._function(*pointers, *numbers, workspace.ctypes.data, self.workspace_size))
         return packed
 
@@ -230,7 +233,8 @@ class Function:
                 else upload(tensor, np.asarray(array), stream)
                 for tensor, array in arrays.items()
             }
-            pointers = (buffer.pointer for buffer in buffers.values())
+            pointers = [self._weights.on_device(device, stream)] if self._weights else []
+            pointers += (buffer.pointer for buffer in buffers.values())
             self._check_status(self._function(*pointers, *numbers, scratch.pointer, self.workspace_size, stream))
             driver.synchronise(stream)
             written = (tensor for tensor in buffers if tensor.name in self._signature.written)

@@ -12,20 +12,22 @@ from pathlib import Path
 from cutlass_gen.core.checks import reading
 from cutlass_gen.core.errors import Error, InputError
 from cutlass_gen.core.names import symbol_of
-from cutlass_gen.core.output_folder import library_file, write_module
+from cutlass_gen.core.output_folder import library_file, weights_file, write_module
 from cutlass_gen.core.signature import Signature
 from cutlass_gen.core.storage import digest
 from cutlass_gen.core.target import CPU
 from cutlass_gen.runtime.manifest import FILE_NAME, Manifest
+from cutlass_gen.runtime.weights import Weights
 
 _LOADED: dict[str, ctypes.CDLL] = {}
-_MOST_PARAMETERS = 1020  # ctypes passes 1024 arguments at most.
+MOST_PARAMETERS = 1020  # ctypes passes 1024 arguments at most.
 
 
 @dataclass(frozen=True)
 class BuiltLibrary:
     manifest: Manifest
     files: Mapping[str, bytes]
+    weights: Weights | None = None
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "BuiltLibrary":
@@ -39,10 +41,14 @@ class BuiltLibrary:
             library = library_file(manifest.name)
             if digest(files.get(library, b"")) != manifest.library_digest:
                 raise InputError(f"{library} is missing or is not the one that the manifest describes")
-        return cls(manifest, files)
+            path = root / weights_file(manifest.name)
+            return cls(manifest, files, Weights.read(manifest.weights, path) if manifest.weights else None)
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
-        return write_module(folder, self.manifest.name, {**self.files, FILE_NAME: self.manifest.to_json().encode()})
+        weights = {weights_file(self.manifest.name): self.weights.chunks()} if self.weights else {}
+        return write_module(
+            folder, self.manifest.name, {**self.files, **weights, FILE_NAME: self.manifest.to_json().encode()}
+        )
 
     @cached_property
     def _handle(self) -> ctypes.CDLL:
@@ -63,10 +69,11 @@ class BuiltLibrary:
 
     def function(self, signature: Signature) -> Callable[..., int]:
         name, symbol = signature.name, symbol_of(signature.name)
-        if len(signature.parameters) > _MOST_PARAMETERS:
-            raise InputError(f"{name}: Python can pass it at most {_MOST_PARAMETERS} tensors and sizes; call it from C")
+        if len(signature.parameters) > MOST_PARAMETERS:
+            raise InputError(f"{name}: Python can pass it at most {MOST_PARAMETERS} tensors and sizes; call it from C")
         parts = {ctypes.c_void_p: signature.tensors, ctypes.c_int64: signature.dims, ctypes.c_float: signature.scalars}
         types = [type_ for type_, parameters in parts.items() for _ in parameters]
+        types[:0] = [ctypes.c_void_p] * signature.takes_weights
         stream = [] if CPU in self.manifest.archs else [ctypes.c_void_p]
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, *types, ctypes.c_void_p, ctypes.c_size_t, *stream)
         # A library that was built on another glibc may export a name that now gains a suffix.

@@ -18,9 +18,10 @@ from cutlass_gen.core.tensor import GRAPH_DTYPES, Tensor, dtype_named
 from cutlass_gen.ops.config_parsing import read_config
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
+from cutlass_gen.weights.layout import WeightsLayout
 
 FILE_NAME = "manifest.json"
-FORMAT = 1
+FORMAT = 2  # A folder without weights is still written as 1, which earlier versions read.
 
 
 def _workspace_size(fields: Mapping[str, Any]) -> int:
@@ -56,7 +57,7 @@ class KernelExport:
 class Step:
     """One launch of a model."""
 
-    kind: str  # An operation's, "fused" or "call".
+    kind: str  # An operation's, "fused", "argsort" or "call".
     kernel: str  # Steps with the same one share its code.
     summary: str
 
@@ -86,7 +87,7 @@ class GraphExport:
         }
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "GraphExport":
+    def from_dict(cls, fields: Mapping[str, Any], takes_weights: bool) -> "GraphExport":
         dims = {dim.name: dim for dim in (Dim(**own) for own in fields["dims"])}
 
         def tensor(own: Mapping[str, Any]) -> Tensor:
@@ -96,7 +97,9 @@ class GraphExport:
         inputs, outputs = (tuple(map(tensor, fields[part])) for part in ("inputs", "outputs"))
         updated = tuple(one_of("updated", name, [each.name for each in inputs]) for name in fields["updated"])
         name = function_name("name", fields["name"])
-        signature = Signature(name, inputs, outputs, tuple(dims.values()), len(inputs), updated)
+        signature = Signature(
+            name, inputs, outputs, tuple(dims.values()), len(inputs), updated, takes_weights=takes_weights
+        )
         return cls(signature, _workspace_size(fields), tuple(Step(**own) for own in fields["steps"]))
 
 
@@ -110,6 +113,7 @@ class Manifest:
     exports: tuple[Export, ...]
     files: tuple[str, ...]
     library_digest: str
+    weights: WeightsLayout | None = None
 
     @property
     def arch_names(self) -> str:
@@ -117,12 +121,12 @@ class Manifest:
 
     def to_json(self) -> str:
         first, *others = (arch.name for arch in self.archs)
-        head = {"origin": SIGNATURE, "format": FORMAT, "name": self.name, "arch": first}
+        head = {"origin": SIGNATURE, "format": FORMAT if self.weights else 1, "name": self.name, "arch": first}
         head |= {"other_archs": others} if others else {}
         head |= {"files": self.files, "library_digest": self.library_digest}
         for part, kind in (("kernels", KernelExport), ("graphs", GraphExport)):
             head[part] = [export.to_dict() for export in self.exports if isinstance(export, kind)]
-        return json.dumps(head, indent=1)
+        return json.dumps(head | ({"weights": self.weights.to_dict()} if self.weights else {}), indent=1)
 
     @classmethod
     def from_json(cls, text: bytes) -> "Manifest":
@@ -130,12 +134,13 @@ class Manifest:
             fields = json.loads(text)
             check_format(fields["format"], FORMAT)
             kernels = map(KernelExport.from_dict, fields["kernels"])
-            exports: tuple[Export, ...] = (*kernels, *map(GraphExport.from_dict, fields.get("graphs", ())))
+            weights = WeightsLayout.from_dict(fields["weights"]) if "weights" in fields else None
+            graphs = (GraphExport.from_dict(own, weights is not None) for own in fields.get("graphs", ()))
+            exports: tuple[Export, ...] = (*kernels, *graphs)
             if any("/" in name or name.startswith(".") for name in fields["files"]):
                 raise InputError("files: must be plain names within the folder")
             archs = (
                 [CPU] if fields["arch"] == CPU.name else parse_archs([fields["arch"], *fields.get("other_archs", ())])
             )
-            return cls(
-                module_name(fields["name"]), tuple(archs), exports, tuple(fields["files"]), fields["library_digest"]
-            )
+            name, files = module_name(fields["name"]), tuple(fields["files"])
+            return cls(name, tuple(archs), exports, files, fields["library_digest"], weights)

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from cutlass_gen.core.checks import flag
 from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.runtime.function import Function
 from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.manifest import GraphExport, KernelExport
+from cutlass_gen.runtime.views import ShapeError
 
 
 class Kernel(Function):
@@ -36,6 +38,12 @@ class Kernel(Function):
         return tuple(self._call(inputs, named, given, workspace, stream))
 
 
+def _load_weights(library: BuiltLibrary, checkpoint: object, strict: bool) -> None:
+    if library.weights is None:
+        raise InputError(f"checkpoint: {library.manifest.name} has no weights of its own")
+    library.weights.replace(checkpoint, flag("strict", strict))
+
+
 class Model(Function):
     """A built graph. Call it with its inputs by name, optionally with `out={...}`, `workspace=` and `stream=`."""
 
@@ -56,7 +64,16 @@ class Model(Function):
         if out and (unknown := [name for name in out if name not in names]):
             raise not_one_of("out", unknown[0], names)
         given = [out.get(name) for name in names] if out else [None] * len(names)
-        return dict(zip(names, self._call(inputs, named, given, workspace, stream), strict=True))
+        try:
+            return dict(zip(names, self._call(inputs, named, given, workspace, stream), strict=True))
+        except ShapeError as error:
+            if error.has_larger_batch and self._weights:
+                raise InputError(f"{error}. torch.export fixes every size that is 1 in its example") from None
+            raise
+
+    def load_weights(self, checkpoint: object, *, strict: bool = True) -> None:
+        """Takes arrays by name, or safetensors files. Unless `strict`, those may hold other tensors too."""
+        _load_weights(self._library, checkpoint, strict)
 
 
 class UnknownKernelError(InputError, KeyError):
@@ -89,6 +106,9 @@ class Module(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"<Module {self.name} for {self.arch}: {', '.join(self)}>"
 
+    def load_weights(self, checkpoint: object, *, strict: bool = True) -> None:
+        _load_weights(self._library, checkpoint, strict)
+
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Writes the sources, header, library, manifest and CMake file."""
+        """Writes the sources, header, library, manifest, CMake file and any weights."""
         return self._library.save(folder)

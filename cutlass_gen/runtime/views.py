@@ -23,6 +23,15 @@ class ArrayView(NamedTuple):
     owner: object = None  # Keeps the memory alive.
 
 
+class ShapeError(InputError):
+    def __init__(self, name: str, expected: tuple[int, ...], given: tuple[int, ...]) -> None:
+        super().__init__(name, expected, given)
+        self.has_larger_batch = expected[:1] == (1,) and len(given) == len(expected) and given[0] > 1
+
+    def __str__(self) -> str:
+        return "{}: expected shape {}, got {}".format(*self.args)
+
+
 def packed_strides(shape: tuple[int, ...], item_bytes: int) -> tuple[int, ...]:
     return tuple(item_bytes * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -33,7 +42,7 @@ def check_type_and_shape(tensor: Tensor, dtype: str, shape: tuple[int, ...]) -> 
         hint = "; JAX makes int64 only with jax_enable_x64" * is_narrowed
         raise InputError(f"{tensor.name}: expected {expected}, got {dtype}{hint}")
     if shape != tensor.shape and (tensor.shape, shape) != ((), (1,)):
-        raise InputError(f"{tensor.name}: expected shape {tensor.shape}, got {shape}")
+        raise ShapeError(tensor.name, tensor.shape, shape)
 
 
 def _strides_match(view: ArrayView, expected: tuple[int, ...]) -> bool:

@@ -23,6 +23,7 @@ _OTHER_TYPE_NAMES = {
     "bfloat16": "bf16",
     "float32": "fp32 f32 float single",
     "int8": "i8 s8",
+    "int4": "i4 s4 u4 uint4",
     "int32": "i32 s32",
     "float8_e4m3": "float8_e4m3fn fp8_e4m3 e4m3 fe4m3 fp8",
 }
@@ -69,9 +70,15 @@ def unique(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
     return fields
 
 
+def _standard_type_name(text: object) -> object:
+    if not isinstance(text, str):
+        return text
+    name = re.sub(r"^(torch|numpy|np|jnp|ml_dtypes)\.", "", keyword(text))
+    return _TYPE_NAMES.get(name, name)
+
+
 def type_name(field: str, text: object) -> str:
-    name = re.sub(r"^(torch|numpy|np|jnp|ml_dtypes)\.", "", keyword(text)) if isinstance(text, str) else text
-    return dtype_named(field, _TYPE_NAMES.get(name, name) if isinstance(name, str) else name, (*DTYPES.values(),)).name
+    return dtype_named(field, _standard_type_name(text), (*DTYPES.values(),)).name
 
 
 def blas_types(first: str, second: str, output: str) -> Fields:
@@ -163,6 +170,8 @@ def value(
         return function_name(field, given)
     if field in ("dtype", "out_dtype", "kv_dtype"):
         return type_name(field, given)
+    if field == "b_dtype":
+        return _standard_type_name(given)
     if field == "operands":
         return _operands(given)
     if field in EXPRESSIONS:

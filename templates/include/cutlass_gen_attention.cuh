@@ -59,12 +59,10 @@ struct Sequence {
     return Op::q(arguments, shape) + batch * shape.q_batch_stride + head * shape.q_head_stride + (query_start + token) * shape.q_token_stride;
   }
 
-  // Where a key lies along the first axis of K and V. From a page table, that may be any number.
-  __device__ int page_of(const Arguments& arguments, const Shape& shape, unsigned key) const {
-    if constexpr (Op::kPaged) return arguments.page_table_data[batch * shape.table_stride + key / Op::kPageSize];
-    else return batch;
-  }
+  // From the table, so it may be any number.
+  __device__ int page_of(const Arguments& arguments, const Shape& shape, unsigned key) const { return arguments.page_table_data[batch * shape.table_stride + key / Op::kPageSize]; }
   __device__ int token_of(unsigned key) const { return Op::kPaged ? key % Op::kPageSize : key_start + key; }
+  // Where a key lies along the first axis of K and V.
   __device__ int safe_page_of(const Arguments& arguments, const Shape& shape, int key) const {
     if constexpr (Op::kPaged) return within(page_of(arguments, shape, key), 0, shape.pages - 1);
     else return batch;

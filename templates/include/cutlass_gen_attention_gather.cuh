@@ -11,18 +11,15 @@ namespace cutlass_gen::attention {
 // Zeros replace the keys that the tile does not see, which may be NaN, and the pages outside the pool. Without a page
 // table, each key counts as a page.
 template <class Config, bool IsValues, class Lines, int Threads>
-struct GatheredStream {
-  static constexpr int kLanes = Lines::kPanelWidth / 16, kLinesAWarp = 32 / kLanes, kLinesAPass = Threads / kLanes, kPageSize = Config::kPageSize;
-  static constexpr int kPasses = ceil_div(Lines::kLines, kLinesAPass), kHeld = ceil_div(kPasses * kLinesAWarp, 32);
+struct GatheredStream : TileCopy<Lines, Threads, true> {
+  using Copy = TileCopy<Lines, Threads, true>;
+  using Copy::kLanes, Copy::kLinesAPass, Copy::kPasses, Copy::thread, Copy::own_line, Copy::own_byte;
+  static constexpr int kLinesAWarp = 32 / kLanes, kHeld = ceil_div(kPasses * kLinesAWarp, 32), kPageSize = Config::kPageSize;
   static constexpr bool kStartsWithAPage = Config::kTileKeys % kPageSize == 0;  // Each step.
 
   const char* first;  // This thread's first chunk in page 0.
   int key, lowest;
   int pages[kHeld];
-
-  __device__ static int thread() { return threadIdx.x % Threads; }
-  __device__ static int own_line() { return thread() / kLanes; }
-  __device__ static int own_byte() { return thread() % kLanes * 16; }
 
   __device__ static int64_t batch_stride(const typename Config::Shape& shape) { return IsValues ? shape.v_batch_stride : shape.k_batch_stride; }
   __device__ static int64_t token_stride(const typename Config::Shape& shape) { return IsValues ? shape.v_token_stride : shape.k_token_stride; }
@@ -43,7 +40,8 @@ struct GatheredStream {
     for (int i = 0; i < kHeld; ++i) {
       const int slot = 32 * i + threadIdx.x % 32, line = slot / kLinesAWarp * kLinesAPass + thread() / 32 * kLinesAWarp + slot % kLinesAWarp;
       const bool is_seen = line < Lines::kLines && key + line >= lowest && key + line < sequence.keys;
-      pages[i] = !is_seen ? -1 : Config::kPaged ? sequence.page_of(problem.arguments, problem.shape, key + line) : sequence.token_of(key + line);
+      if constexpr (Config::kPaged) pages[i] = is_seen ? sequence.page_of(problem.arguments, problem.shape, key + line) : -1;
+      else pages[i] = is_seen ? sequence.token_of(key + line) : -1;
     }
   }
 

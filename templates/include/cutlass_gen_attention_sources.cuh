@@ -31,7 +31,8 @@ struct TmaSource {
   int member, head;
   bool read_once;
 
-  // A lane finds the pages of one of its warp's boxes, each a step before it is needed.
+  // A lane finds the pages of one of its warp's boxes, each a step before it is needed. It keeps the sequence's row of
+  // the table, which takes fewer instructions than Sequence::page_of().
   struct Finder {
     const int32_t* table;
     int lowest, span;  // Of the keys at which a box that the tile sees may start.
@@ -118,9 +119,9 @@ struct GatheringSource {
   using Lines = SharedTile<Config::kTileKeys, kLandingPanels * kLineBytes>;
   using Stream = GatheredStream<Config, IsValues, Lines, kTeamThreads>;
   using Wide = std::conditional_t<IsValues, __half, typename Config::Element>;
-  int member;
   Stream stream;
 
+  __device__ GatheringSource(int /* member */) : stream{} {}
   __device__ void expect(const TmaProblem<Config>&, const Tile<Config>&) {}
   __device__ void begin(const TmaProblem<Config>& problem, const Tile<Config>& tile, bool) { stream.begin(problem, tile); }
 

@@ -47,7 +47,7 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
     image = line / shape.out_height;
   }
 
-  static bool describe(InputMaps* maps, const Input* data, int rows, const Shape& shape, int64_t, int64_t) {
+  static bool describe(CUtensorMap* maps, const Input* data, int rows, const Shape& shape, int64_t, int64_t) {
     static const auto encode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
     const cuuint64_t extents[] = {cuuint64_t(shape.channels), cuuint64_t(shape.width), cuuint64_t(shape.height), cuuint64_t(shape.images), cuuint64_t(shape.batch)};
     const cuuint64_t pixel = shape.lda * sizeof(Input), strides[] = {pixel, pixel * shape.width, pixel * shape.width * shape.height, extents[0] * sizeof(Input)};
@@ -61,7 +61,7 @@ struct WindowTile : InputTile<Op, Rows, true, Sharers> {
                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     };
     const int last_lines = rows % Matrix::kBoxLines;
-    return encode && describe_box(&maps->whole, Matrix::kBoxLines) && (!last_lines || describe_box(&maps->last, last_lines));
+    return encode && describe_box(maps, Matrix::kBoxLines) && (!last_lines || describe_box(maps + 1, last_lines));
   }
 
 #ifdef __CUDACC__

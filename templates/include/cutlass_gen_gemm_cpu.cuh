@@ -2,7 +2,11 @@
 #pragma once
 
 #include "cutlass_gen_epilogue.cuh"
+#include "cutlass_gen_float8.cuh"
+#include "cutlass_gen_groups.cuh"
+#include "cutlass_gen_int4.cuh"
 
+#include <algorithm>
 #include <numeric>
 
 namespace cutlass_gen {
@@ -20,17 +24,49 @@ Sum dot(const Input* a, int64_t a_step, const Input* b, int64_t b_step, int coun
   return std::accumulate(sums, sums + kSums, Sum(0));
 }
 
+// Of a row of a and a row of b, which counts through both halves of a gated product.
+template <class Op>
+typename Op::Accumulator product_of(const typename Op::Arguments& arguments, const typename Op::Shape& shape, int batch, int64_t row, int64_t column) {
+  using Sum = typename Op::Accumulator;
+  const int64_t a_step = Op::kTransposeA ? shape.lda : 1, b_step = Op::kTransposeB ? 1 : shape.ldb;
+  const auto* a = arguments.a + batch * shape.batch_stride_a + row * (Op::kTransposeA ? 1 : shape.lda);
+  const auto* b = arguments.b + batch * shape.batch_stride_b + column * (Op::kTransposeB ? shape.ldb : 1);
+  [[maybe_unused]] const int64_t of_a = shape.batch_stride_a ? batch : 0, of_b = shape.batch_stride_b ? batch : 0, columns = int64_t(1 + Op::kGated) * shape.n;
+  Sum sum = 0;
+  if constexpr (Op::kInt4) {
+    for (int k = 0; k < shape.k; k += kInt4Run) {
+      const int64_t group = (of_b * scale_groups<Op>(shape.k) + scale_group_of<Op>(k)) * columns + column;
+      float zero = 8, values[kInt4Run], run[kInt4Run] = {};
+      if constexpr (Op::kZeroPoints) zero = arguments.b_zero_data[group];
+      for (int i = 0; i < kInt4Run; ++i) values[i] = int4_at(b + k / 2, i) - zero;
+      std::copy_n(a + k, min(kInt4Run, shape.k - k), run);
+      sum += dot<Sum>(run, 1, values, 1, kInt4Run) * arguments.b_scale_data[group];
+    }
+  } else if constexpr (Op::kBlockScaled) {
+    constexpr int kBlock = 128;
+    const int blocks = ceil_div(shape.k, kBlock);
+    const float* a_scales = arguments.a_scale_data + (of_a * shape.m + row) * blocks;
+    const float* b_scales = arguments.b_scale_data + (of_b * ceil_div(columns, kBlock) + column / kBlock) * blocks;
+    for (int block = 0, k = 0; block < blocks; ++block, k += kBlock) {
+      sum += dot<Sum>(a + k * a_step, a_step, b + k * b_step, b_step, min(kBlock, shape.k - k)) * (a_scales[block] * b_scales[block]);
+    }
+  } else {
+    sum = dot<Sum>(a, a_step, b, b_step, shape.k);
+  }
+  return sum;
+}
+
 template <class Op>
 void gemm_on_cpu(const typename Op::Arguments& arguments, const typename Op::Shape& shape) {
   using Epilogue = VectorEpilogue<Op, 1>;
   for (int batch = 0; batch < shape.batch; ++batch) {
+    Group group{0, shape.m};
+    if constexpr (Op::kGrouped) group = Group::at(arguments.offsets_data, shape, batch);
     for (int column = 0; column < shape.n; ++column) {
-      for (int row = 0; row < shape.m; ++row) {
-        const auto* a = arguments.a + batch * shape.batch_stride_a + row * (Op::kTransposeA ? 1 : shape.lda);
-        const auto sum = [&](int of_column) -> typename Epilogue::Accumulators {
-          const auto* b = arguments.b + batch * shape.batch_stride_b + of_column * (Op::kTransposeB ? shape.ldb : 1);
-          return {dot<typename Op::Accumulator>(a, Op::kTransposeA ? shape.lda : 1, b, Op::kTransposeB ? 1 : shape.ldb, shape.k)};
-        };
+      for (int row = group.start; row < group.start + group.rows; ++row) {
+        int of_a = row;
+        if constexpr (Op::kGathers) of_a = gathered_row<Op>(arguments, shape, row, shape.m);
+        const auto sum = [&](int of_b) -> typename Epilogue::Accumulators { return {of_a < 0 ? 0 : product_of<Op>(arguments, shape, batch, of_a, of_b)}; };
         if constexpr (Op::kGated) Epilogue::store(arguments, shape, {batch, row, column}, sum(column), sum(shape.n + column));
         else Epilogue::store(arguments, shape, {batch, row, column}, sum(column));
       }

@@ -10,15 +10,9 @@ template <class Op>
 inline constexpr int kStepDepth = 128 / sizeof(typename Op::Input);
 inline constexpr int kInstructionsInAStep = 4;
 
-// TMA is slow to fill rows outside a matrix with zeros, so the box that holds the last rows is cut short.
-// Whatever then stays in the rest of the tile reaches only accumulators that are never stored.
-struct InputMaps {
-  CUtensorMap whole, last;
-};
-
 // Where a block reads one input.
 struct Source {
-  const InputMaps* maps;
+  const CUtensorMap* maps;  // As many as its tile's kMaps.
   int row, rows_left, batch;
   bool read_once;  // Then it should not push anything else out of L2.
   int part = 0;          // Of the blocks that share the tile, which one this is,
@@ -30,19 +24,22 @@ enum class Floats { kRounded, kWhole, kInParts };
 
 // Rows x kStepK of one input, in shared memory. Blocks that share it each load a part and multicast it.
 // In a gated tile, runs of the gate's rows and of the up projection's take turns, so that one thread gets both sums.
-template <class Op, int Rows, bool KContiguous, int Sharers, bool Gated = false, Floats Held = Floats::kRounded>
+template <class Op, int Rows, bool KContiguous, int Sharers, bool Gated = false, Floats Held = Floats::kRounded, int StepK = kStepDepth<Op>>
 struct InputTile {
   using Input = typename Op::Input;
   using Shape = typename Op::Shape;
   using Element = std::conditional_t<Held == Floats::kInParts, uint16_t, Input>;
   static constexpr bool kKContiguous = KContiguous, kInterleaves = Gated && KContiguous;
-  static constexpr int kRows = Rows, kSharers = Sharers, kStepK = kStepDepth<Op>, kParts = Held == Floats::kInParts ? 3 : 1;
+  static constexpr int kRows = Rows, kSharers = Sharers, kStepK = StepK, kParts = Held == Floats::kInParts ? 3 : 1;
   static constexpr int kBytes = Rows * kStepK * kParts * sizeof(Element), kHalves = Gated ? 2 : 1;
   // Where k is not contiguous, the tile is cut into panels that are one swizzled line wide. Each part is a panel too.
   static constexpr int kLine = KContiguous || Rows / kHalves % kStepK == 0 ? kStepK : Rows / kHalves % 32 == 0 ? 32 : 16;
   static constexpr int kLineBytes = kLine * sizeof(Element), kRun = KContiguous ? 8 : kLine;
   static constexpr int kPanels = KContiguous ? kParts : Rows / kLine, kPanelBytes = kBytes / kPanels;
   static constexpr int kBoxLines = (KContiguous ? Rows : kStepK) / Sharers;
+  // TMA is slow to fill rows outside a matrix with zeros, so a second map has a shorter box for the last rows.
+  // Whatever then stays in the rest of the tile reaches only accumulators that are never stored.
+  static constexpr int kMaps = 2;
 
   const Source& source;
 
@@ -52,7 +49,7 @@ struct InputTile {
   __host__ __device__ static constexpr int row_for(int output) { return Gated ? output / kRun * 2 * kRun + output % kRun : output; }
   __host__ __device__ static constexpr int lines_for(int outputs) { return Gated ? 2 * ((outputs + 7) & ~7) : outputs; }
 
-  static bool describe(InputMaps* maps, const Input* data, int rows, const Shape& shape, int64_t stride, int64_t batch_stride, bool wide_reads = false) {
+  static bool describe(CUtensorMap* maps, const Input* data, int rows, const Shape& shape, int64_t stride, int64_t batch_stride, bool wide_reads = false) {
     constexpr int kEach = sizeof(Input) / sizeof(Element);
     const int depth = kParts > 1 ? kParts * round_up(shape.k, kStepK) : shape.k, lines = KContiguous ? lines_for(rows) : shape.k;
     const Axis line{KContiguous ? depth : kHalves * rows, 1, kLine}, batch{shape.batch, kEach * batch_stride, 1};
@@ -64,7 +61,7 @@ struct InputTile {
       else return describe_tensor(map, elements, {line, {lines, next, box}, batch}, kRounds, wide_reads);
     };
     const int last_lines = KContiguous ? lines % kBoxLines : 0;
-    return describe_box(&maps->whole, kBoxLines) && (!last_lines || describe_box(&maps->last, last_lines));
+    return describe_box(maps, kBoxLines) && (!last_lines || describe_box(maps + 1, last_lines));
   }
 
 #ifdef __CUDACC__
@@ -77,7 +74,7 @@ struct InputTile {
     const int first_line = Sharers > 1 ? source.part * kBoxLines : 0;
     const int lines_left = KContiguous ? lines_for(source.rows_left) - first_line : kBoxLines;
     if (lines_left <= 0) return;
-    const CUtensorMap* map = lines_left < kBoxLines ? &source.maps->last : &source.maps->whole;
+    const CUtensorMap* map = lines_left < kBoxLines ? source.maps + 1 : source.maps;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int across = panel / kHalves * kLine + panel % kHalves * (source.row + source.rows_left);
@@ -118,8 +115,20 @@ struct InputTile {
 #endif
 };
 
+// A position along k.
+template <class Op, int Depth = kStepDepth<Op>>
+struct MatrixStep {
+  int index;
+
+  __device__ MatrixStep(const typename Op::Shape&, int index) : index(index) {}
+  __device__ static int count(const typename Op::Shape& shape) { return ceil_div(shape.k, Depth); }
+  __device__ int k() const { return index * Depth; }
+  __device__ void advance(const typename Op::Shape&) { ++index; }
+};
+
 template <class Op>
 struct MatrixInputs {
+  using Step = MatrixStep<Op>;
   template <int Rows, int Sharers>
   using A = InputTile<Op, Rows, !Op::kTransposeA, Sharers>;
   template <int Rows, int Sharers>
@@ -134,20 +143,10 @@ struct MatrixInputs {
 
   template <class Kernel, class Problem>
   static int describe_at(Problem* problem, const typename Op::Arguments& data, const typename Op::Shape& shape, bool wide_reads) {
-    const bool accepted = Kernel::A::describe(&problem->a, data.a, shape.m, shape, shape.lda, shape.batch_stride_a) &&
-                          Kernel::B::describe(&problem->b, data.b, shape.n, shape, shape.ldb, shape.batch_stride_b, wide_reads);
+    const bool accepted = Kernel::A::describe(problem->a, data.a, shape.m, shape, shape.lda, shape.batch_stride_a) &&
+                          Kernel::B::describe(problem->b, data.b, shape.n, shape, shape.ldb, shape.batch_stride_b, wide_reads);
     return accepted ? kSuccess : kTensorMapRefused;
   }
-
-  // A position along k.
-  struct Step {
-    int index;
-
-    __device__ Step(const typename Op::Shape&, int index) : index(index) {}
-    __device__ static int count(const typename Op::Shape& shape) { return ceil_div(shape.k, kStepDepth<Op>); }
-    __device__ int k() const { return index * kStepDepth<Op>; }
-    __device__ void advance(const typename Op::Shape&) { ++index; }
-  };
 };
 
 }  // namespace cutlass_gen

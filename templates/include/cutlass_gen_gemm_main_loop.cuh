@@ -8,6 +8,24 @@
 
 namespace cutlass_gen {
 
+// In their own headers, which only the operations that need them include.
+template <class Config, class Left, class Right>
+struct Int4Loop;
+template <class Config, class B, bool Transposed, int Blocks>
+struct BlockScales;
+
+struct NoScales {
+  template <class... Place>
+  __device__ NoScales(const Place&...) {}
+  template <int Columns>
+  __device__ void turn_to(int) {}
+  template <class T>
+  __device__ T scaled(T sum, int, int) const { return sum; }
+};
+
+template <class Config, class B, bool Transposed, int Blocks>
+using ScalesOf = std::conditional_t<Config::kBlockScaled, BlockScales<Config, B, Transposed, Blocks>, NoScales>;
+
 // `Left` is the type of tile on the instruction's 64-row side, and `Right` that on its other side.
 template <class Config, class Left, class Right>
 struct MainLoop {
@@ -43,14 +61,19 @@ struct MainLoop {
     }
   }
 
+  // The accumulators of an instruction that has only the first `Columns` of the tile.
+  template <int Columns>
+  __device__ static auto& first(Accumulator (&accumulators)[kAccumulators]) { return reinterpret_cast<Accumulator(&)[Columns / 2]>(accumulators); }
+
   // Issues `count` steps on the 64-row blocks from `first_block` on. Returns the last stage, which it has not released.
-  template <int Blocks>
-  __device__ static int multiply(Stages& stages, const char* tiles, int first_block, int count, int lane, Accumulator (&accumulators)[Blocks][kAccumulators]) {
+  template <class Wgmma, int Columns = Right::kRows, int Blocks, class Scales>
+  __device__ static int multiply(Stages& stages, const char* tiles, int first_block, int count, int lane, Accumulator (&accumulators)[Blocks][kAccumulators], Scales& scales) {
+    constexpr int kUsed = Columns / 2;
     int previous = 0;
-    [[maybe_unused]] Accumulator of_step[kAccumulators];
+    [[maybe_unused]] Accumulator of_step[kUsed];
     if constexpr (kPromotes) {
 #pragma unroll
-      for (int i = 0; i < Blocks * kAccumulators; ++i) accumulators[i / kAccumulators][i % kAccumulators] = 0;
+      for (int i = 0; i < Blocks * kUsed; ++i) accumulators[i / kUsed][i % kUsed] = 0;
     }
 #pragma unroll 1
     for (int step = 0; step < count; ++step, stages.advance()) {
@@ -62,20 +85,21 @@ struct MainLoop {
 #pragma unroll
         for (int block = 0; block < Blocks; ++block) {
           if constexpr (Config::Inputs::kInParts) {
-            Config::Inputs::template multiply<typename Config::Wgmma, Left, Right>(of_step, stage, first_block + block, right);
+            Config::Inputs::template multiply<Wgmma, Left, Right>(of_step, stage, first_block + block, right);
           } else {
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < kInstructionsInAStep; ++k) {
-              Config::Wgmma::multiply(of_step, left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, k);
+              Wgmma::multiply(of_step, left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, k);
             }
           }
           wgmma_commit();
+          if (block == 0) scales.template turn_to<Columns>(step);
           wgmma_wait<0>();
           pin(of_step);
           if (block == Blocks - 1 && step + 1 < count) release(stages, stages.stage, lane);
 #pragma unroll
-          for (int i = 0; i < kAccumulators; ++i) accumulators[block][i] += of_step[i];
+          for (int i = 0; i < kUsed; ++i) accumulators[block][i] += scales.scaled(of_step[i], block, i);
         }
       } else {
         wgmma_fence();
@@ -83,7 +107,7 @@ struct MainLoop {
         for (int k = 0; k < kInstructionsInAStep; ++k) {
 #pragma unroll
           for (int block = 0; block < Blocks; ++block) {
-            Config::Wgmma::multiply(accumulators[block], left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, step | k);
+            Wgmma::multiply(first<Columns>(accumulators[block]), left + block * kNextRows + k * Left::kNextK, right + k * Right::kNextK, step | k);
           }
         }
         wgmma_commit();
@@ -95,6 +119,9 @@ struct MainLoop {
     return previous;
   }
 };
+
+template <class Config, class Left, class Right>
+using LoopOf = std::conditional_t<Config::kInt4, Int4Loop<Config, Left, Right>, MainLoop<Config, Left, Right>>;
 
 }  // namespace cutlass_gen
 #endif

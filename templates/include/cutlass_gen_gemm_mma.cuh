@@ -35,9 +35,9 @@ struct MmaGemm {
 
   static int launch(const Arguments& arguments, const Shape& shape, const Schedule& schedule, void* workspace, cudaStream_t stream) {
     if (const int status = prepare<MmaGemm>(Config::kSharedBytes)) return status;
-    const int rows = ceil_div(shape.m, kTileM), columns = ceil_div(shape.n, kColumns), splits = schedule.splits;
-    if (int64_t(shape.batch) * rows * columns > INT32_MAX / splits) return kSizeOutOfRange;
-    const TileOrder order = TileOrder::of(shape.batch * splits, rows, columns, min(schedule.raster_group, rows));
+    const int products = Config::kGrouped ? 1 : shape.batch, rows = most_tile_rows<Config>(shape, kTileM), columns = ceil_div(shape.n, kColumns), splits = schedule.splits;
+    if (int64_t(products) * rows * columns > INT32_MAX / splits) return kSizeOutOfRange;
+    const TileOrder order = TileOrder::of(products * splits, rows, columns, min(schedule.raster_group, rows));
     const int stride = splits > 1 ? kHalves * round_up(shape.n, kGateRun) : 0;
     Problem problem{arguments, shape, order, splits, static_cast<Accumulator*>(workspace), stride, typename Inputs::Prepared(shape)};
     const Start start = pdl_if(schedule.pdl);
@@ -93,7 +93,7 @@ struct MmaGemm {
   __device__ static void multiply(A a, B b, int steps, const Role& role, char* stages, int lane, Accumulators& accumulators) {
     constexpr int kParts = Config::kCopyParts;
     const FragmentReader<typename A::Tile, true, A::kKContiguous> left(role.row, role.part_of_k * kSlices, lane);
-    const FragmentReader<typename B::Tile, false, B::kKContiguous> right(role.column, role.part_of_k * kSlices, lane);
+    typename B::RightReader right(role.column, role.part_of_k * kSlices, lane);
     const auto copy = [&](int stage, int part, int parts) { a.copy(stages + stage, part, parts), b.copy(stages + stage + A::Tile::kBytes, part, parts); };
     const auto end_copy = [&] { commit_copies(), a.advance(), b.advance(); };
     const auto read = [&](int stage, int slice, Fragments& to) {
@@ -182,16 +182,25 @@ struct MmaGemm {
     const Shape& shape = problem.shape;
     const int lane = threadIdx.x % 32;
     const Role role(warp_index());
-    const Place tile = problem.order.at(blockIdx.x);
+    OutputTile tile;
+    if constexpr (Config::kGrouped) {
+      wait_for_previous_kernel();
+      GroupOrder<Config, kTileM, 16> order(problem.arguments, shape, problem.order);
+      if (blockIdx.x >= order.count) return;
+      tile = order.at(blockIdx.x);
+    } else {
+      const Place place = problem.order.at(blockIdx.x);
+      tile = {{place.batch, place.row * kTileM, place.column}, shape.m};
+    }
     const Share share = split_share(ceil_div(shape.k, kStepK), problem.splits, tile.batch);
-    const int row = tile.row * kTileM, column = tile.column * kColumns, k = share.first_step * kStepK, end_k = min(shape.k, k + share.steps * kStepK);
-    const A a(problem, {share.batch, row, shape.m, k, end_k});
+    const int row = tile.row, column = tile.column * kColumns, k = share.first_step * kStepK, end_k = min(shape.k, k + share.steps * kStepK);
+    const A a(problem, {share.batch, row, tile.end_row, k, end_k});
     const B b(problem, {share.batch, column, shape.n, k, end_k});
     Epilogue epilogue(problem, lane);
     Accumulators accumulators = {};
 
     wait_for_previous_kernel();
-    epilogue.begin_at({share.batch, row + role.row, column + role.column / kHalves});
+    epilogue.begin_at({share.batch, row + role.row, column + role.column / kHalves}, tile.end_row);
     multiply(a, b, share.steps, role, shared + Config::kStagesOffset, lane, accumulators);
     let_next_kernel_start();
     if constexpr (kWarpsK > 1) add_warps(role, shared, lane, accumulators);

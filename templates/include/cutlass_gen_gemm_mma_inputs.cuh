@@ -25,6 +25,7 @@ struct CopiedMatrix {
   using Transposed = std::conditional_t<(WarpRows & (WarpRows - 1)) == 0, SharedTile<kStepK, 2 * Rows>, SharedTile<kStepK, 2 * Rows, 2 * (WarpRows & -WarpRows)>>;
   using Tile = std::conditional_t<KContiguous, SharedTile<Rows, Config::kStepBytes>, Transposed>;
   using Copy = TileCopy<Tile, Config::kThreads>;
+  using RightReader = FragmentReader<Tile, false, KContiguous>;
 
   const char* next;  // This thread's first chunk, from which the other two count.
   int rows_left, k_left;

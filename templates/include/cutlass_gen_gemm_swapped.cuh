@@ -25,7 +25,7 @@ struct SwappedGemm {
   };
 
   struct Problem {
-    InputMaps a, b;
+    CUtensorMap a[A::kMaps], b[B::kMaps];
     Arguments arguments;
     Shape shape;
     Schedule schedule;
@@ -42,7 +42,7 @@ struct SwappedGemm {
   }
 
 #ifdef __CUDACC__
-  using Loop = MainLoop<Config, B, A>;
+  using Loop = LoopOf<Config, B, A>;
   using Accumulator = typename Config::Accumulator;
   using Epilogue = VectorEpilogue<Config, kVector>;
 
@@ -105,13 +105,13 @@ struct SwappedGemm {
     const int split = blockIdx.x % problem.splits;
     const Place tile{int(index / rows / columns), int(index % rows * kTileM), int(index / rows % columns * kColumns)};
     const bool own_b = shape.batch_stride_b || shape.batch == 1;
-    const Source b{&problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && rows.value == 1};
-    const Source a{&problem.a, tile.row, shape.m - tile.row, shape.batch_stride_a ? tile.batch : 0, false};
+    const Source b{problem.b, tile.column, shape.n - tile.column, own_b ? tile.batch : 0, own_b && rows.value == 1};
+    const Source a{problem.a, tile.row, shape.m - tile.row, shape.batch_stride_a ? tile.batch : 0, false};
     auto* partials = reinterpret_cast<Accumulator*>(shared + Config::kPartialsOffset);
     typename Loop::Stages stages(shared + Config::kBarriersOffset);
 
     if (warp == 0) stages.initialise(kLoaderWarp, lane);
-    if (warp == kLoaderWarp && lane == 0) prefetch_maps(problem.b.whole, problem.a.whole);
+    if (warp == kLoaderWarp && lane == 0) prefetch_maps(problem.b[0], problem.a[0]);
     __syncthreads();
 
     if (warp == kLoaderWarp) {
@@ -132,7 +132,8 @@ struct SwappedGemm {
       prefetch_operands(problem, tile, split, typename Config::Operands());
       wait_for_previous_kernel();
       Accumulator accumulators[1][kTileM / 2];
-      Loop::multiply(stages, shared + Config::kStagesOffset, warp / 4, count, lane, accumulators);
+      ScalesOf<Config, B, true, 1> scales(problem, tile, Share{tile.batch, first_step, count}, warp / 4);
+      Loop::template multiply<typename Config::Wgmma>(stages, shared + Config::kStagesOffset, warp / 4, count, lane, accumulators, scales);
       wgmma_wait<0>();
       pin(accumulators[0]);
       if constexpr (Config::Inputs::kInParts) Config::Inputs::template finish<B>(accumulators, problem, tile, {tile.batch, first_step, count}, warp / 4);

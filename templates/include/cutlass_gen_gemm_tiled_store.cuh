@@ -21,7 +21,7 @@ struct TileWriter : Epilogue {
   template <class Problem>
   __device__ TileWriter(const Problem& problem, char* staging, int warp, int lane) : Epilogue(problem, lane), map(&problem.out), staging(staging), warp(warp) {}
 
-  __device__ void begin_tile(Place tile, int first_block) { Epilogue::begin_at({tile.batch, tile.row + first_block * 64 + warp % 4 * 16, tile.column}); }
+  __device__ void begin_tile(Place tile, int end_row, int first_block) { Epilogue::begin_at({tile.batch, tile.row + first_block * 64 + warp % 4 * 16, tile.column}, end_row); }
 
   __device__ void stage_matrices(const Accumulators& accumulators, int strip, char* lines) const {
 #pragma unroll
@@ -33,6 +33,7 @@ struct TileWriter : Epilogue {
   }
 
   __device__ void store_tile(const Accumulators& accumulators) {
+    if (Config::kGrouped && at.corner.row >= at.end_row()) return;
 #pragma unroll
     for (int strip = 0; strip < Epilogue::kStrips; ++strip, buffer ^= 1) {
       if (strip + 1 < Epilogue::kStrips) Epilogue::fetch_strip(strip + 1);
@@ -46,8 +47,11 @@ struct TileWriter : Epilogue {
       __syncwarp();
       if constexpr (Config::kPlainStores) {
         Epilogue::template copy_strip<1>(lines, first);
+      } else if (Config::kGrouped && first.row + 16 > at.end_row()) {  // TMA would overwrite the next group's rows.
+        if constexpr (Config::kGrouped) Epilogue::template copy_strip<16 / sizeof(Output)>(lines, first);
+        if (at.lane == 0) cute::tma_store_arrive();
       } else if (at.lane == 0) {
-        cute::SM90_TMA_STORE_3D::copy(map, lines, first.column, first.row, first.batch);
+        cute::SM90_TMA_STORE_3D::copy(map, lines, first.column, first.row, Config::kGrouped ? 0 : first.batch);
         cute::tma_store_arrive();
       }
     }

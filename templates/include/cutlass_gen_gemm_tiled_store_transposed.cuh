@@ -35,6 +35,7 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
   int warp, lane;
   int buffer = 0;  // Alternates across tiles too: a tile may have an odd number of strips.
   Place corner;    // Of this warpgroup's first strip.
+  int height;      // Of a grouped product's tile.
 
   template <class Problem>
   __device__ TransposedTileWriter(const Problem& problem, char* staging, int warp, int lane)
@@ -65,8 +66,8 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
   }
 
   // Operands are requested before the products, which then hide the latency.
-  __device__ void begin_tile(Place tile, int first_block) {
-    corner = {tile.batch, tile.row, tile.column + first_block * kWidth};
+  __device__ void begin_tile(Place tile, int end_row, int first_block) {
+    corner = {tile.batch, tile.row, tile.column + first_block * kWidth}, height = end_row - tile.row;
 #pragma unroll
     for (int block = 0; block < kRowBlocks; ++block) (request<Operands>(block), ...);
   }
@@ -79,10 +80,20 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
     else return finish(accumulators[block][index]);
   }
 
+  // Of a group's last rows, those that do not fill a box: TMA would overwrite the next group's.
+  __device__ void copy_last_rows(const char* lines, int top, int column) const {
+    constexpr int kLanes = kLineBytes / 16;
+    const int own_column = column + lane % kLanes * 8, end = min(height - top, min(kStripRows, warp % 4 * 16 + 16));
+    for (int row = max((height - top) / kStoreRows * kStoreRows, warp % 4 * 16) + lane / kLanes; row < end && own_column < shape.n; row += 32 / kLanes) {
+      *reinterpret_cast<uint4*>(arguments.out + (corner.row + top + row) * shape.ldd + own_column) = *reinterpret_cast<const uint4*>(lines + swizzled<kLineBytes>(row, lane % kLanes * 16));
+    }
+  }
+
   __device__ void store_tile(const Accumulators& accumulators) {
 #pragma unroll
     for (int strip = 0; strip < kRowBlocks * kStripsDown; ++strip, buffer ^= 1) {
       const int block = strip % kRowBlocks, top = strip / kRowBlocks * kStripRows, rows = min(kStripRows, kTileM - top);
+      if (Config::kGrouped && top >= height) break;
       char* lines = staging + (warp / 4 * 2 + buffer) * kStripRows * kLineBytes;
       uint32_t pairs[kStripRows / 4] = {};
 #pragma unroll
@@ -108,10 +119,12 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
 #pragma unroll
         for (int box = 0; box < 16 / kStoreRows; ++box) {
           const int own = warp % 4 * 16 + box * kStoreRows;
-          if (own < rows) cute::SM90_TMA_STORE_3D::copy(map, lines + own * kLineBytes, corner.column + block * kWidth, corner.row + top + own, corner.batch);
+          if (own >= rows || (Config::kGrouped && top + own + kStoreRows > height)) continue;
+          cute::SM90_TMA_STORE_3D::copy(map, lines + own * kLineBytes, corner.column + block * kWidth, corner.row + top + own, Config::kGrouped ? 0 : corner.batch);
         }
         cute::tma_store_arrive();
       }
+      if constexpr (Config::kGrouped) copy_last_rows(lines, top, corner.column + block * kWidth);
     }
   }
 };

@@ -25,6 +25,22 @@ struct TileOrder {
   }
 };
 
+// For TileOrder. Where rows are grouped it is a bound, since each group may end within a tile.
+template <class Op>
+int most_tile_rows(const typename Op::Shape& shape, int tile_rows) {
+  return Op::kGrouped ? shape.m / tile_rows + min(shape.batch, shape.m) : ceil_div(shape.m, tile_rows);
+}
+
+// Where a tile lies in the output.
+struct OutputTile : Place {
+  int end_row;      // Of the matrix, or of the tile's share of its group.
+  bool is_only_row;  // Then no other tile reads its part of b.
+};
+
+// In a header of its own, which only grouped products include.
+template <class Op, int TileM, int Unit>
+struct GroupOrder;
+
 // The steps of one product that a block takes.
 struct Share {
   int batch, first_step, steps;

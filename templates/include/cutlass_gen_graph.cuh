@@ -39,6 +39,22 @@ __device__ inline Index at_least_one(Index size) {
   return size ? size : 1;
 }
 
+// ---- Whole numbers, as in NumPy: quotients are rounded down, and nothing traps ----
+
+__device__ inline long long floored_remainder(long long x, long long y) {
+  if (y == 0 || y == -1) return 0;
+  const long long rest = x % y;
+  return rest && (rest ^ y) < 0 ? rest + y : rest;
+}
+
+__device__ inline long long floored_quotient(long long x, long long y) {
+  if (y == 0 || y == -1) return uint64_t(x) * y;
+  return x / y - (x % y && (x ^ y) < 0);
+}
+
+__device__ inline long long shifted_left(long long x, long long count) { return uint64_t(count) < 64 ? uint64_t(x) << count : 0; }
+__device__ inline long long shifted_right(long long x, long long count) { return x >> (uint64_t(count) < 64 ? count : 63); }
+
 // ---- Reductions ----
 // Each gives the same result whichever of two parts is merged into the other. NaN counts as the extreme, as in NumPy.
 

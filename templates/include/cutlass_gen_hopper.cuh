@@ -27,7 +27,7 @@ struct Axis {
 // Describes a tensor to TMA, which moves one box at a time. The first axis is the contiguous one, and
 // its box sets the swizzle. An axis with a stride of 0 has the one coordinate 0.
 template <class T, int Rank>
-bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank], bool rounds_to_tf32 = false, bool wide_reads = false) {
+bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank], bool rounds_to_tf32 = false, bool wide_reads = false, bool swizzles = true) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   cuuint64_t extents[Rank], strides[Rank];
   cuuint32_t box[Rank], dense[Rank];
@@ -38,7 +38,7 @@ bool describe_tensor(CUtensorMap* map, const T* data, const Axis (&axes)[Rank], 
     dense[i] = 1;
   }
   const int line_bytes = box[0] * sizeof(T);
-  const auto swizzle = line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+  const auto swizzle = !swizzles ? CU_TENSOR_MAP_SWIZZLE_NONE : line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto bits = sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto type = rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
   // Reading 256 bytes at a time helps a very long stream on some cards, and slows other inputs by a tenth or more.

@@ -63,13 +63,14 @@ struct SharedTile {
   }
 };
 
-// Deals a tile's chunks to the threads of a block. In each pass they cover some whole lines of every panel.
-template <class Tile, int Threads>
+// Deals a tile's chunks to the threads of a block, or of a team within one. In each pass they cover some whole lines of every panel.
+template <class Tile, int Threads, bool IsTeam = false>
 struct TileCopy {
   static constexpr int kLanes = Tile::kPanelWidth / 16, kLinesAPass = Threads / kLanes, kPasses = ceil_div(Tile::kLines, kLinesAPass);
 
-  __device__ static int own_line() { return threadIdx.x / kLanes; }
-  __device__ static int own_byte() { return threadIdx.x % kLanes * 16; }
+  __device__ static unsigned thread() { return IsTeam ? threadIdx.x % Threads : threadIdx.x; }
+  __device__ static int own_line() { return thread() / kLanes; }
+  __device__ static int own_byte() { return thread() % kLanes * 16; }
 
   // Calls visit(offset in the tile, lines, bytes) for one part of this thread's chunks. They count from its first.
   template <class Visit>

@@ -12,6 +12,7 @@ enum Status {
   kWrongArchitecture,
   kTensorMapRefused,
   kSizeOutOfRange,
+  kWrongWeights,
   kCudaError = 1000,  // Plus the cudaError_t.
 };
 

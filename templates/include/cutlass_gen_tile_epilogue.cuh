@@ -51,7 +51,9 @@ struct Strips {
   const typename Config::Shape& shape;
   int lane;
   Place corner;
+  int end_of_group;
 
+  __device__ int end_row() const { return Config::kGrouped ? end_of_group : shape.m; }
   __device__ Place corner_of(int strip) const { return {corner.batch, corner.row + strip % kRowBlocks * Config::kRowStride, corner.column + strip / kRowBlocks * kWidth}; }
   __device__ static int eighth_of(int strip, int i) { return strip / kRowBlocks * kWidth / 8 + i; }
 };
@@ -146,8 +148,8 @@ struct TileEpilogue<Config, Run, List<Operands...>> : HeldOperand<Config, Operan
   __device__ TileEpilogue(const Problem& problem, int lane) : at{problem.arguments, problem.shape, lane} {}
 
   // Operands are requested before the products, which then hide the latency.
-  __device__ void begin_at(Place corner) {
-    at.corner = corner;
+  __device__ void begin_at(Place corner, int end_row) {
+    at.corner = corner, at.end_of_group = end_row;
     (HeldOperand<Config, Operands>::begin_tile(at), ...);
   }
 
@@ -185,7 +187,7 @@ struct TileEpilogue<Config, Run, List<Operands...>> : HeldOperand<Config, Operan
   template <int Count>
   __device__ void copy_strip(const char* lines, Place first) const {
     constexpr int kLanes = kWidth / Count < 32 ? kWidth / Count : 32, kRowsAtOnce = 32 / kLanes;
-    const int top = at.lane / kLanes, left = at.lane % kLanes * Count, rows = at.shape.m - first.row - top, columns = at.shape.n - first.column - left;
+    const int top = at.lane / kLanes, left = at.lane % kLanes * Count, rows = at.end_row() - first.row - top, columns = at.shape.n - first.column - left;
     Output* out = at.arguments.out + first.batch * at.shape.batch_stride_d + (first.row + top) * at.shape.ldd + first.column + left;
 #pragma unroll
     for (int row = 0; row < 16; row += kRowsAtOnce, out += kRowsAtOnce * at.shape.ldd) {

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cutlass_gen.core.target import HOPPER, Arch
+from cutlass_gen.core.tensor import UINT8
 from cutlass_gen.runtime import driver
 from tests.support import MMA_ARCH, build_each
 
@@ -29,6 +30,7 @@ def random_arguments(op, seed=0):
     for tensor in op.inputs:
         values = random.normal(size=tensor.span) * op.typical_magnitude(tensor)
         values = values.round().clip(-127, 127) if tensor.dtype.is_integer else values
+        values = random.integers(256, size=tensor.span) if tensor.dtype == UINT8 else values
         arguments[tensor.name] = tensor.laid_out(values.astype(tensor.dtype.numpy).view(np.uint8))
     arguments |= op.sample_indices(random)
     if op.family == "attention":
@@ -69,7 +71,10 @@ def assert_close(op, found, arguments):
         rounding = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-20}[op.out_dtype]
         summing = 3e-3 if op.math == "tf32" else 2e-5 + op.k * 2e-8
         # Float8 inputs are not scaled down, so their sums grow with k, and the examples multiply those by operands.
-        lost = 2**-9 * np.abs(expected).max() if op.dtype == "float8_e4m3" else summing
+        lost = 2**-9 * np.nanmax(np.abs(expected), initial=0) if op.dtype == "float8_e4m3" else summing
+        if op.is_int4:  # Each weight is rounded.
+            lost += {"float16": 2**-11, "bfloat16": 2**-8}[op.dtype] * 2 * np.nanmax(np.abs(expected), initial=1)
+        # NaN marks rows that are in no group, which keep the NaN that the output was filled with.
         np.testing.assert_allclose(found.astype(np.float64), expected, rtol=rounding + summing, atol=lost)
 
 

@@ -13,7 +13,7 @@ PACKAGE = ROOT / "cutlass_gen"
 LAYERS = (
     {"core"},
     {"expression", "toolchain"},
-    {"ops"},
+    {"ops", "weights"},
     {"graph", "runtime", "workload"},
     {"codegen"},
     {"profiler"},

@@ -9,9 +9,25 @@ import numpy as np
 from cutlass_gen.core.sizes import Size, Symbolic, bounds, exact_quotient, expression, never_negative
 from cutlass_gen.core.tensor import BOOL, DType
 from cutlass_gen.expression.functions import ScalarFunction
-from cutlass_gen.graph.access import CHUNK, LANE, ROW, Anchor, Domain, Position, input_position
+from cutlass_gen.graph.access import CHUNK, LANE, ROW, Anchor, Domain, Position, Scope, input_position
 from cutlass_gen.graph.indices import Atom, Index, Quotient, Remainder, Variable, Window, flatten, unravel, variable
-from cutlass_gen.graph.nodes import Apply, Arange, Cast, Concatenate, Fused, Input, Node, Number, Reduce, Take, View
+from cutlass_gen.graph.nodes import (
+    Apply,
+    Arange,
+    Cast,
+    Concatenate,
+    Fused,
+    Input,
+    Narrow,
+    Node,
+    Number,
+    Reduce,
+    Scan,
+    Scatter,
+    Take,
+    Top,
+    View,
+)
 
 SIZE_SUFFIX = "_size"  # Keeps the names of users' ranges apart from a kernel's own.
 
@@ -29,6 +45,15 @@ class Line:
     loaded_bytes: int = 0
     reducer: str | None = None  # If set, `code` is what it takes in for each element.
 
+    @property
+    def is_within_pass(self) -> bool:
+        """Whether neighbouring threads reduce it as they go: a segment's, or running sums."""
+        return self.reducer is not None and self.level == CHUNK
+
+    @property
+    def is_scan(self) -> bool:
+        return (self.reducer or "").startswith("Cumsum")
+
 
 @dataclass(frozen=True)
 class Access:
@@ -44,7 +69,17 @@ class Access:
 class Store:
     access: Access
     value: Line
-    per_row: bool
+    scope: Scope
+    guard: Line | None = None
+    part: str | None = None  # Of a row's top few: "values" or "places".
+
+    @property
+    def per_row(self) -> bool:
+        return self.scope == Scope.ROW
+
+    @property
+    def needs(self) -> list[Line]:
+        return [self.value, *self.access.needs, *filter(None, [self.guard])]
 
 
 # Asks for the lines of other nodes by yielding, so that long chains need no recursion.
@@ -108,6 +143,12 @@ class Program:
         self._compared = group.compared
         self.stores = [self._store(f"out{index}", node) for index, node in enumerate(group.results)]
 
+    def _scatter(self, tensor: str, node: Scatter, position: Position) -> Store:
+        value, place, mask = (self._evaluate(each, position) for each in node.inputs)
+        found = self._line("i", "Index", f"Index({place.name})", [place])
+        self._atoms[atom := Atom(node.size, frozenset([found.level]))] = found
+        return Store(self._access(tensor, node, (Index.of(atom),)), value, Scope.ELEMENT, mask)
+
     def _store(self, tensor: str, node: Node) -> Store:
         if anchor := self._anchors.get(node):
             position = anchor.position
@@ -115,8 +156,13 @@ class Program:
             position = unravel(flatten(self._domain.reduced_position(first), first.inputs[0].shape), node.shape)
         else:
             position = unravel(self._domain.column, node.shape)
+        if isinstance(node, Scatter):
+            return self._scatter(tensor, node, position)
         value = self._evaluate(node.inputs[0] if isinstance(node, Cast) else node, position)  # Storing converts too.
-        return Store(self._access(tensor, node, position), value, anchor is not None and anchor.per_row)
+        if isinstance(node, Top):
+            part = "places" if node.of_indices else "values"
+            return Store(self._access(tensor, node, position), value, Scope.ROW, part=part)
+        return Store(self._access(tensor, node, position), value, anchor.scope if anchor else Scope.ELEMENT)
 
     def _evaluate(self, root: Node, position: Position) -> Line:
         stack: list[tuple[object, _Request]] = []
@@ -138,9 +184,9 @@ class Program:
     def _line(self, prefix: str, type_: str, code: str, needs: Sequence[Line], levels: Any = (), **more: Any) -> Line:
         level = max([ROW, *levels, *(line.level for line in needs)])
         fields: dict[str, Any] = {"level": level, "phase": max((line.phase for line in needs), default=0)} | more
-        if (line := self._known.get((type_, code, more.get("reducer")))) is None:
+        if (line := self._known.get((type_, code, more.get("reducer"), fields["level"]))) is None:
             line = Line(f"{prefix}{len(self.lines)}", type_, code, needs=tuple(needs), **fields)
-            self._known[type_, code, line.reducer] = line
+            self._known[type_, code, line.reducer, line.level] = line
             self.lines.append(line)
         return line
 
@@ -233,10 +279,19 @@ class Program:
         position = anchor.position if anchor else self._domain.reduced_position(node)
         value = yield source, position, None
         code, needs = value.name, [value]
-        if node.name == "argmax":
+        of_source = "float" if source.dtype.is_float else "int64_t"
+        if isinstance(node, Scan):
+            lane, reducer = self._index(self._lane)[0], f"Cumsum<{of_source}, {self.vector}>"
+            sums = self._line("cumsum_", "auto", f"{code}, {lane}", needs, level=CHUNK, reducer=reducer)
+            return self._line("running_", type_, f"{sums.name}.at[{lane}]", [sums], self._lane.levels)
+        reducer = f"{node.name.title()}<{of_source}>"
+        if self._anchors[node].scope == Scope.SEGMENT:
+            return self._line(f"{node.name}_", type_, code, needs, level=CHUNK, reducer=reducer)
+        if node.name == "argmax" or isinstance(node, Top):
             place, more = self._index(flatten([position[a] for a in node.axes], [source.shape[a] for a in node.axes]))
             code, needs = f"{code}, {place}", needs + more
-        reducer = f"{node.name.title()}<{'float' if source.dtype.is_float else 'int64_t'}>"
+        if isinstance(node, Top):
+            type_, reducer = "auto", f"Top<{of_source}, {node.shape[-1]}, {str(node.largest).lower()}>"
         return self._line(f"{node.name}_", type_, code, needs, level=ROW, phase=value.phase + 1, reducer=reducer)
 
     def _compute(self, node: Node, position: Position, guard: Line | None) -> _Request:
@@ -263,7 +318,8 @@ class Program:
         for each in node.inputs:
             values.append((yield each, position, guard))
         if isinstance(node, Cast):
-            if values[0].type == type_ and node.dtype.bits >= max(32, node.inputs[0].dtype.bits):
+            is_exact = values[0].type == type_ and node.dtype.bits >= max(32, node.inputs[0].dtype.bits)
+            if is_exact or isinstance(node, Narrow):
                 return values[0]
             return self._line("cast_", type_, f"{type_}(convert<{node.dtype.cuda}>({values[0].name}))", values)
         assert isinstance(node, Apply)

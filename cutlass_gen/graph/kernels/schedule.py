@@ -15,11 +15,11 @@ from cutlass_gen.core.arena import Buffer, StretchedArena, lay_out_stretched
 from cutlass_gen.core.signature import TENSOR_ALIGNMENT
 from cutlass_gen.core.sizes import Dim, Size, Symbolic, bounds, dims_in, exact_quotient
 from cutlass_gen.core.target import CPU, Arch
-from cutlass_gen.graph.access import CHUNK, ROW, rows_and_columns
+from cutlass_gen.graph.access import CHUNK, ROW, SEGMENT, Scope, rows_and_columns
 from cutlass_gen.graph.graph import sizes_in
 from cutlass_gen.graph.kernels.program import Line, Program
 from cutlass_gen.graph.kernels.row_passes import Pass, passes, passes_by_load
-from cutlass_gen.graph.nodes import Fused, Number, Reduce
+from cutlass_gen.graph.nodes import Fused, Number, Reduce, Scan, Top
 
 _WARP = 32
 _LARGEST_GROUP = 512
@@ -77,7 +77,7 @@ class Schedule:
     def overwrites_safely(self, result: int, parameter: int) -> bool:
         """Whether each element of that input is read only by the thread that then stores it."""
         return all(
-            not (store := program.stores[result]).per_row
+            (store := program.stores[result]).scope == Scope.ELEMENT
             and all(load.offset == store.access.offset for load in program.loads if load.tensor == f"in{parameter}")
             for program in self.programs
         )
@@ -93,14 +93,15 @@ def _rows_are_neighbours(program: Program) -> bool:
     return any(atom.levels == {ROW} and factor == 1 for offset in offsets for atom, factor in offset.terms.items())
 
 
-def _with_groups(plain: Schedule, arch: Arch) -> Schedule:
+def _with_groups(plain: Schedule, arch: Arch, least: int, may_keep: bool) -> Schedule:
+    """Of at least so many threads. Unless it `may_keep` rows there, shared memory is left to its reductions."""
     uses, chunks = passes_by_load(plain.programs[0]), bounds(plain.columns)[1] / plain.vector
     register_bytes = sum(max(4, line.loaded_bytes) for line in uses)
     # Several chunks keep a thread's loads in flight together, but few rows need all the threads that they can get.
     has_few_rows = bounds(plain.rows)[1] <= 2 * arch.multiprocessors
     most_each = 1 if has_few_rows else _CHUNKS_EACH * (2 if plain.vector == 1 else 1)
     wanted_each = max(1, min(most_each, _REGISTER_BYTES // max(1, register_bytes)))
-    group = min(_LARGEST_GROUP, _power_of_two_from(max(chunks / wanted_each, min(chunks, 8))))
+    group = min(_LARGEST_GROUP, _power_of_two_from(max(chunks / wanted_each, min(chunks, 8), least)))
     # A block that is sized for the top of a range would mostly idle lower down.
     is_sized_well = isinstance(plain.columns, int) or group <= _WARP
     if is_sized_well and math.ceil(chunks / group) * max(4, register_bytes) <= _REGISTER_BYTES:
@@ -109,7 +110,7 @@ def _with_groups(plain: Schedule, arch: Arch) -> Schedule:
         return dataclasses.replace(plain, group=group, chunks_each=max(1, math.ceil(chunks / group)), fetched_in=early)
     rereading = dataclasses.replace(plain, group=max(2 * _WARP, group) if is_sized_well else 256)
     keeping = dataclasses.replace(rereading, fetched_in={line: own[0] for line, own in uses.items() if len(own) > 1})
-    return keeping if chunks < math.inf and keeping.most_shared_bytes <= arch.shared_memory else rereading
+    return keeping if may_keep and chunks < math.inf and keeping.most_shared_bytes <= arch.shared_memory else rereading
 
 
 def schedule(kernel: Fused, arch: Arch) -> Schedule:
@@ -128,9 +129,13 @@ def schedule(kernel: Fused, arch: Arch) -> Schedule:
 
     rows, columns = rows_and_columns(first)
     fallback = Schedule(dims, is_64_bit, rows, columns, [Program(kernel, 1, rows, columns)])
-    if _rows_are_neighbours(fallback.programs[0]) and bounds(rows)[1] >= 8 * arch.multiprocessors:
+    has_segments = any(line.is_within_pass and not line.is_scan for line in fallback.programs[0].lines)
+    if has_segments:  # The threads of a segment lie within one warp.
+        vector = SEGMENT if arch == CPU else max(vector, SEGMENT // _WARP)
+    elif _rows_are_neighbours(fallback.programs[0]) and bounds(rows)[1] >= 8 * arch.multiprocessors:
         return fallback
     while exact_quotient(columns, vector) is None:
         vector //= 2
     plain = dataclasses.replace(fallback, programs=[Program(kernel, vector, rows, columns)])
-    return plain if arch == CPU else _with_groups(plain, arch)
+    may_keep = not any(isinstance(node, Scan | Top) for node in nodes)
+    return plain if arch == CPU else _with_groups(plain, arch, SEGMENT // vector if has_segments else 1, may_keep)

@@ -12,8 +12,8 @@ from cutlass_gen.core.tensor import FLOAT8
 from cutlass_gen.graph import shapes
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Graph, nodes_of
+from cutlass_gen.graph.layouts import Ranges, copied, explicit_stride, standing_in
 from cutlass_gen.graph.nodes import Attend, LaunchOutput, Node, Offloaded, Stored, View
-from cutlass_gen.graph.passes.layouts import Ranges, copied, explicit_stride, standing_in
 from cutlass_gen.ops.attention.description import Attention
 
 _MISFIT = "k and v must start at multiples of 16 bytes, with one fixed stride from page to page, as bshd or bhsd"

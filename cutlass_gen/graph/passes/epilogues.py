@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cutlass_gen.core.tensor import FLOAT32, FLOATS, OPERAND_DTYPES
 from cutlass_gen.expression import syntax
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Users
+from cutlass_gen.graph.layouts import is_aligned
 from cutlass_gen.graph.nodes import Apply, Cast, Node, Reshape, Stored
 from cutlass_gen.graph.passes.factors import PlainProduct
-from cutlass_gen.graph.passes.layouts import is_aligned
 from cutlass_gen.graph.passes.rules import number_in
 
 # Past these, an epilogue would spill registers, and a kernel of its own is faster.
@@ -39,6 +39,7 @@ class GrowingEpilogue:
     claimed: set[Node]  # By the epilogues of other products.
     terms: dict[Node, syntax.Node]
     operands: dict[str, tuple[str, Strided]] = field(default_factory=dict)  # Each with its axes.
+    spoken_for: Collection[Node] = ()  # Work on another product's result, which is cheaper in that one's epilogue.
 
     def copy(self) -> "GrowingEpilogue":
         return dataclasses.replace(self, terms=dict(self.terms), operands=dict(self.operands))
@@ -56,7 +57,7 @@ class GrowingEpilogue:
         if (number := number_in(node)) is not None:
             self.terms[node] = number
             return abs(number) < _LARGEST_NUMBER
-        is_private = len(self.users[node]) == 1 and not rounds(node)
+        is_private = len(self.users[node]) == 1 and not rounds(node) and node not in self.spoken_for
         before = dict(self.terms), dict(self.operands)
         if is_private and not isinstance(node, Reshape) and self.add(node, depth + 1):
             return True
@@ -64,7 +65,7 @@ class GrowingEpilogue:
         return self._add_operand(node)
 
     def _add_operand(self, node: Node) -> bool:
-        view, all_axes = strided(node, self.product.shape), self.product.description.axes
+        view, all_axes = strided(node, self.product.shape), self.product.description.axes.removeprefix("g")
         varying = [axis for axis, stride in enumerate(view.strides) if stride != 0]
         packed = [math.prod(view.shape[later] for later in varying if later > axis) for axis in varying]
         is_packed = [view.strides[axis] for axis in varying] == packed
@@ -89,11 +90,17 @@ class GrowingEpilogue:
         operands = {name: f"{axes}:{view.root.dtype.name}" for name, (axes, view) in self.operands.items()}
         op = self.product.op(epilogue=syntax.unparse(self.terms[last]), operands=operands, out_dtype=last.dtype.name)
         views = self.product.views | {name: view for name, (_, view) in self.operands.items()}
-        return self.product.ranges.node(op, views, last.shape)
+        return self.product.ranges.node(op, views, last.shape, **self.product.call_sizes)
 
 
 def rounds(node: Node) -> bool:
-    return isinstance(node, Cast) and node.dtype != FLOAT32
+    return type(node) is Cast and node.dtype != FLOAT32
+
+
+def work_after(node: Node, users: Users) -> Iterator[Node]:
+    """The elementwise work that is all that needs a product."""
+    while len(users[node]) == 1 and (user := next(iter(users[node]))) and _is_elementwise(user):
+        yield (node := user)
 
 
 def _is_worth_storing(node: Node, users: Users) -> bool:

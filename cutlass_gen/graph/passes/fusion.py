@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cutlass_gen.core.sizes import Size
 from cutlass_gen.core.tensor import BOOL
-from cutlass_gen.graph.access import Anchor, Domain
+from cutlass_gen.graph.access import Anchor, Domain, Scope
 from cutlass_gen.graph.graph import Graph, nodes_of, replaced
 from cutlass_gen.graph.nodes import Fused, Input, LaunchOutput, Node, Number, Stored, in_order
 from cutlass_gen.graph.passes.stages import MOST_RESULTS, Lifetime, Stages, stores
@@ -48,7 +48,8 @@ class _Grouping:
         for node in sorted(self._stored, key=lambda node: node not in self._anchors):
             store, anchor = self._stored[node], self._anchors.get(node)
             keys = [(store.stage, each) for each in self._body([node]) if merge and not isinstance(each, Number)]
-            near = (g for key in reversed(keys) for g in touching[key] if key[1] is node or g.is_timely(store))
+            is_costly = anchor is not None and anchor.scope == Scope.STORE  # Too much to compute twice.
+            near = (g for key in keys[::-1] for g in touching[key] if key[1] is node or is_costly or g.is_timely(store))
             if (group := next((group for group in near if group.has_room(node, anchor)), None)) is None:
                 domain = anchor.domain if anchor else None
                 groups.append(group := _Group(domain.rows * domain.columns if domain else node.size, domain))

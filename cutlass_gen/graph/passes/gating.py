@@ -8,10 +8,10 @@ from cutlass_gen.expression import syntax
 from cutlass_gen.expression.epilogue import GATED
 from cutlass_gen.graph.access import Strided, strided
 from cutlass_gen.graph.graph import Users
-from cutlass_gen.graph.nodes import Cast, Matmul, Node, Reshape, Shape, Slice
+from cutlass_gen.graph.layouts import Ranges, is_aligned
+from cutlass_gen.graph.nodes import Cast, Convolve, Matmul, Node, Reshape, Shape, Slice
 from cutlass_gen.graph.passes.epilogues import GrowingEpilogue, longest_epilogue, rounds
 from cutlass_gen.graph.passes.factors import PlainProduct
-from cutlass_gen.graph.passes.layouts import Ranges, is_aligned
 
 # The matmuls that a gated product would replace, and its epilogue as far as the two halves.
 Candidate = tuple[set[Node], GrowingEpilogue]
@@ -20,7 +20,10 @@ Candidate = tuple[set[Node], GrowingEpilogue]
 def _gated(product: PlainProduct, n: Size, b: Strided) -> PlainProduct | None:
     """`b` has the 2 * n columns of both halves."""
     ranges, fields = Ranges(product.description, **product.ranges.sizes | {"n": n}), product.fields | {"gated": True}
-    gated = PlainProduct(product.description, ranges, (*product.shape[:-1], n), fields, dict(product.views))
+    if product.op().side_inputs and n % 8:  # Their fast kernels could not interleave the halves.
+        return None
+    shape = (*product.shape[:-1], n)
+    gated = dataclasses.replace(product, ranges=ranges, shape=shape, fields=fields, views=dict(product.views))
     return gated if gated.take("b", b) else None
 
 
@@ -88,6 +91,10 @@ def candidates(plain: Mapping[Node, GrowingEpilogue], ranks: Mapping[Node, int])
     """`plain` has an empty epilogue for each product. Each candidate respects what has been claimed before it."""
     matmuls: dict[Node, GrowingEpilogue] = {node: own for node, own in plain.items() if isinstance(node, Matmul)}
     yield from _pairs(matmuls)
-    for node, own in matmuls.items():
-        if (found := longest_epilogue(own.copy(), ranks)) and (epilogue := _split(*found)):
+    for node, own in plain.items():
+        if (
+            not isinstance(node, Convolve)
+            and (found := longest_epilogue(own.copy(), ranks))
+            and (epilogue := _split(*found))
+        ):
             yield {node}, epilogue

@@ -1,7 +1,11 @@
 """Rewrites that look at one node and what it is made of."""
 
+import itertools
 import math
 from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import Polynomial
 
 from cutlass_gen.core.sizes import bounds
 from cutlass_gen.core.tensor import FLOAT32
@@ -9,7 +13,9 @@ from cutlass_gen.graph import arithmetic, shapes
 from cutlass_gen.graph.access import rows_and_columns
 from cutlass_gen.graph.nodes import Apply, ExternalCall, Input, Node, Number, Reduce, Reshape, Softmax, Transpose
 
+PLAIN_REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}  # With the functions that they repeat.
 _MOST_FACTORS = 8
+_GELU_CUBIC = math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715])
 # One block takes a whole row, so a few rows this long would leave the GPU idle.
 _FEW_ROWS, _LONG_ROW = 64, 2**18
 
@@ -77,6 +83,30 @@ def recognise_gelu(node: Node) -> Node:
     return node
 
 
+def _polynomial(node: Node, x: Node, depth: int = _MOST_FACTORS) -> Polynomial | None:
+    if node is x:
+        return Polynomial([0, 1])
+    if (number := number_in(node)) is not None:
+        return Polynomial([number])
+    if not (depth and (operands(node, "add") or operands(node, "multiply"))):
+        return None
+    left, right = (_polynomial(each, x, depth - 1) for each in node.inputs)
+    return None if left is None or right is None else left + right if operands(node, "add") else left * right
+
+
+def recognise_tanh_gelu(node: Node) -> Node:
+    """x / 2 * (1 + tanh(u)), with any spelling of the cubic u."""
+    for factor, (term, one) in ((own, pair) for own in _factors(node)[0] for pair in operands(own, "add")):
+        near = list(term.inputs) if number_in(one) == 1 and operands(term, "tanh") else []
+        for x in itertools.islice(near, 2 * _MOST_FACTORS):  # It grows meanwhile.
+            near += x.inputs
+            factors, number = _factors(node, whole=x)
+            cubic = _polynomial(near[0], x) if (len(factors), {*factors}, number) == (2, {x, factor}, 0.5) else None
+            if cubic and len(cubic.coef) == len(_GELU_CUBIC) and np.allclose(cubic.coef, _GELU_CUBIC, 1e-5, 0):
+                return arithmetic.apply("gelu_tanh", x)
+    return node
+
+
 def merge_views(node: Node) -> Node:
     """Other rewrites leave transposes that undo each other."""
     if isinstance(node, Transpose):
@@ -90,7 +120,7 @@ def expand_softmax(node: Node) -> Node:
 
 def spread_reduction(node: Node) -> Node:
     """Reduces a few very long rows in two steps, of which the first has many rows."""
-    if not isinstance(node, Reduce) or node.name == "argmax":
+    if not isinstance(node, Reduce) or node.name not in PLAIN_REDUCTIONS:
         return node
     (rows, columns), (source,) = rows_and_columns(node), node.inputs
     if bounds(rows)[1] > _FEW_ROWS or bounds(columns)[1] <= _LONG_ROW:

@@ -10,13 +10,15 @@ from collections.abc import Callable, Collection
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Size, Symbolic, bounds
-from cutlass_gen.core.tensor import BOOL, FLOAT32, FLOATS, INT8, INT32, INT64, OPERAND_DTYPES
+from cutlass_gen.core.tensor import BOOL, FLOAT32, FLOATS, INT8, INT32, INT64, OPERAND_DTYPES, UINT8
 from cutlass_gen.expression import syntax
 from cutlass_gen.expression.functions import FUNCTIONS
 from cutlass_gen.graph import arithmetic, shapes
 from cutlass_gen.graph.access import strided
 from cutlass_gen.graph.graph import Users
+from cutlass_gen.graph.known import KnownValues
 from cutlass_gen.graph.nodes import Apply, Arange, Broadcast, Cast, Node, Number, Reshape, View, in_order
+from cutlass_gen.graph.passes.masks import mask_in
 from cutlass_gen.graph.passes.rules import number_in, operands, scaled
 
 MOST_TERMS = 64  # Each is computed for every score.
@@ -60,11 +62,13 @@ def _largest(root: Node) -> float:
         if isinstance(node, Arange | Number) and node.dtype.is_integer:
             most = max(map(abs, bounds(node.value if isinstance(node, Number) else node.size)))
             found[node] = _LONGEST_OPEN_RANGE if most == math.inf else most
+        elif isinstance(node, Apply) and node.function.kind == "whole":
+            found[node] = 2.0**63
         elif node.dtype.is_integer and isinstance(node, Apply | Cast | View):
             is_product = isinstance(node, Apply) and node.function.name == "multiply"
             found[node] = (math.prod if is_product else sum)([found[each] for each in node.inputs])
         else:
-            found[node] = {BOOL: 1, INT8: 128}.get(node.dtype, 2.0**63)
+            found[node] = {BOOL: 1, INT8: 128, UINT8: 255}.get(node.dtype, 2.0**63)
     return found[root]
 
 
@@ -131,6 +135,13 @@ class Scores:
         self.bias = arithmetic.apply("add", self.bias, bias) if self.bias else bias
 
     def _add(self, side: Node, depth: int = 4) -> None:
+        if (
+            not self._is_plain
+            and (mask := mask_in(shapes.broadcast(side, self._shape), KnownValues()))
+            and not mask.bias
+        ):
+            self._add_bias(smallest(side))  # It becomes the operation's own mask, which skips keys.
+            return
         with contextlib.suppress(InputError):
             self._expression = _call("add", self._expression, self._whole_term(side))
             return
@@ -205,7 +216,9 @@ class Scores:
                 "the scores meet a tensor that varies along queries or keys, "
                 "other than by adding it last or in a last where(mask, scores, -inf)"
             )
-        if node.dtype == INT8 or (node.dtype == BOOL and node.function.kind == "smooth"):  # Those wrap round.
+        if node.function.name not in FUNCTIONS:
+            raise InputError(f"the work on the scores has {node.function.name}")
+        if node.dtype in (INT8, UINT8) or (node.dtype == BOOL and node.function.kind == "smooth"):  # Those wrap round.
             raise InputError(f"the work on the scores has arithmetic in {node.dtype.name}")
         if any(own.dtype.is_integer and _largest(own) > _EXACT_IN_FLOAT32 for own in (node, *node.inputs)):
             raise InputError("the work on the scores has whole numbers that may exceed 2^24; convert them to float32")

@@ -36,7 +36,7 @@ def _by_token(node: Node) -> Node:
     return shapes.swap_axes(shapes.reshape(node, (math.prod(leading), heads, tokens, width)), 1, 2)
 
 
-def _without_repeated_heads(*sides: Node) -> list[Node]:
+def without_repeated_heads(*sides: Node) -> list[Node]:
     """Grouped-query attention is spelled with each head of k and v broadcast to its group."""
     heads = sides[0].shape[2]
     for group in range(min(heads, _LARGEST_GROUP), 1, -1) if isinstance(heads, int) else ():
@@ -127,7 +127,7 @@ def _attend(product: Node, v: Node, scores: Scores, sinks: Sequence[Node]) -> At
     if len(product.shape) == 3 and not isinstance(product.shape[0], int):  # Only the batch can be a range.
         q, k, v = (shapes.subscript(each, (slice(None), None)) for each in (q, k, v))
     q, k, v = map(_by_token, (q, k, v))
-    k, v = _without_repeated_heads(k, v)
+    k, v = without_repeated_heads(k, v)
 
     def by_head(node: Node) -> Node:
         return shapes.reshape(shapes.broadcast(node, product.shape), (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from cutlass_gen.core.sizes import Size
-from cutlass_gen.graph.access import CHUNK, ROW, Anchor, Domain, rows_and_columns
+from cutlass_gen.graph.access import CHUNK, ROW, Anchor, Domain, Scope, rows_and_columns
 from cutlass_gen.graph.indices import variable
 from cutlass_gen.graph.nodes import Broadcast, Move, Node, Number, Reduce, Slice, Stored, Transpose
 
@@ -75,6 +75,9 @@ class Stages:
             stage, anchor, passes = stage + 1, None, 1
         if isinstance(node, Reduce) and not anchor:
             anchor = self._domain_of(*rows_and_columns(node)).first_anchor(node)
+        if anchor and anchor.scope == Scope.STORE:
+            self.in_memory.add(node)
+            work = {node: 1}
         self.stage[node], self._work[node], self._passes[node] = stage, work, passes
         if anchor:
             self.anchors[node] = anchor

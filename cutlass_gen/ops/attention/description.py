@@ -20,6 +20,7 @@ from cutlass_gen.expression import score as scores
 from cutlass_gen.expression.formula import Formula, read_declarations
 from cutlass_gen.ops.attention import reference, samples
 from cutlass_gen.ops.attention.layout import AttentionLayout
+from cutlass_gen.ops.operation import Indices
 
 MAX_SIZE = 2**29  # Kernels add lengths and a window in 32 bits.
 MAX_WIDTH = 512
@@ -129,8 +130,6 @@ class Attention(AttentionLayout):
             self._set("kv_dtype", None)
         if self.kv_dtype and self.is_stacked:
             raise InputError("kv_dtype: a stacked tensor has one type")
-        if isinstance(self.pages, Dim) and self.pages.name in _PARAMETERS - {"pages"} | {*(self.operands or ())}:
-            raise InputError(f"pages: {self.pages.name!r} is already a parameter of the function; choose another name")
 
     def _check_mask(self) -> None:
         if self.causal is True:
@@ -255,8 +254,12 @@ class Attention(AttentionLayout):
         sizes = (describe(name, getattr(self, name)) for name in given)
         return ", ".join([*sizes, self.dtype, self.layout, *(trait for trait in traits if trait)])
 
-    def sample_indices(self, random: np.random.Generator) -> dict[str, NDArray[np.int32]]:
+    def sample_indices(self, random: np.random.Generator) -> Indices:
         return samples.draw_indices(self.sizes, {tensor.name for tensor in self.inputs}, random)
+
+    def evened_indices(self, indices: Indices, random: np.random.Generator) -> Indices | None:
+        is_cache = self.has_lengths and not self.varlen and self.batch > 1
+        return samples.evened(self.sizes, indices, random) if is_cache else None
 
     def _by_token(self, role: str, array: NDArray[Any]) -> NDArray[Any]:
         return array.swapaxes(1, 2) if self.is_by_head(role) else array

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cutlass_gen.core.sizes import ceil_div
+from cutlass_gen.ops.operation import Indices
 
 _DECODING_SHARE = 0.75  # Of the sequences in a server's mixed batch.
 
@@ -33,9 +34,7 @@ def shuffled_table(sizes: Mapping[str, int], lengths: NDArray[Any], random: np.r
     return table
 
 
-def draw_indices(
-    sizes: Mapping[str, int], names: Collection[str], random: np.random.Generator
-) -> dict[str, NDArray[np.int32]]:
+def draw_indices(sizes: Mapping[str, int], names: Collection[str], random: np.random.Generator) -> Indices:
     """Those among `names`. One sequence has the full length, and the others are spread evenly below it."""
     batch = sizes["batch"]
     shares, is_full = random.random(batch), np.arange(batch) == random.integers(max(1, batch))
@@ -50,3 +49,10 @@ def draw_indices(
         drawn["page_table"] = shuffled_table(sizes, drawn["lengths_kv"], random)
     drawn["offsets_q"] = np.append(0, queries.cumsum())
     return {name: values.astype(np.int32) for name, values in drawn.items() if name in names}
+
+
+def evened(sizes: Mapping[str, int], drawn: Indices, random: np.random.Generator) -> Indices:
+    """Every sequence has the mean length of those drawn."""
+    lengths = np.full_like(drawn["lengths_kv"], drawn["lengths_kv"].mean())
+    table = {"page_table": shuffled_table(sizes, lengths, random).astype(np.int32)} if "page_table" in drawn else {}
+    return {"lengths_kv": lengths} | table

@@ -9,7 +9,7 @@ from cutlass_gen.core.sizes import ceil_div
 from cutlass_gen.core.target import Arch, Feature, needs
 from cutlass_gen.core.tensor import BFLOAT16, FLOAT8
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan
-from cutlass_gen.ops.gemm.product import MAX_SPLIT_OUTPUTS, Product, vector_width
+from cutlass_gen.ops.gemm.product import MAX_SPLIT_OUTPUTS, ONLY_DIRECT, Product, vector_width
 
 # Rows and columns of a block's tile, then of a warp's.
 Shape = tuple[int, int, int, int]
@@ -99,6 +99,8 @@ class ClassicGemm(Config):
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
+        if op.side_inputs:
+            return ONLY_DIRECT
         if op.input_type == FLOAT8:
             return f"does not take dtype {op.dtype}"
         if op.input_type == BFLOAT16 and not arch.has(Feature.BFLOAT16):

@@ -10,7 +10,7 @@ from cutlass_gen.core.tensor import FLOAT32, INT8
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, CompileCost, Config, KernelPlan, slowest
 from cutlass_gen.ops.gemm import direct
-from cutlass_gen.ops.gemm.product import Product
+from cutlass_gen.ops.gemm.product import ONLY_DIRECT, Product
 
 # Each takes a minute to compile, so they are few: tile_m, tile_n, cluster_m, cluster_n, pingpong, stream_k.
 _KERNELS = {
@@ -91,6 +91,8 @@ class CollectiveGemm(Config):
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
+        if op.side_inputs:
+            return ONLY_DIRECT
         if not _kernels_of(arch):
             return f"{needs(Feature.WGMMA)}, or else {needs(Feature.TCGEN05).removeprefix('needs ')}"
         if op.gated:

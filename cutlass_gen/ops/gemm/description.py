@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 
 from cutlass_gen.core.checks import flag, one_of, whole_number
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import Size, describe, dims_in, read_size
-from cutlass_gen.core.tensor import FLOAT8, FLOATS, INT8, DType, Tensor
+from cutlass_gen.core.sizes import Dim, Size, ceil_div, describe, dims_in, read_size
+from cutlass_gen.core.tensor import FLOAT8, FLOAT32, FLOATS, INT8, UINT8, DType, Tensor
+from cutlass_gen.ops.gemm import int4
 from cutlass_gen.ops.gemm.product import MAX_SIZE, MAX_TMA_SIZE, Product
 
 MAX_STRIDE = 2**62
 _MAX_GATED_N = MAX_TMA_SIZE // 2  # Kernels count the rows of both halves in 32 bits.
+SCALE_BLOCK = 128
+GROUP_SIZES, _USUAL_GROUP_SIZE = (32, 64, 128), 128
 
 
 class _DefaultEpilogue(str):
@@ -25,7 +28,7 @@ class _DefaultEpilogue(str):
 
 @dataclass(frozen=True, kw_only=True)
 class AnyGemm(Product):
-    """What Gemm and GemmBatched share. Kernels see a Gemm as a batch of one."""
+    """What all GEMMs share. Kernels see a Gemm as a batch of one."""
 
     family: ClassVar[str] = "gemm"
     always_stored: ClassVar[tuple[str, ...]] = ("dtype", "transpose_a", "transpose_b", "epilogue")
@@ -46,13 +49,19 @@ class AnyGemm(Product):
     gated: bool = False
     epilogue: str = _DefaultEpilogue("acc")
     operands: Mapping[str, str] | None = None
+    b_dtype: str | None = None
+    group_size: int = _USUAL_GROUP_SIZE
+    zero_points: bool = False
+    scaling: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_types()
         self._read_sizes(MAX_SIZE)
-        for field in ("transpose_a", "transpose_b", "gated"):
+        for field in ("transpose_a", "transpose_b", "gated", "zero_points"):
             flag(field, getattr(self, field))
+        self._check_int4()
+        self._check_scaling()
         if self.gated:
             read_size("n", self.n, _MAX_GATED_N)
         if isinstance(self.epilogue, _DefaultEpilogue):
@@ -60,6 +69,41 @@ class AnyGemm(Product):
         for field, (_, row) in zip(("lda", "ldb", "ldd"), self._matrix_shapes, strict=True):
             self._check_stride(field, lowest=row)
         self._check_epilogue()
+
+    def _check_fixed_weights(self, feature: str) -> None:
+        for field in ("n", "k"):
+            if isinstance(size := getattr(self, field), Dim):
+                raise InputError(f"{field}: with {feature} it must be a number, not a range")
+            whole_number(field, size, int(field == "k"), MAX_SIZE)
+
+    def _check_int4(self) -> None:
+        if self.b_dtype is not None and one_of("b_dtype", self.b_dtype, ("int4", self.dtype)) == self.dtype:
+            self._set("b_dtype", None)
+        self._set("group_size", whole_number("group_size", self.group_size, 1, MAX_SIZE))
+        if not self.is_int4:
+            if self.zero_points or self.group_size != _USUAL_GROUP_SIZE:
+                raise InputError(f"{'zero_points' if self.zero_points else 'group_size'}: needs b_dtype='int4'")
+            return
+        if self.input_type.bits != 16:
+            raise InputError(f"b_dtype: int4 needs a dtype of float16 or bfloat16, not {self.dtype}")
+        if self.transpose_a or not self.transpose_b:
+            field = "transpose_a" if self.transpose_a else "transpose_b"
+            raise InputError(f"{field}: with b_dtype='int4', a is [m, k] and b is what cg.pack_int4 makes of [n, k]")
+        self._check_fixed_weights("b_dtype='int4'")
+        if self.group_size not in (*GROUP_SIZES, self.k):
+            raise InputError(f"group_size: expected 32, 64, 128 or k, which is {self.k}; got {self.group_size}")
+        if self.k % self.group_size:
+            raise InputError(f"group_size: {self.group_size} does not divide k, which is {self.k}")
+
+    def _check_scaling(self) -> None:
+        if self.scaling is None:
+            return
+        one_of("scaling", self.scaling, ("block",))
+        if self.input_type != FLOAT8:
+            raise InputError(f"scaling: applies to {FLOAT8.name} inputs, not {self.dtype}")
+        if self.math:
+            raise InputError(f"math: with scaling='block', sums stay in float32, so it cannot be {self.math!r}")
+        self._check_fixed_weights("scaling='block'")
 
     def _check_stride(self, field: str, lowest: Size) -> None:
         if (stride := getattr(self, field)) is not None:
@@ -72,7 +116,21 @@ class AnyGemm(Product):
         limits = (_MAX_GATED_N if self.gated and dim == self.n else self.largest_size for dim in self.dims)
         return tuple(dim.high or limit for dim, limit in zip(self.dims, limits, strict=True))
 
+    @property
+    def is_int4(self) -> bool:
+        return self.b_dtype is not None
+
+    @property
+    def is_block_scaled(self) -> bool:
+        return self.scaling is not None
+
+    @property
+    def compiled_group_size(self) -> int:
+        return self.group_size if self.group_size in GROUP_SIZES else 0
+
     def _shape_of_b(self, columns: Size) -> tuple[int, int]:
+        if self.is_int4:
+            return columns, int4.packed_bytes(self.k)
         return (columns, self.k) if self.transpose_b else (self.k, columns)
 
     @property
@@ -86,7 +144,7 @@ class AnyGemm(Product):
     @cached_property
     def matrices(self) -> tuple[Tensor, ...]:
         """a, b and out."""
-        types = (self.input_type, self.input_type, self.output_type)
+        types = (self.input_type, UINT8 if self.is_int4 else self.input_type, self.output_type)
         described = zip(("a", "b", "out"), types, self._matrix_shapes, (self.lda, self.ldb, self.ldd), strict=True)
         each = (Tensor(name, dtype, shape, (shape[1] if ld is None else ld, 1)) for name, dtype, shape, ld in described)
         return tuple(map(self._with_batch_axis, each))
@@ -95,6 +153,23 @@ class AnyGemm(Product):
     def parts(self) -> tuple[Tensor, ...]:
         a, b, out = self.matrices
         return a, dataclasses.replace(b, shape=(*b.shape[:-2], *self._shape_of_b(self.n))), out
+
+    @cached_property
+    def side_inputs(self) -> tuple[Tensor, ...]:
+        """Scales are packed, and have a batch axis where their matrix has one with a stride."""
+        a, b = (own.shape[:-2] if own.strides[0] != 0 else () for own in self.matrices[:2])
+        columns = self.sums_per_output * self.n
+        if self.is_int4:
+            shape = (*b, self.k // self.group_size, columns)
+            return tuple(
+                Tensor.packed(own, self.input_type, shape) for own in ("b_scale", "b_zero")[: 1 + self.zero_points]
+            )
+        if not self.is_block_scaled:
+            return ()
+        blocks = ceil_div(self.k, SCALE_BLOCK)
+        a_scale = Tensor.packed("a_scale", FLOAT32, (*a, self.m, blocks))
+        b_scale = Tensor.packed("b_scale", FLOAT32, (*b, ceil_div(columns, SCALE_BLOCK), blocks))
+        return dataclasses.replace(a_scale, counted_by=self.matrices[0].counted_by), b_scale
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -115,7 +190,34 @@ class AnyGemm(Product):
     @property
     def summary(self) -> str:
         sizes = ", ".join(describe(name, size) for name, size in self.sizes.items() if hasattr(self, name))
-        return f"{sizes}, {'gated, ' * self.gated}{self._arithmetic}"
+        traits = {
+            "gated": self.gated,
+            f"int4 weights in groups of {self.group_size}": self.is_int4,
+            "zero points": self.zero_points,
+            "block scales": self.is_block_scaled,
+        }
+        return ", ".join([sizes, *(trait for trait, applies in traits.items() if applies), self._arithmetic])
+
+    def typical_magnitude(self, tensor: Tensor) -> float:
+        if tensor not in self.side_inputs:
+            return super().typical_magnitude(tensor)
+        spread = int4.SPREAD if self.is_int4 else 1
+        return float(self.k**-0.5 / spread if tensor.name == "b_scale" else spread)
+
+    def factors(self, arguments: Mapping[str, Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The numbers that a and b stand for, in their own layouts."""
+        given = {tensor.name: np.asarray(arguments[tensor.name]) for tensor in (*self.matrices[:2], *self.side_inputs)}
+        a, b = (given[name].astype(np.float64) for name in "ab")
+        if self.is_int4:
+            return a, int4.dequantised(given["b"], self.k, given["b_scale"], given.get("b_zero"))
+        if self.is_block_scaled:
+            of_a, of_b = (given[f"{name}_scale"].repeat(SCALE_BLOCK, -1)[..., : self.k] for name in "ab")
+            of_b = of_b.repeat(SCALE_BLOCK, -2)[..., : self.sums_per_output * self.n, :]
+            return a * (of_a.mT if self.transpose_a else of_a), b * (of_b if self.transpose_b else of_b.mT)
+        return a, b
+
+    def _sums(self, arguments: Mapping[str, Any]) -> NDArray[np.float64]:
+        return self._products(*self.factors(arguments))
 
     def _products(self, a: NDArray[np.float64], b: NDArray[np.float64]) -> NDArray[np.float64]:
         return (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)

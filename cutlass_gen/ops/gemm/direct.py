@@ -16,6 +16,7 @@ from cutlass_gen.ops.gemm.product import MAX_TMA_SIZE, Product
 
 _INSTRUCTIONS_A_STEP = 4
 _SECTOR_BYTES = 32
+_MOST_SCALED_SUMS = 32  # Up to about so many rows of a, 4-bit kernels scale their sums and not their weights.
 
 Answer = TypeVar("Answer")
 
@@ -23,7 +24,7 @@ Answer = TypeVar("Answer")
 class Side(NamedTuple):
     """A tile of one input."""
 
-    rows: int
+    rows: float
     sharers: int = 1  # Blocks that each load a part of it.
 
 
@@ -85,8 +86,9 @@ def stride_rejection(matrix: Tensor) -> str | None:
 
 
 def size_rejection(op: Product) -> str | None:
-    # A tensor map has no empty axis.
-    if not all(0 < size <= MAX_TMA_SIZE for size in op.extents.values()):
+    # A tensor map has no empty axis. Nothing is launched for an empty output, which `classic` takes where it can.
+    is_never_launched = op.output_size == 0 and bool(op.side_inputs)
+    if not is_never_launched and not all(0 < size <= MAX_TMA_SIZE for size in op.extents.values()):
         return f"needs every size to be from 1 to {MAX_TMA_SIZE}"
     return None
 
@@ -109,8 +111,32 @@ def store_rejection(op: Product) -> str | None:
     return stride_rejection(op.out)
 
 
+def may_pack(op: Product) -> bool:
+    return isinstance(op, AnyGemm) and not (op.is_grouped or op.is_int4)
+
+
+def _unpacked_rejection(op: Product) -> str | None:
+    """Of a grouped or a 4-bit product."""
+    if op.n % 8 and (op.is_int4 or op.gated):
+        return "needs n to be a multiple of 8"
+    if op.gated and op.matrices[1].span_bytes >= hopper.TMA_STRIDE_LIMIT:
+        return "needs a gated b to be under 2^40 bytes"
+    if op.is_grouped and op.is_int4 and (op.output_type.bits != 16 or store_rejection(op)):
+        return "needs a 16-bit out with aligned rows"
+    return load_rejection(op) or gather_rejection(op)
+
+
+def gather_rejection(op: Product) -> str | None:
+    a = op.matrices[0]
+    if op.gather and (a.dtype.bytes_for(op.k) % hopper.TMA_ALIGNMENT or a.byte_strides[0] >= 2**32):
+        return f"gathers only rows that are a multiple of {hopper.TMA_ALIGNMENT} bytes long, and under 4 GB apart"
+    return None
+
+
 def rejection(op: Product, arch: Arch) -> str | None:
-    if isinstance(op, AnyGemm):  # Its inputs can be packed.
+    if op.is_grouped or op.is_int4:
+        return hopper.rejection(arch, op.input_type, op.input_types) or _unpacked_rejection(op)
+    if may_pack(op):
         return hopper.rejection(arch, op.input_type, op.input_types) or size_rejection(op)
     return hopper.rejection(arch, op.input_type) or load_rejection(op)
 
@@ -129,14 +155,36 @@ def straddling(alignment: int) -> float:
 
 
 def step_clocks(
-    rows: int, columns: int, busy: float, stages_in_flight: int, passes: int = 1, lines: float = 0, requests: float = 0
+    rows: float,
+    columns: float,
+    busy: float,
+    stages_in_flight: int,
+    passes: int = 1,
+    lines: float = 0,
+    requests: float = 0,
 ) -> float:
     """For one stage. The card's clock falls as the share of its multiprocessors that are `busy` grows."""
-    products = passes * (rows // hopper.MMA_ROWS) * _INSTRUCTIONS_A_STEP * hopper.instruction_clocks(columns)
+    products = passes * (rows / hopper.MMA_ROWS) * _INSTRUCTIONS_A_STEP * hopper.instruction_clocks(columns)
     products *= COSTS["gemm_clock"] + COSTS["gemm_clock_when_busy"] * busy
     loads = COSTS["gemm_line_clocks"] * (lines or rows + columns)
     requests *= COSTS["gemm_request_clocks"] + COSTS["gemm_request_clocks_when_busy"] * busy
     return slowest(products, loads, requests, COSTS["gemm_latency_clocks"] / stages_in_flight)
+
+
+def int4_step_clocks(a: Side, b: Side, depth: int, busy: float, stages_in_flight: int, warpgroups: int) -> float:
+    """`warpgroups` widen weights at the same time."""
+    instructions = b.rows / hopper.MMA_ROWS * depth / 16
+    # Measured times are near the sum of the widening and the products, not the longer of them.
+    scaling = COSTS["int4_scaling_clocks"] * (a.rows > _MOST_SCALED_SUMS)
+    products = instructions * (COSTS["int4_widening_clocks"] + scaling + COSTS["int4_row_clocks"] * a.rows)
+    products += b.rows / hopper.MMA_ROWS * COSTS["int4_step_clocks"]
+    widening = instructions * (COSTS["int4_lone_widening_clocks"] + a.rows / 4) / warpgroups
+    of_a, of_b = a.rows * depth / 64, b.rows * max(0.5, depth / 256)  # Lines.
+    requests = (of_a / a.sharers + of_b) * (
+        COSTS["gemm_request_clocks"] + COSTS["gemm_request_clocks_when_busy"] * busy
+    )
+    loads = COSTS["gemm_line_clocks"] * (of_a + of_b)
+    return slowest(products, widening, loads, requests, COSTS["gemm_latency_clocks"] / stages_in_flight)
 
 
 def memory_microseconds(op: Product, arch: Arch, busy: float, rereads_b: bool) -> float:

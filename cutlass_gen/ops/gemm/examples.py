@@ -3,6 +3,7 @@
 import itertools
 
 from cutlass_gen.ops.gemm.description import Gemm, GemmBatched
+from cutlass_gen.ops.gemm.grouped_description import GemmGrouped
 from cutlass_gen.ops.operation import Operation
 
 
@@ -66,4 +67,13 @@ def examples() -> list[Operation]:
             operands={"row": "bm:float32"},
         ),
         Gemm(m=50, n=47, k=272, dtype="int8", gated=True, epilogue="max(gate, 0) - 2 * up"),
+        Gemm(m=3, n=200, k=416, b_dtype="int4", group_size=32, zero_points=True, epilogue="bias"),
+        Gemm(m=150, n=72, k=640, dtype="bfloat16", b_dtype="int4", gated=True),
+        Gemm(m=20, n=51, k=200, b_dtype="int4", group_size=200, out_dtype="float32"),
+        Gemm(
+            m=70, n=328, k=720, dtype="float8_e4m3", scaling="block", epilogue="acc * rows * columns", operands=scales
+        ),
+        GemmGrouped(groups=5, m=300, n=136, k=200, epilogue="relu(acc + bias) * row", operands={"row": "m:float32"}),
+        GemmGrouped(groups=40, m=50, n=200, k=136, dtype="bfloat16", gated=True, gather=True),
+        GemmGrouped(groups=3, m=400, n=200, k=272, dtype="float8_e4m3", scaling="block", gated=True),
     ]

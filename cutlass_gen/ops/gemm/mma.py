@@ -16,7 +16,7 @@ from cutlass_gen.ops import hopper, mma, occupancy
 from cutlass_gen.ops.config import DIRECT_COMPILE_COST, MAX_BLOCKS, CompileCost, KernelPlan, slowest
 from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm import direct
-from cutlass_gen.ops.gemm.packing import PackingGemm
+from cutlass_gen.ops.gemm.packing import PackingGemm, int4_tile_bytes
 from cutlass_gen.ops.gemm.product import MAX_SPLIT_OUTPUTS, Product, vector_width
 from cutlass_gen.ops.mma import BANK_BYTES, SLICE_BYTES
 
@@ -84,9 +84,12 @@ class MmaGemm(PackingGemm):
     def _warps(self) -> int:
         return (self.tile_m // self.warp_m) * (self.tile_n // self.warp_n) * self.warps_k
 
-    @property
-    def _stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n) * self.step_bytes
+    def _weight_bytes(self, op: Product) -> int:
+        """Of one step."""
+        return int4_tile_bytes(op, self.tile_n, self.step_bytes // 2) if op.is_int4 else self.tile_n * self.step_bytes
+
+    def stage_bytes(self, op: Product) -> int:
+        return self.tile_m * self.step_bytes + round_up(self._weight_bytes(op), BANK_BYTES)
 
     def _store_bytes(self, op: Product) -> int:
         return op.output_type.bytes_for(math.gcd(op.output_type.elements_in(128), self.warp_n // op.sums_per_output))
@@ -94,21 +97,23 @@ class MmaGemm(PackingGemm):
     def _shared_memory(self, op: Product) -> Arena:
         sums = (self.warps_k - 1) * op.accumulator_type.bytes_for(self.tile_m * self.tile_n)
         staging = self._warps // self.warps_k * 2 * _STRIP_ROWS * self._store_bytes(op)
-        return _shared_memory(self.stages * self._stage_bytes, sums, staging)
+        return _shared_memory(self.stages * self.stage_bytes(op), sums, staging)
 
     def _registers(self, op: Product) -> int:
         """Accumulators, two sets of fragments, and addresses."""
-        return self.warp_m * self.warp_n // 32 + (self.warp_m + self.warp_n) // 2 + 40
+        rows = op.gather * ceil_div(self.tile_m * min(self.step_bytes, 128) // mma.CHUNK_BYTES, 32 * self._warps)
+        weights = op.is_int4 * (self.warp_n // 3 + 6)
+        return self.warp_m * self.warp_n // 32 + (self.warp_m + self.warp_n) // 2 + 40 + rows + weights
 
     def _resident(self, op: Product, arch: Arch) -> int:
         registers = max(128, self._registers(op))  # An epilogue may want that many.
         return occupancy.blocks_that_fit(arch, 32 * self._warps, registers, self._shared_memory(op).size)
 
     def _grid(self, op: Product) -> tuple[int, int]:
-        return ceil_div(op.m, self.tile_m), ceil_div(direct.columns(op), self.tile_n)
+        return ceil_div(op.tallest, self.tile_m), ceil_div(direct.columns(op), self.tile_n)
 
     def _blocks(self, op: Product) -> int:
-        return int(op.batches) * math.prod(self._grid(op)) * self.splits
+        return op.tile_rows(self.tile_m) * self._grid(op)[1] * self.splits
 
     def _steps(self, op: Product) -> int:
         """Of all splits."""
@@ -128,11 +133,23 @@ class MmaGemm(PackingGemm):
 
     @classmethod
     def suits(cls, op: Product, arch: Arch) -> bool:
-        return not arch.has(Feature.WGMMA)
+        """On Hopper too, for what TMA cannot load and no launch may pack."""
+        is_unpacked = bool(op.side_inputs) and not op.is_block_scaled
+        return not arch.has(Feature.WGMMA) or (is_unpacked and direct.rejection(op.typical, arch) is not None)
+
+    def _parts(self, op: Product) -> dict[str, bool]:
+        return {"gemm_groups": op.is_grouped, "gemm_mma_gather": op.gather, "gemm_mma_int4": op.is_int4}
 
     @classmethod
     def kernel_rejection(cls, op: Product, arch: Arch) -> str | None:
-        return mma.rejection(arch, op.input_type, (FLOAT16, BFLOAT16, INT8, FLOAT8)) or direct.size_rejection(op)
+        if op.is_block_scaled:
+            return "takes block scales only with WGMMA"
+        if op.side_inputs and (
+            found := [f"{name} {why}" for name, why in zip("ab", _obstacles(op), strict=True) if why]
+        ):
+            return f"cannot pack the inputs of a grouped or a 4-bit product, and {found[0]}"
+        reason = mma.rejection(arch, op.input_type, (FLOAT16, BFLOAT16, INT8, FLOAT8))
+        return reason or direct.size_rejection(op) or direct.gather_rejection(op)
 
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
@@ -145,18 +162,18 @@ class MmaGemm(PackingGemm):
 
     def _suits(self, op: Product, arch: Arch) -> bool:
         # A tile that is half outside the matrix multiplies zeros.
-        if self.tile_m >= max(2 * op.m, 17) or self.tile_n >= max(2 * direct.columns(op), 33):
+        if self.tile_m >= max(2 * op.tallest, 17) or self.tile_n >= max(2 * direct.columns(op), 33):
             return False
         if self.warps_k > 1 and self._steps(op) == 1 and self.tile_m * self.tile_n > 1024:
             return False
         # Small tiles read their inputs again and again, which pays only to fill the GPU.
         is_small = self.warps_k > 1 or self.warp_m * self.warp_n < 1024
-        is_whole_side = self.tile_m >= op.m or self.tile_n >= direct.columns(op)
+        is_whole_side = self.tile_m >= op.tallest or self.tile_n >= direct.columns(op)
         return not is_small or is_whole_side or self._blocks(op) <= 8 * arch.multiprocessors
 
     def _pipelines(self, op: Product, arch: Arch) -> Iterator[Self]:
         """The deepest that is of use, for each number of blocks that can share a multiprocessor."""
-        most, fewer = min(_MOST_STAGES, max(3, _ENOUGH_STAGE_BYTES // self._stage_bytes), self._steps(op) + 1), 0
+        most, fewer = min(_MOST_STAGES, max(3, _ENOUGH_STAGE_BYTES // self.stage_bytes(op)), self._steps(op) + 1), 0
         for stages in range(most, 1, -1):
             if (resident := (config := self.replace(stages=stages))._resident(op, arch)) > fewer:
                 fewer = resident
@@ -164,7 +181,7 @@ class MmaGemm(PackingGemm):
 
     def _split_counts(self, op: Product, arch: Arch) -> list[int]:
         """Those that give each multiprocessor as many blocks."""
-        counts = (each * arch.multiprocessors // self._blocks(op) for each in (1, 2, 3))
+        counts = (each * arch.multiprocessors // self._blocks(op) for each in (1, 2, 3) if not op.is_grouped)
         return sorted({1} | {max(1, min(count, self._steps(op) // _FEWEST_STEPS)) for count in counts})
 
     def variants(self, op: Product, arch: Arch) -> Iterator[Self]:
@@ -185,6 +202,10 @@ class MmaGemm(PackingGemm):
             return f"needs warps along m, n and k out of {_GRIDS + _GRIDS_THAT_SHARE_K}"
         if self.step_bytes / (SLICE_BYTES * self.warps_k) not in _SLICES:
             return "needs step_bytes of 64 or 128 for each of warps_k"
+        if op.is_int4 and self.step_bytes < 128:
+            return "needs step_bytes of at least 128 for 4-bit weights"
+        if op.is_grouped and self.splits > 1:
+            return "cannot split a grouped product"
         if self.align_out < 1 or _widest_store(op) % self.align_out:
             return f"needs align_out to divide {_widest_store(op)}"
         if not 2 <= self.stages <= _MOST_STAGES or self._shared_memory(op).size > arch.shared_memory:
@@ -211,14 +232,17 @@ class MmaGemm(PackingGemm):
         rate = 2 * arch.half_macs_per_clock * arch.mma_share  # In bytes of k.
         fragments = self._warps // self.warps_k * (self.warp_m + self.warp_n) * self.step_bytes
         of_a, of_b, _ = direct.row_alignments(op)
-        loaded = self._loaded_bytes(min(self.tile_m, op.m), self.warp_m, op.transpose_a, of_a, self.pack_a)
-        loaded += self._loaded_bytes(self.tile_n, self.warp_n, not op.transpose_b, of_b, self.pack_b)
-        chunks = self.tile_m * self._chunk_clocks(op) + self.tile_n * COSTS["mma_chunk_clocks"]
+        loaded = self._loaded_bytes(min(self.tile_m, op.tallest), self.warp_m, op.transpose_a, of_a, self.pack_a)
+        share = self._weight_bytes(op) / (self.tile_n * self.step_bytes)
+        loaded += share * self._loaded_bytes(self.tile_n, self.warp_n, not op.transpose_b, of_b, self.pack_b)
+        chunks = self.tile_m * self._chunk_clocks(op) + share * self.tile_n * COSTS["mma_chunk_clocks"]
+        widened = op.is_int4 * self.tile_m // self.warp_m * self.tile_n * self.step_bytes / 2
         return mma.StepCost(
             self._warps,
             products=COSTS["mma_products"] * self.tile_m * self.tile_n * self.step_bytes / rate,
-            shared_memory=COSTS["mma_shared_memory"] * (fragments + self._stage_bytes) / BANK_BYTES,
-            others=chunks * self.step_bytes / mma.CHUNK_BYTES / 128,
+            shared_memory=COSTS["mma_shared_memory"] * (fragments + self.stage_bytes(op)) / BANK_BYTES,
+            others=chunks * self.step_bytes / mma.CHUNK_BYTES / 128
+            + (COSTS["int4_widening_clocks"] + COSTS["int4_scaling_clocks"]) * widened / 1024,
             loads=loaded / COSTS["mma_l2_bytes_a_clock"],
             latency=slowest(COSTS["mma_barrier_clocks"], COSTS["mma_latency_clocks"] / (self.stages - 1)),
             alone=COSTS["mma_alone"],
@@ -248,7 +272,9 @@ class MmaGemm(PackingGemm):
         clocks = whole * wave(resident) + wave(rest)
         at_once = min(self._blocks(op), resident * arch.multiprocessors)
         # Reads are as fast as memory only if enough of them are under way.
-        in_flight = at_once * (self.stages - 1) * (self.tile_n + min(self.tile_m, op.m) // 2) * self.step_bytes
+        in_flight = (
+            at_once * (self.stages - 1) * (self._weight_bytes(op) + min(self.tile_m, op.tallest) // 2 * self.step_bytes)
+        )
         each_byte = slowest(COSTS["mma_memory"] / arch.memory_bytes_per_us, COSTS["mma_latency_us"] / in_flight)
         start = COSTS["mma_start_us"] + self.packing_microseconds(op, arch)
         if self.splits > 1:
@@ -264,6 +290,7 @@ class MmaGemm(PackingGemm):
                 "threads": 32 * self._warps,
                 "resident": self._resident(op, arch),
                 "copy_parts": self.step_bytes // (SLICE_BYTES * self.warps_k) if spreads else 1,
+                "aligned_scales": op.is_int4 and op.n % 8 == 0,
                 "store_bytes": self._store_bytes(op),
                 "shared_memory": self._shared_memory(op),
             },

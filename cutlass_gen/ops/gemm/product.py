@@ -15,13 +15,14 @@ from cutlass_gen.core.signature import TENSOR_ALIGNMENT
 from cutlass_gen.core.sizes import Size, ceil_div
 from cutlass_gen.core.tensor import BFLOAT16, DTYPES, FLOAT8, FLOAT32, FLOATS, INT8, INT32, DType, Tensor, dtype_named
 from cutlass_gen.expression.epilogue import GATED, PLAIN, bind
-from cutlass_gen.expression.formula import Formula, Operand, read_declarations
+from cutlass_gen.expression.formula import Formula, Operand, alphabetical, read_declarations
 from cutlass_gen.expression.syntax import evaluate
 from cutlass_gen.ops.operation import Operation
 
 MAX_SIZE = 2**31 - 1
 MAX_SPLIT_OUTPUTS = 2**26  # Counted in 32 bits, with room for a range to end a little past the size that was tried.
 MAX_TMA_SIZE = MAX_SIZE - 1024  # A tile's far edge must still be a 32-bit coordinate.
+ONLY_DIRECT = "takes no groups, block scales or 4-bit weights"
 
 _MATH_TYPES = {"tf32": FLOAT32, "3xtf32": FLOAT32, "fast": FLOAT8}
 
@@ -37,6 +38,8 @@ class Product(Operation):
     largest_size: ClassVar[int] = MAX_TMA_SIZE
     axes: ClassVar[str]
     input_types: ClassVar[tuple[DType, ...]]
+    standard_operands: ClassVar[Mapping[str, str]] = {}  # Where their axes are not the usual ones.
+    is_grouped: ClassVar[bool] = False  # Then kernels see a batch whose members share the rows of a and out.
 
     m: Size
     n: Size
@@ -49,6 +52,7 @@ class Product(Operation):
     math: str | None
     epilogue: str
     operands: Mapping[str, str] | None
+    gather = False
 
     def _check_types(self) -> None:
         inputs = dtype_named("dtype", self.dtype, self.input_types)
@@ -76,6 +80,19 @@ class Product(Operation):
     def accumulator_type(self) -> DType:
         return INT32 if self.input_type.is_integer else FLOAT32
 
+    @property
+    def is_int4(self) -> bool:
+        return False
+
+    @property
+    def is_block_scaled(self) -> bool:
+        return False
+
+    @property
+    def side_inputs(self) -> tuple[Tensor, ...]:
+        """What the product itself reads, apart from its two matrices."""
+        return ()
+
     @cached_property
     def promotes_accumulators(self) -> bool:
         """Hopper adds float8 products in about 14 bits, so kernels move each step's sums into float32."""
@@ -83,9 +100,16 @@ class Product(Operation):
 
     @cached_property
     def fused(self) -> Formula:
-        types = {"inputs": self.input_type, "output": self.output_type}
-        declared, sums = self.operands or {}, GATED if self.gated else PLAIN
-        return bind(self.epilogue, declared, axes=self.axes, factors=self.main_inputs, accumulators=sums, **types)
+        return bind(
+            self.epilogue,
+            self.operands or {},
+            axes=self.axes,
+            factors=(*self.main_inputs, *(tensor.name for tensor in self.side_inputs)),
+            inputs=self.input_type,
+            output=self.output_type,
+            accumulators=GATED if self.gated else PLAIN,
+            standard=self.standard_operands,
+        )
 
     @cached_property
     def reads_matrix_operand(self) -> bool:
@@ -102,6 +126,15 @@ class Product(Operation):
     @property
     def extents(self) -> dict[str, int]:
         return {"batch": self.batches, "m": self.m, "n": self.n, "k": self.k}
+
+    @property
+    def tallest(self) -> int:
+        """The most rows of one product."""
+        return int(self.m)
+
+    def tile_rows(self, height: int) -> int:
+        """How many of that height cover the rows of all products."""
+        return int(self.batches) * ceil_div(self.m, height)
 
     def steps(self, depth: int) -> int:
         """How many loads of `depth` neighbouring elements cover k."""
@@ -143,7 +176,8 @@ class Product(Operation):
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        return (*self.matrices[:2], *map(self._operand_tensor, self.fused.operands))
+        others = (*self.side_inputs, *map(self._operand_tensor, self.fused.operands))
+        return (*self.matrices[:2], *sorted(others, key=lambda tensor: alphabetical(tensor.name)))
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -176,7 +210,7 @@ class Product(Operation):
         return dict(zip(self.main_inputs, "ab", strict=True)).get(tensor.name) or super().member_for(tensor)
 
     def may_be_out(self, tensor: Tensor) -> bool:
-        return tensor.name not in self.main_inputs and tensor.has_layout_of(self.out)
+        return tensor.name in self.fused.declarations and tensor.has_layout_of(self.out)
 
     def typical_magnitude(self, tensor: Tensor) -> float:
         is_weight = tensor.name == self.main_inputs[1]
@@ -189,14 +223,19 @@ class Product(Operation):
     def _products(self, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.float64]:
         """Of the main inputs, in the output's shape, but with twice the columns if gated."""
 
+    def _sums(self, arguments: Mapping[str, Any]) -> NDArray[np.float64]:
+        return self._products(*(np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs))
+
+    def _spread(self, operand: Operand, arguments: Mapping[str, Any]) -> NDArray[Any]:
+        """So that it broadcasts to the output."""
+        return np.asarray(arguments[operand.name]).reshape(self.broadcast_shape(operand))
+
     def reference(self, **arguments: Any) -> NDArray[Any]:
-        sums = self._products(*(np.asarray(arguments[name]).astype(np.float64) for name in self.main_inputs))
+        sums = self._sums(arguments)
         exact = np.int64 if self.fused.is_integer else np.float64
         halves = np.split(sums.astype(exact), self.sums_per_output, axis=-1)
         values = dict(zip(self.fused.variables, halves, strict=True))
         values |= {name: np.asarray(arguments[name], exact) for name in self.scalars}
-        for operand in self.fused.operands:
-            given = np.asarray(arguments[operand.name])
-            values[operand.name] = given.astype(exact).reshape(self.broadcast_shape(operand))
+        values |= {operand.name: self._spread(operand, arguments).astype(exact) for operand in self.fused.operands}
         with np.errstate(all="ignore"):
             return np.broadcast_to(evaluate(self.fused.expression, values), self.out.shape)

@@ -29,6 +29,10 @@ class SplitGemm(TiledGemm):
     splits: int = 1
 
     @classmethod
+    def suits(cls, op: Product, arch: Arch) -> bool:
+        return super().suits(op, arch) and not op.is_int4
+
+    @classmethod
     def _stored(cls, op: Product) -> tuple[DType, int]:
         return FLOAT32, 1
 
@@ -55,7 +59,7 @@ class SplitGemm(TiledGemm):
         tiles = itertools.product(_ROWS, _COLUMNS, [False])
         for shape in cls._legal_shapes(op, arch, tiles, pingpongs=(False,), plain_stores=False):
             if (splits := min(most, shape._places(arch) // shape._tiles(op))) > 1:
-                for config in shape._pipelines(resident=1):
+                for config in shape._pipelines(op, resident=1):
                     yield next(config.replace(splits=splits).variants(op, arch))
 
     def config_rejection(self, op: Product, arch: Arch) -> str | None:

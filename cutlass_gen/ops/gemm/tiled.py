@@ -15,13 +15,14 @@ from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import DIRECT_COMPILE_COST, MAX_BLOCKS, CompileCost, KernelPlan, slowest
 from cutlass_gen.ops.costs import COSTS
 from cutlass_gen.ops.gemm import direct
-from cutlass_gen.ops.gemm.packing import PackingGemm, line_bytes
+from cutlass_gen.ops.gemm.description import SCALE_BLOCK
+from cutlass_gen.ops.gemm.packing import PackingGemm
 from cutlass_gen.ops.gemm.product import Product
 from cutlass_gen.ops.hopper import LINE_BYTES, MMA_ROWS
 
 Tile = tuple[int, int, bool]  # Its height and width, and whether it is transposed.
 
-_ROWS = (64, 128, 192, 256)
+ROWS = (64, 128, 192, 256)
 _PAIRS = ((1, 1), (1, 2), (2, 1))
 _CLUSTERS = (*_PAIRS, (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
 _MAX_STAGES = 12
@@ -34,9 +35,9 @@ _EARLY_STARTS = tuple({"overlap": True, "prefetch": steps, "early": True} for st
 
 
 @cache
-def _shared_memory(tile_m: int, tile_n: int, in_parts: bool, warpgroups: int, store_bytes: int, stages: int) -> Arena:
+def _shared_memory(stage_bytes: int, warpgroups: int, store_bytes: int, stages: int) -> Arena:
     return lay_out(
-        Buffer("stages", stages * (tile_m * LINE_BYTES + tile_n * line_bytes(in_parts)), hopper.SWIZZLE_ALIGNMENT),
+        Buffer("stages", stages * stage_bytes, hopper.SWIZZLE_ALIGNMENT),
         # Each multiplying warp alternates between two buffers of 16 rows.
         Buffer("staging", warpgroups * 4 * 2 * 16 * store_bytes, hopper.SWIZZLE_ALIGNMENT),
         Buffer("barriers", 2 * stages * hopper.BARRIER_BYTES, hopper.BARRIER_BYTES),
@@ -71,6 +72,7 @@ class TiledGemm(PackingGemm):
     pack_b: bool = False
     in_parts: bool = False
     wide_reads: bool = False  # L2 fetches b from memory 256 bytes at a time.
+    step_k: int = 0
 
     @cached_property
     def _sides(self) -> tuple[int, int]:
@@ -83,35 +85,49 @@ class TiledGemm(PackingGemm):
         return 2 if self.pingpong or rows == 256 else rows // MMA_ROWS
 
     def _accumulators_per_thread(self, op: Product) -> int:
-        """Promoted accumulators pass through registers of their own, 64 rows at a time, and so do parts."""
+        """Promoted accumulators pass through registers of their own, 64 rows at a time. So do parts and weights."""
         rows, columns = self._sides
         own_rows = rows if self.pingpong else rows // self.warpgroups
-        return (own_rows + MMA_ROWS * direct.promotes(op)) * columns // 128 + 32 * self.in_parts
+        scales = 3 * columns // 4 if op.is_block_scaled and self.transposed else 0
+        return (
+            (own_rows + MMA_ROWS * direct.promotes(op)) * columns // 128 + 32 * (self.in_parts or op.is_int4) + scales
+        )
 
-    @cached_property
-    def shared_memory(self) -> Arena:
-        return _shared_memory(self.tile_m, self.tile_n, self.in_parts, self.warpgroups, self.store_bytes, self.stages)
+    def shared_memory(self, op: Product) -> Arena:
+        return _shared_memory(self.stage_bytes(op), self.warpgroups, self.store_bytes, self.stages)
+
+    def _scale_run(self, op: Product) -> int:
+        """Columns of an upright tile that are sure to lie within one block of scales. 0 where that does not matter."""
+        if self.transposed or not op.is_block_scaled:
+            return 0
+        return math.gcd(SCALE_BLOCK, self.tile_n // op.sums_per_output, op.n * op.gated)
 
     def _could_share(self, op: Product, arch: Arch) -> bool:
         """Two blocks on a multiprocessor gain something only if the second is the next kernel's."""
-        return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and direct.steps(op) < _SHORT_STEPS
+        return self.warpgroups == 1 and self._tiles(op) <= arch.multiprocessors and self._steps(op) < _SHORT_STEPS
 
     def _shares(self, op: Product, arch: Arch) -> bool:
-        return self._could_share(op, arch) and arch.blocks_that_fit(self.shared_memory.size) > 1
+        return self._could_share(op, arch) and arch.blocks_that_fit(self.shared_memory(op).size) > 1
 
     def _cluster_grid(self, op: Product) -> tuple[int, int]:
-        return ceil_div(op.m, self.tile_m * self.cluster_m), ceil_div(direct.columns(op), self.tile_n * self.cluster_n)
+        """Of the tallest product."""
+        return ceil_div(op.tallest, self.tile_m * self.cluster_m), ceil_div(
+            direct.columns(op), self.tile_n * self.cluster_n
+        )
 
     def _tiles(self, op: Product) -> int:
-        rows, columns = self._cluster_grid(op)
-        return int(op.batches) * rows * columns * self.cluster_m * self.cluster_n
+        return op.tile_rows(self.tile_m * self.cluster_m) * self._cluster_grid(op)[1] * self.cluster_m * self.cluster_n
+
+    def _mean_height(self, op: Product) -> float:
+        """Of the rows that a tile multiplies."""
+        return self.tile_m
 
     def _places(self, arch: Arch) -> int:
         return hopper.places_for_clusters(arch, self.cluster_m * self.cluster_n)
 
     def _steps(self, op: Product) -> int:
         """Of one tile."""
-        return direct.steps(op)
+        return self.all_steps(op)
 
     @classmethod
     def _stored(cls, op: Product) -> tuple[DType, int]:
@@ -125,28 +141,37 @@ class TiledGemm(PackingGemm):
     @classmethod
     def space(cls, op: Product, arch: Arch) -> Iterator[Self]:
         plain_stores = direct.store_rejection(op) is not None
-        for shape in cls._legal_shapes(op, arch, _tiles_for(op.m), (False, True), plain_stores):
+        for shape in cls._legal_shapes(op, arch, cls._tiles_for(op), (False, True), plain_stores):
             for resident in (1, 2) if shape._could_share(op, arch) else (1,):
-                yield from (next(config.variants(op, arch)) for config in shape._pipelines(resident))
+                yield from (next(config.variants(op, arch)) for config in shape._pipelines(op, resident))
+
+    @classmethod
+    def _tiles_for(cls, op: Product) -> Iterator[Tile]:
+        """Those that are transposed share m evenly."""
+        yield from itertools.product(ROWS, range(16, 257, 16), [False])
+        even = {round_up(even_part(op.m, most), unit) for unit in (8, 16) for most in range(32, 257, unit)}
+        yield from itertools.product(sorted(even), ROWS, [True])
 
     @classmethod
     def _legal_shapes(
         cls, op: Product, arch: Arch, tiles: Iterable[Tile], pingpongs: tuple[bool, ...], plain_stores: bool
     ) -> Iterator[Self]:
         stored, columns, packing = cls._stored(op), direct.columns(op), cls.least_packing(op)
-        for tile in tiles:
+        for tile, step_k in itertools.product(tiles, cls.step_choices(op)):
             # Larger clusters leave multiprocessors out, so they pay only where one wave does not need them all.
             clusters = _CLUSTERS if op.batches * op.m * columns < tile[0] * tile[1] * arch.multiprocessors else _PAIRS
-            for shape in _shapes(cls, tile, *stored, clusters, pingpongs, plain_stores=plain_stores, **packing):
+            for shape in _shapes(
+                cls, tile, *stored, clusters, pingpongs, plain_stores=plain_stores, step_k=step_k, **packing
+            ):
                 if shape._suits(op, arch) and shape.config_rejection(op, arch) is None:
                     yield shape
 
-    def _pipelines(self, resident: int) -> list[Self]:
-        return _pipelines(self, resident)
+    def _pipelines(self, op: Product, resident: int) -> list[Self]:
+        return _pipelines(self, self.stage_bytes(op), resident)
 
     def _suits(self, op: Product, arch: Arch) -> bool:
         # A tile or cluster that is half outside the matrix multiplies zeros.
-        if self.tile_m * self.cluster_m >= max(2 * op.m, 65):
+        if self.tile_m * self.cluster_m >= max(2 * op.tallest, 65):
             return False
         if self.tile_n * self.cluster_n >= max(2 * direct.columns(op), 65):
             return False
@@ -175,7 +200,7 @@ class TiledGemm(PackingGemm):
         rows, columns = self._sides
         # An upright tile is stored 16 columns at a time.
         unit = direct.height_unit(op) if self.transposed else 16
-        if rows not in _ROWS or columns not in range(unit, 257, unit):
+        if rows not in ROWS or columns not in range(unit, 257, unit):
             tall, wide = ("tile_n", "tile_m") if self.transposed else ("tile_m", "tile_n")
             return f"needs a {tall} of 64, 128, 192 or 256, and a {wide} that is a multiple of {unit} up to 256"
         if (self.cluster_m, self.cluster_n) not in _CLUSTERS:
@@ -183,6 +208,12 @@ class TiledGemm(PackingGemm):
         # A block loads whole swizzle patterns, and of a gated product as many for the gate as for the up projection.
         if self.tile_m % (8 * self.cluster_n) or self.tile_n % (op.sums_per_output * max(16, 8 * self.cluster_m)):
             return "needs tiles of which each block of the cluster loads a multiple of 8 rows, or 16 of a gated b"
+        if op.is_int4 and (not self.transposed or self.cluster_m > 1):
+            return "needs to be transposed for 4-bit weights, with a cluster_m of 1"
+        if 0 < self._scale_run(op) < 8:
+            return "needs to be transposed for block scales on a gated product whose n is no multiple of 8"
+        if reason := self.step_rejection(op):
+            return reason
         # A thread has 232 registers, or 160 in a block of three warpgroups.
         if self._accumulators_per_thread(op) > (96 if self.warpgroups == 3 else 192) or (self.pingpong and rows > 128):
             return "has more accumulators than fit in registers"
@@ -191,7 +222,7 @@ class TiledGemm(PackingGemm):
         if self.store_bytes not in (32, 64, 128) or not 16 <= strip <= 64 or width % strip:
             return "needs store_bytes of 32, 64 or 128 that hold 16 to 64 columns and divide the tile"
         # A stage is released only once the next one's products have been issued.
-        if self.stages < 2 or self.shared_memory.size > arch.shared_memory:
+        if self.stages < 2 or self.shared_memory(op).size > arch.shared_memory:
             return "needs at least two stages, within shared memory"
         if self.band < 1:
             return "needs a band of at least 1"
@@ -223,17 +254,18 @@ class TiledGemm(PackingGemm):
         tiles = self._tiles(op)
         waves = ceil_div(tiles, self._places(arch))
         busy = tiles / (waves * arch.multiprocessors)
-        sides = direct.Side(self.tile_m, self.cluster_n), direct.Side(self.tile_n, self.cluster_m)
-        products = self._steps(op) * self.step_clocks(op, *sides, self.transposed, busy, self.stages - 1)
+        sides = direct.Side(self._mean_height(op), self.cluster_n), direct.Side(self.tile_n, self.cluster_m)
+        at_once = 1 if self.pingpong else self.warpgroups
+        products = self._steps(op) * self.step_clocks(op, *sides, self.transposed, busy, self.stages - 1, at_once)
         if direct.promotes(op):
             # A warpgroup's additions hide only behind the products of another that shares its tile.
-            is_alone = self.pingpong or self.warpgroups == 1
-            products *= COSTS["tiled_promotion_alone"] if is_alone else COSTS["tiled_promotion_shared"]
+            products *= COSTS["tiled_promotion_alone"] if at_once == 1 else COSTS["tiled_promotion_shared"]
+            products *= COSTS["tiled_transposed_scales"] if op.is_block_scaled and self.transposed else 1
         products *= COSTS["tiled_pingpong_products"] if self.pingpong else 1
-        finish = COSTS["tiled_finish_clocks"] + self.tile_m * self.tile_n * self._epilogue_clocks(op) / 128
+        finish = COSTS["tiled_finish_clocks"] + sides[0].rows * self.tile_n * self._epilogue_clocks(op) / 128
         exposed = 1 + COSTS["tiled_pingpong_exposed"] * (waves - 1) if self.pingpong else waves
         clocks = waves * max(products, finish) + exposed * min(products, finish)
-        memory = direct.memory_microseconds(op, arch, busy, op.m > self.tile_m * self.cluster_m)
+        memory = direct.memory_microseconds(op, arch, busy, op.tallest > self.tile_m * self.cluster_m)
         memory *= COSTS["tiled_early_memory"] if self._shares(op, arch) else 1
         leaves_room = 2 * tiles <= arch.multiprocessors
         start = COSTS["tiled_early_start_us"] if self._shares(op, arch) else direct.start_microseconds(leaves_room)
@@ -250,8 +282,9 @@ class TiledGemm(PackingGemm):
             constants={
                 "warpgroups": self.warpgroups,
                 "threads": 128 * self.warpgroups + (128 if registers else 32),
+                "scale_run": self._scale_run(op),
                 "registers": registers or (0, 0),
-                "shared_memory": self.shared_memory,
+                "shared_memory": self.shared_memory(op),
             },
             alignments=op.operand_alignments(1 if self.plain_stores else 2) | self.input_alignments(op) | {"out": out},
             workspace_size=self.copied_bytes(op),
@@ -264,15 +297,12 @@ class TiledGemm(PackingGemm):
         parts += ["ping-pong"] * self.pingpong + ["transposed"] * self.transposed
         parts += [f"{self.store_bytes}-byte stores"] * (self.store_bytes < LINE_BYTES)
         parts += ["plain stores"] * self.plain_stores + self.packing_label
-        parts += [f"raster group {self.band}", direct.start_label(self.overlap, self.prefetch)]
-        return ", ".join(parts + ["early"] * self.early + ["wide reads"] * self.wide_reads)
+        parts += [f"raster group {self.band}", *self._start_label]
+        return ", ".join(parts + ["wide reads"] * self.wide_reads)
 
-
-def _tiles_for(m: int) -> Iterator[Tile]:
-    """Those that are transposed share m evenly."""
-    yield from itertools.product(_ROWS, range(16, 257, 16), [False])
-    even = {round_up(even_part(m, most), unit) for unit in (8, 16) for most in range(32, 257, unit)}
-    yield from itertools.product(sorted(even), _ROWS, [True])
+    @property
+    def _start_label(self) -> list[str]:
+        return [direct.start_label(self.overlap, self.prefetch), *["early"] * self.early]
 
 
 @cache
@@ -283,7 +313,7 @@ def _shapes(
     sums: int,
     clusters: Iterable[tuple[int, int]],
     pingpongs: tuple[bool, ...],
-    **fields: bool,
+    **fields: int,
 ) -> list[Any]:
     tile_m, tile_n, transposed = tile
     store_bytes = math.gcd(LINE_BYTES, stored.bytes_for(64), stored.bytes_for(tile_n if transposed else tile_n // sums))
@@ -292,11 +322,11 @@ def _shapes(
 
 
 @lru_cache(maxsize=None, typed=True)
-def _pipelines(shape: TiledGemm, resident: int) -> list[Any]:
+def _pipelines(shape: TiledGemm, stage_bytes: int, resident: int) -> list[Any]:
     """The deepest pipeline of which so many fit and, where that is short, a deeper one bought with narrower stores."""
 
     def deepest(store_bytes: int) -> int:
-        layout = partial(_shared_memory, shape.tile_m, shape.tile_n, shape.in_parts, shape.warpgroups, store_bytes)
+        layout = partial(_shared_memory, stage_bytes, shape.warpgroups, store_bytes)
         return hopper.deepest_pipeline(layout, _MAX_STAGES, resident)
 
     wide = deepest(shape.store_bytes)

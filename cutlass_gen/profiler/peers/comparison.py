@@ -3,15 +3,17 @@
 import contextlib
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from cutlass_gen.ops.attention.description import Attention
+from cutlass_gen.ops.conv.description import Conv2d
 from cutlass_gen.ops.gemm.description import AnyGemm
+from cutlass_gen.ops.gemm.grouped_description import GemmGrouped
 from cutlass_gen.ops.operation import Operation
-from cutlass_gen.profiler.peers import algorithms, attention, conv, gemm
+from cutlass_gen.profiler.peers import algorithms, attention, conv, gemm, grouped, quantised
 from cutlass_gen.profiler.peers.attention_operands import realistic, with_unpaged
 from cutlass_gen.profiler.peers.compiled import compiled
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
@@ -32,11 +34,6 @@ OURS = "cutlass-gen"
 # Each round's length, and how many peers it leaves. The second is long enough to show what power draw costs.
 _SCREENING = ((Round(3, 1000), 3), (Round(5, 6000), 1))
 _CLEARLY_SLOWER = 1.12
-_PEERS: dict[str, Callable[[Any], dict[str, Peer]]] = {
-    "gemm": gemm.peers,
-    "attention": attention.peers,
-    "conv": conv.peers,
-}
 
 
 class Peers(dict[str, Peer]):
@@ -57,6 +54,22 @@ class Peers(dict[str, Peer]):
         self.failed[name] = reason.strip().partition("\n")[0]
 
 
+def _offered(op: Operation, sample: Arguments, compiling: bool) -> dict[str, Peer]:
+    match op:
+        case GemmGrouped():
+            return grouped.peers(op)
+        case AnyGemm() if op.side_inputs:
+            return quantised.peers(op, sample)
+        case AnyGemm():
+            calls = gemm.to_compile(op) if compiling else None
+            return gemm.peers(op) | algorithms.peers(op, sample) | ({"torch.compile": compiled(calls)} if calls else {})
+        case Attention():
+            return attention.peers(op) | (attention.to_compile(op) if compiling else {})
+        case Conv2d():
+            return conv.peers(op)
+    return {}
+
+
 @contextlib.contextmanager
 def peers_of(op: Operation, sample: Arguments, compiling: bool = False) -> Iterator[Peers]:
     """cuDNN times its own candidates, and tf32 is as described. `compiling` adds torch.compile, which takes seconds."""
@@ -64,14 +77,7 @@ def peers_of(op: Operation, sample: Arguments, compiling: bool = False) -> Itera
     before, matmul.allow_tf32 = matmul.allow_tf32, use_tf32
     try:
         with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=use_tf32):
-            offered = _PEERS[op.family](op) if op.family in _PEERS else {}
-            if isinstance(op, AnyGemm):
-                offered |= algorithms.peers(op, sample)
-                if compiling and (calls := gemm.to_compile(op)):
-                    offered["torch.compile"] = compiled(calls)
-            if compiling and isinstance(op, Attention):
-                offered |= attention.to_compile(op)
-            yield Peers(offered, sample)
+            yield Peers(_offered(op, sample, compiling), sample)
     finally:
         matmul.allow_tf32 = before
 
@@ -98,6 +104,10 @@ def normal_sets(op: Operation) -> list[Arguments]:
 def operand_sets(op: Operation) -> list[Arguments]:
     """For a kernel and its peers."""
     sets = normal_sets(op)
+    if isinstance(op, GemmGrouped):
+        sets = [grouped.with_groups(op, own) for own in sets]
+    if isinstance(op, AnyGemm):
+        return [quantised.with_other_forms(op, own) for own in sets]
     return [with_unpaged(op, realistic(op, own)) for own in sets] if isinstance(op, Attention) else sets
 
 

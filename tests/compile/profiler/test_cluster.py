@@ -75,6 +75,6 @@ def test_a_node_is_kept_when_a_worker_dies_as_it_starts(tmp_path):
     unlucky = session.env_with_module("sitecustomize", DIE_ONCE)
     # Ray starts no workers ahead on a node without CPUs, so the one that dies is one that the search waits for.
     with cluster((2, 0, session.env), (0, 1, unlucky)) as address:
-        result = session.profile(session.workload("plain"), "--ray", address)["plain"]
+        result = session.profile(session.workload("plain"), "--ray", address, "--effort=first")["plain"]
     assert (tmp_path / "died").exists()
     assert result["complete"] and result["gpu"] == MODEL

@@ -124,13 +124,12 @@ def test_a_kill_during_a_write_leaves_nothing_that_is_loaded(tmp_path, folder):
     session = Session(tmp_path, cold=folder == "binaries")
     die_while_writing = f"""if True:
         import os, pathlib
-        whole = pathlib.Path.write_bytes
-        def half(path, data):
-            if {folder!r} in path.parts:
-                whole(path, data[: len(data) // 2])
+        def half(draft, target, whole=pathlib.Path.replace):
+            if {folder!r} in draft.parts:
+                os.truncate(draft, draft.stat().st_size // 2)
                 os.kill(os.getpid(), 9)
-            return whole(path, data)
-        pathlib.Path.write_bytes = half
+            return whole(draft, target)
+        pathlib.Path.replace = half
     """
     usual = session.env
     session.env = session.env_with_module("sitecustomize", die_while_writing)

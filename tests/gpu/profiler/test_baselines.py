@@ -48,14 +48,27 @@ def on_gpu(tensor, array):
     )
 
 
+def reference_of(op, sample):
+    inputs = {tensor.name: sample[tensor.name].cpu() for tensor in op.inputs}
+    return op.reference(**{n: (own.double() if own.is_floating_point() else own).numpy() for n, own in inputs.items()})
+
+
+def sample_and_reference(op):
+    from cutlass_gen.profiler.peers.comparison import operand_sets
+
+    if op.side_inputs:  # Peers read other forms of those.
+        return (sample := operand_sets(op)[0]), reference_of(op, sample)
+    arguments = random_arguments(op)
+    expected = op.reference(**arguments)
+    arrays = arguments | {"out": expected * 0}
+    return arguments | {tensor.name: on_gpu(tensor, arrays[tensor.name]) for tensor in op.tensors}, expected
+
+
 @pytest.mark.parametrize("op", [*USUAL, *examples_of("gemm", "conv")], ids=lambda op: op.summary)
 def test_every_peer_computes_the_same(op):
     from cutlass_gen.profiler.peers.comparison import peers_of
 
-    arguments = random_arguments(op)
-    expected = op.reference(**arguments)
-    arrays = arguments | {"out": expected * 0}
-    sample = arguments | {tensor.name: on_gpu(tensor, arrays[tensor.name]) for tensor in op.tensors}
+    sample, expected = sample_and_reference(op)
     with peers_of(op, sample, compiling=op == USUAL[1]) as peers:
         if not peers and op not in USUAL:
             pytest.skip("PyTorch has no form of it")
@@ -73,10 +86,7 @@ def test_every_peer_of_attention_computes_the_same(op):
     from cutlass_gen.profiler.peers.comparison import Stopwatch, operand_sets, peers_of
 
     sets = operand_sets(op)[:2]
-    inputs = {tensor.name: sets[1][tensor.name].cpu() for tensor in op.inputs}
-    expected = op.reference(
-        **{n: (own.double() if own.is_floating_point() else own).numpy() for n, own in inputs.items()}
-    )
+    expected = reference_of(op, sets[1])
     expected = expected[0] if op.lse else expected
     with peers_of(op, sets[0], compiling=op in ATTENTION) as peers:
         if not peers and op not in ATTENTION:

@@ -78,7 +78,7 @@ def in_float8(pool):
         (lambda q, pool: {"score": "score * x", "operands": [q]}, "operands: expected names and values"),
         (lambda q, pool: {"score": "score * x", "operands": {"x": "h:float32"}}, "operands: x is its tensor"),
         (lambda q, pool: {"score": "score * x", "operands": {"x": np.ones(3)}}, r"operands: x has shape \[3\]"),
-        (lambda q, pool: {"score": "score + bias", "operands": {"bias": 1.0}}, "operands: 'bias' is taken"),
+        (lambda q, pool: {"score": "score + bias", "operands": {"bias": 1.0}}, "score: 'bias' is taken"),
     ],
 )
 def test_bad_fields_are_refused_by_name(change, message):
@@ -93,7 +93,8 @@ def test_bad_fields_are_refused_by_name(change, message):
         (lambda x: x < 0, "less: float8_e4m3"),
         (lambda x: x**1, "power: float8_e4m3"),
         (lambda x: x.mean(), "mean: float8_e4m3"),
-        (lambda x: x @ x, "matmul: float8_e4m3"),
+        (lambda x: G.cumsum(x), "cumsum: float8_e4m3"),
+        (lambda x: G.topk(x, 1), "topk: float8_e4m3"),
         (G.softmax, "softmax: float8_e4m3"),
         (G.rms_norm, "rms_norm: float8_e4m3"),
         (lambda x: G.conv2d(x[None, None], x[:, None, None, :].reshape(8, 1, 1, 8)), "conv2d: dtype"),
@@ -132,7 +133,8 @@ def spelled(rescore=lambda s, x: s, reweigh=lambda p: p):
     ],
 )
 def test_what_a_bias_can_hold_keeps_its_description(rescore, fields):
-    op = operation_of(lambda q, x: G.softmax(rescore(q @ q.mT, x)) @ q, q=HEADS, x=((16, 16), "float16"))
+    graph = graph_of(lambda q, x: G.softmax(rescore(q @ q.mT, x)) @ q, q=HEADS, x=((16, 16), "float16"))
+    (op,) = plan.operations(plan.lowered(graph, fuse=True, is_plain=True)).values()
     assert op.key == cg.Attention(batch=2, seq_q=16, heads=4, head_dim=8, layout="bhsd", **fields).key
 
 

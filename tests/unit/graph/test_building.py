@@ -39,7 +39,7 @@ def g():
         (lambda g, x: x.astype("float64"), "not one of"),
         (lambda g, x: x + "1", "expected a value of a graph"),
         (lambda g, x: x.astype("int8") + 300, "does not fit in int8"),
-        (lambda g, x: x & x, "only bool"),
+        (lambda g, x: x & x, "takes integers or bool"),
         (lambda g, x: bool(x > 0), "neither true nor false"),
         (lambda g, x: x + G.Graph().input("x", (M, 6)), "different graphs"),
         (lambda g, x: G.split(x, 4, 1), "does not divide"),
@@ -161,7 +161,9 @@ def test_errors_give_the_true_cause_and_offer_only_what_a_graph_has():
     cache = g.input("cache", (8, 8), "int64", writable=True)
     with pytest.raises(ValueError, match=r"^update: the target is a slice"):
         g.update(cache[2:4], cache[:2])
-    with pytest.raises(ValueError, match=r"^matmul: dtype: 'int64' is not one of float16, bfloat16, float32, int8\.$"):
+    with pytest.raises(
+        ValueError, match=r"^matmul: dtype: 'int64' is not one of float16, bfloat16, float32, int8, float8_e4m3\.$"
+    ):
         cache @ cache
     with pytest.raises(ValueError, match=r"^dtype: 'int4' is not one of .*bool\.$"):
         g.input("packed", (8,), "int4")

@@ -164,12 +164,14 @@ def test_a_description_survives_being_stored():
         ({"page_size": 4, "seq_kv": 4, "causal": True}, "causal"),
         ({"page_size": 4, "pages": "?", "batch": "pages=1..8"}, "batch"),
         ({"page_size": 4, "pages": "slope=1..9", **ALIBI}, "pages"),
+        ({"page_size": 4, "pages": "total_q=1..9", "varlen": True}, "pages"),
         ({"lse": True, "batch": "lse=1..8"}, "batch"),
         ({"score": ALIBI["score"]}, "score"),
         ({"operands": {"slope": "h"}}, "operands"),
         ({"score": "score", "operands": {"slope": "h"}}, "operands"),
         ({"score": "score", "operands": ["slope"]}, "operands"),
-        *(({"score": f"score + {name}", "operands": {name: "h"}}, "operands") for name in ("k", "sinks", "k_index")),
+        *(({"score": f"score + {name}", "operands": {name: "h"}}, "score") for name in ("k", "sinks")),
+        ({"score": "score + k_index", "operands": {"k_index": "h"}}, "operands"),
     ],
     ids=str,
 )
@@ -228,3 +230,18 @@ def test_the_workspace_of_a_cache_does_not_grow_with_its_capacity(arch):
     config = cg.candidates(small := cg.Attention(batch=64, seq_kv=4096, **SERVER), arch)[0]
     large = cg.Attention(batch=1024, seq_kv=2**20, **SERVER)
     assert 0 < cg.emit(small, arch, config=config).workspace_size == cg.emit(large, arch, config=config).workspace_size
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cache_is_also_timed_with_its_lengths_evened(seed):
+    op, random = cg.Attention(batch=64, seq_kv=131072, pages="?", **SERVER), np.random.default_rng(seed)
+    drawn = op.sample_indices(random)
+    even = op.evened_indices(drawn, random)
+    assert drawn["lengths_kv"].max() == 131072
+    assert set(even["lengths_kv"]) == {drawn["lengths_kv"].sum() // 64}
+    assert {name: (own.shape, own.dtype) for name, own in even.items()} == {
+        name: (own.shape, own.dtype) for name, own in drawn.items()
+    }
+    used = even["page_table"][:, : math.ceil(even["lengths_kv"][0] / 16)]
+    assert len(np.unique(used)) == used.size == (even["page_table"] >= 0).sum()
+    assert used.min() >= 0 and used.max() < op.sizes["pages"]

@@ -53,7 +53,7 @@ def test_transposed_tiles_share_the_rows_evenly(m, transpose_a):
 def test_only_a_single_wave_leaves_room_for_the_next_kernel():
     def halves(op):
         tiled = (config for config in cg.candidates(op, 90) if config.form == "tiled")
-        return [config for config in tiled if config.shared_memory.size < HOPPER.shared_memory / 2]
+        return [config for config in tiled if config.shared_memory(op).size < HOPPER.shared_memory / 2]
 
     assert halves(cg.Gemm(m=512, n=512, k=512))[0].early
     assert not halves(cg.Gemm(m=8192, n=8192, k=512))

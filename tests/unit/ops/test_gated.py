@@ -54,7 +54,7 @@ def test_without_it_gate_and_up_are_ordinary_operands():
         ({"epilogue": "acc"}, "epilogue: 'acc' reads acc, but a gated product has gate and up"),
         ({"epilogue": "bias_relu"}, r"epilogue: 'relu\(acc \+ bias\)' reads acc"),
         ({"epilogue": "gate * down"}, "epilogue: 'down' is not gate, up, bias"),
-        ({"operands": {"up": "n"}}, "operands: 'up' is an accumulator"),
+        ({"operands": {"up": "n"}}, "operands: 'up' is supplied by the kernel"),
         ({"gated": 1}, "gated: expected true or false"),
         ({"gated": False, "epilogue": "gate * up"}, "epilogue: 'gate' is not acc.*gated=True"),
         ({"n": 2**30}, "n: must be from 0 to 1073741311"),

@@ -1,0 +1,114 @@
+"""Lays out the weights of products: those that meet one input become one matrix, and each has k contiguous."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cutlass_gen.expression import syntax
+from cutlass_gen.graph import arithmetic, products, shapes
+from cutlass_gen.graph.access import strided
+from cutlass_gen.graph.graph import Graph, Users, users_in
+from cutlass_gen.graph.nodes import Matmul, Node, Reshape, in_order
+from cutlass_gen.graph.passes import factors
+from cutlass_gen.graph.passes.epilogues import GrowingEpilogue, longest_epilogue
+from cutlass_gen.graph.passes.folding import folded, is_static, static_nodes
+from cutlass_gen.graph.passes.rules import operands
+from cutlass_gen.graph.views import unspread
+
+_ALIGNED_COLUMNS = 8
+
+
+class _Layer(NamedTuple):
+    """A product with weights, and any bias."""
+
+    product: Matmul
+    rows: Node  # The weights, as [n, k].
+    bias: Node | None
+    last: Node
+
+    def times(self, rows: Node) -> Node:
+        a = self.product.inputs[0]
+        flat = shapes.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+        return products.matmul(flat, shapes.swap_axes(rows, 0, 1), math=self.product.math)
+
+
+def _layer(product: Matmul, static: set[Node], users: Users) -> _Layer | None:
+    b, (k, n) = unspread(product.inputs[1]), product.inputs[1].shape[-2:]
+    if not is_static(b, static) or b.size != k * n or b.shape[-2:] != (k, n) or b.size == 0:
+        return None
+    rows = shapes.swap_axes(shapes.reshape(b, (k, n)), 0, 1)
+    last: Node = product
+    while len(users[last]) == 1 and (user := next(iter(users[last]))):
+        for own, side in operands(user, "add"):
+            bias = unspread(side)
+            if own is last and is_static(bias, static) and bias.size == bias.shape[-1] == n:
+                return _Layer(product, rows, shapes.reshape(bias, (n,)), user)
+        if not isinstance(user, Reshape):
+            break
+        last = user
+    return _Layer(product, rows, None, product)
+
+
+class _Merging:
+    def __init__(self, users: Users) -> None:
+        self._users, self._ranks = users, {node: rank for rank, node in enumerate(users)}
+
+    def _end_of_epilogue(self, *layers: _Layer) -> Node | None:
+        terms: dict[Node, syntax.Node] = {layer.product: "acc" for layer in layers}
+        start = GrowingEpilogue(factors.of_matmul(layers[0].product), self._users, set(), terms)
+        return found[0] if (found := longest_epilogue(start, self._ranks)) else None
+
+    def gated_pairs(self, layers: list[_Layer]) -> Iterator[tuple[Node, Node]]:
+        """Takes them from the list. As neighbours in memory, they are later found to be one gated product."""
+        for pair in itertools.combinations(list(layers), 2):
+            n = pair[0].rows.shape[0]
+            if all(own in layers and own.rows.shape[0] == n for own in pair) and self._end_of_epilogue(*pair):
+                halves = shapes.split(shapes.concatenate([own.rows for own in pair], 0), 2, 0)
+                for layer, half in zip(pair, halves, strict=True):
+                    layers.remove(layer)
+                    yield layer.product, shapes.reshape(layer.times(half), layer.product.shape)
+
+    def is_bare(self, layer: _Layer) -> bool:
+        """Whether being a slice of a wider product would cost it neither an epilogue nor a copy."""
+        views = [layer.last, *(user for user in self._users[layer.last] if isinstance(user, Reshape))]
+        is_result = any(None in self._users[own] for own in views)
+        is_aligned = layer.rows.shape[0] % _ALIGNED_COLUMNS == 0
+        return is_aligned and not is_result and self._end_of_epilogue(layer) in (layer.product, layer.last)
+
+    def transposed(self, layer: _Layer) -> Iterator[tuple[Node, Node]]:
+        """Unless the weights would then be stored twice."""
+        view = strided(layer.rows, layer.rows.shape)
+        if view.strides[1] not in (0, 1) and len(self._users[view.root]) == 1:
+            yield layer.product, shapes.reshape(layer.times(folded(layer.rows)), layer.product.shape)
+
+
+def _side_by_side(layers: Sequence[_Layer]) -> Iterator[tuple[Node, Node]]:
+    wide, widths = (
+        layers[0].times(shapes.concatenate([own.rows for own in layers], 0)),
+        [own.rows.shape[0] for own in layers],
+    )
+    if any(own.bias for own in layers):
+        biases = [own.bias or arithmetic.filled(0, (n,), wide.dtype) for own, n in zip(layers, widths, strict=True)]
+        wide = arithmetic.apply("add", wide, shapes.concatenate(biases, 0))
+    parts = shapes.split(wide, list(itertools.accumulate(widths[:-1])), 1)
+    return ((layer.last, shapes.reshape(part, layer.last.shape)) for layer, part in zip(layers, parts, strict=True))
+
+
+def merged_products(graph: Graph, gated: bool) -> Mapping[Node, Node]:
+    static, users = static_nodes(graph), users_in(graph)
+    by_input: dict[object, list[_Layer]] = defaultdict(list)
+    for node in users if static else ():
+        if isinstance(node, Matmul) and node not in static and (layer := _layer(node, static, users)):
+            by_input[node.inputs[0].without_reshapes(), layer.rows.shape[1], node.math].append(layer)
+    merging, replacements = _Merging(users), dict[Node, Node]()
+    declared: dict[Node, int] = {weight: place for place, weight in enumerate(graph._weights.values())}
+    for layers in by_input.values():
+        layers.sort(key=lambda layer: min(declared.get(own, len(declared)) for own in in_order([layer.rows])))
+        replacements.update(merging.gated_pairs(layers) if gated else ())
+        bare = [own for own in layers if len(layers) > 1 and merging.is_bare(own)]
+        replacements.update(_side_by_side(bare) if len(bare) > 1 else ())
+        for layer in (own for own in layers if len(bare) < 2 or own not in bare):
+            replacements.update(merging.transposed(layer))
+    return replacements

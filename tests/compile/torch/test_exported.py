@@ -1,0 +1,193 @@
+"""What an exported program may hold, and the command that builds one."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import cutlass_gen as cg
+from cutlass_gen.core.errors import InputError
+from tests.model_cases import Dim, Function, functional, inputs_of, nn, randomised, small_model, torch, with_ranges
+from tests.support import run_cli
+
+
+def built(module, *inputs, **options):
+    return cg.build(cg.torch.to_graph(torch.export.export(module, inputs, **options)), "cpu")
+
+
+def assert_agrees(model, module, *inputs):
+    with torch.no_grad():
+        expected = torch.utils._pytree.tree_leaves(module(*(own.clone() for own in inputs)))
+    expected = [own for own in expected if own is not None]
+    for found, own in zip(model(*(own.numpy() for own in inputs)).values(), expected, strict=True):
+        np.testing.assert_allclose(found, own, 1e-5, 1e-5)
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(300, 8), nn.Linear(8, 300, bias=False)
+        self.head.weight = self.embedding.weight
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("table", torch.randn(600, 600), persistent=False)
+
+    def forward(self, ids, unused, out):
+        self.calls += 1
+        out.add_(self.table[0, :2])
+        logits = self.head(self.embedding(ids)) * self.calls
+        return {
+            "logits": logits,
+            "again": logits,
+            "parts": (ids, None, out * self.table[1:3, 5]),
+            "int": self.calls + 0,
+        }
+
+
+def test_tied_weights_unused_inputs_repeated_outputs_and_changes_in_place(tmp_path):
+    module, inputs = Awkward(), (torch.tensor([3, 7]), torch.zeros(1), torch.ones(2))
+    model = built(module, *inputs)
+    module.calls.zero_()
+    for _ in range(3):
+        assert_agrees(model, module, *inputs)
+    found = model(ids=np.array([1, 2]), unused=np.zeros(1, np.float32), t_out_0=(out := np.zeros(2, np.float32)))
+    assert list(found) == ["logits", "again", "parts_0", "parts_2", "t_int_0"]
+    np.testing.assert_array_equal(out, module.table[0, :2])
+    model.save(tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_size < 4 * (600 * 600 + 300 * 8) + 2000
+
+    # A checkpoint has one name of a tied weight, and no buffer that is not persistent.
+    randomised(module, 1)
+    (model := cg.load(tmp_path)["model"]).load_weights({"head.weight": module.head.weight, "calls": module.calls})
+    assert_agrees(model, module, *inputs)
+    with pytest.raises(InputError, match=r"embedding\.weight and head\.weight differ, but the model ties them"):
+        model.load_weights(module.state_dict() | {"head.weight": torch.zeros(300, 8)})
+
+
+def test_a_cache_is_written_at_positions_that_are_inputs():
+    def step(self, positions):
+        self.cache[:, positions] = positions[:, None] * 1.5
+        return self.cache.sum(1)
+
+    module = Function(step, cache=torch.zeros(2, 9, 3))
+    model = built(module, torch.tensor([0, 1]), dynamic_shapes=({0: Dim("new", min=1, max=4)},))
+    module.cache.zero_()
+    for positions in ([4], [-1, 2, 3], [4, 0]):
+        assert_agrees(model, module, torch.tensor(positions))
+
+
+def test_remainders_are_exact_and_overflows_are_seen():
+    def function(self, x):
+        squares = x.half() * x.half()
+        return x // 0.1, x % 0.1, x % -6.283, x.fmod(7), x % torch.inf, squares.isinf(), squares.nan_to_num()
+
+    x = torch.tensor([1, 0.5, 2, -300, 1e4, -0.25])
+    assert_agrees(built(Function(function), x), Function(function), x)
+
+
+def test_a_dynamic_length_passes_through_convolutions_and_real_arithmetic():
+    def function(self, x):
+        return self.layers(x) * (1 / x.shape[2]) * x.shape[2] ** 0.5
+
+    layers = nn.Sequential(nn.Conv1d(4, 8, 3, padding=2, dilation=2), nn.Conv1d(8, 8, 4, padding=3, groups=8))
+    module = Function(function, layers=layers)
+    model = built(module, torch.randn(2, 4, 5), dynamic_shapes=({2: Dim("length", min=2, max=50)},))
+    assert_agrees(model, module, torch.randn(2, 4, 37))
+
+
+def test_one_error_lists_every_operator_with_its_modules():
+    inner = nn.Sequential(nn.Dropout(), Function(lambda self, x: torch.cummax(x, 0)[0].erfinv()), nn.Conv3d(1, 1, 1))
+    pooled = Function(lambda self, x: functional.max_pool2d(x[0], 2, return_indices=True)[1])
+    with pytest.raises(InputError) as caught:
+        built(nn.Sequential(inner, Function(lambda self, x: x.erfinv()), pooled), torch.ones(1, 1, 2, 2, 2))
+    assert str(caught.value).splitlines() == [
+        "exported: 5 operator(s) cannot be taken:",
+        "  aten.native_dropout.default, in 0.0 (Dropout): it draws random numbers; call eval() on the model",
+        "  aten.cummax.default, in 0.1 (Function)",
+        "  aten.erfinv.default, in 0.1 (Function), 1 (Function)",
+        "  aten.convolution.default, in 0.2 (Conv3d): not with three spatial axes",
+        "  aten.max_pool2d_with_indices.default, in 2 (Function): its result 1, such as indices or statistics, is used",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda self, x: x[x > 0].sum(), "a size depends on the data"),
+        (lambda self, x: x[::2], r"the size .*x_axis0.* is no sum of products of ranges"),
+        (lambda self, x: x.double(), "a graph has no float64 tensors"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_named(function, message):
+    with pytest.raises(InputError, match=message):
+        built(Function(function), torch.ones(6), dynamic_shapes=({0: Dim("n", min=3, max=9)},))
+
+
+def test_sizes_become_ranges_and_others_are_refused():
+    module = Function(lambda self, x: (x[::2] / x.shape[0], torch.arange(x.shape[0] - 1), x.shape[0] * 3))
+    model = built(module, torch.ones(6), dynamic_shapes=({0: 2 * Dim("half", min=2, max=9)},))
+    assert list(model(np.ones(4, np.float32))) == ["output0", "output1", "output2"]
+    assert_agrees(model, module, torch.randn(18))
+    for length in (2, 7, 20):
+        with pytest.raises(InputError, match=r"^x: "):
+            model(np.ones(length, np.float32))
+
+
+@pytest.mark.parametrize(
+    "holds",
+    [
+        lambda rows, columns: (rows - 8) % 3 == 2,
+        lambda rows, columns: rows != 5 and (rows - 7) // 2 < 0,
+        lambda rows, columns: rows * columns < 30 or rows == 9,
+        lambda rows, columns: torch.sym_max(rows, columns) / 3 < 2.1,
+    ],
+)
+def test_sizes_that_would_take_another_branch_are_refused(holds):
+    class Branching(nn.Module):
+        def forward(self, *rest, parts):
+            return rest[0] * 2 if holds(rest[0].shape[0], parts["a"][0].shape[0]) else rest[0]
+
+    size = {0: Dim.DYNAMIC(max=9)}
+    sizes = {"rest": (size,), "parts": {"a": [size]}}
+    program = torch.export.export(
+        Branching(), (torch.ones(4),), {"parts": {"a": [torch.ones(3)]}}, dynamic_shapes=sizes
+    )
+    model, own = cg.build(cg.torch.to_graph(program), "cpu"), program.module()
+    for rows, columns in itertools.product(range(2, 10), repeat=2):
+        try:
+            expected = own(torch.ones(rows), parts={"a": [torch.ones(columns)]})
+        except AssertionError:
+            with pytest.raises(InputError):
+                model(np.ones(rows, np.float32), np.ones(columns, np.float32))
+        else:
+            assert holds(rows, columns)
+            np.testing.assert_array_equal(
+                model(*(np.ones(n, np.float32) for n in (rows, columns)))["output0"], expected
+            )
+
+
+def test_a_batch_of_one_and_a_cache_are_explained(caplog):
+    model = built(nn.Linear(4, 4), torch.ones(1, 3, 4), dynamic_shapes=({0: Dim.AUTO, 1: Dim("n", max=5)},))
+    assert "its first axis is fixed at 1" in caplog.text
+    with pytest.raises(InputError, match=r"got \(2, 3, 4\). torch.export fixes every size that is 1"):
+        model(np.ones((2, 3, 4), np.float32))
+    with pytest.raises(InputError, match=r"got Linear.* A cache must go in and out as plain tensors"):
+        cg.torch.to_graph(nn.Linear(4, 4))
+
+
+def test_rounding_on_purpose_is_kept():
+    module, x = Function(lambda self, x: (x @ x).half().float() - x @ x), torch.randn(4, 4) * 100
+    assert abs(built(module, x)(x.numpy())["output0"]).max() > 0.1
+
+
+def test_the_command_builds_a_saved_program(tmp_path):
+    module, inputs = small_model("llama"), inputs_of("llama", 2, 5)
+    torch.export.save(with_ranges(module, inputs), path := tmp_path / "Tiny llama.pt2")
+    done = run_cli("build", path, "-o", tmp_path / "out", "--arch", "cpu")
+    assert done.returncode == 0, done.stderr
+    found = cg.load(tmp_path / "out")["Tiny_llama"](input_ids=inputs["input_ids"].numpy())["logits"]
+    np.testing.assert_allclose(found, module(**inputs).logits.detach(), 1e-4, 1e-4)
+
+    path.write_bytes(path.read_bytes()[:1000])
+    done = run_cli("build", path, "-o", tmp_path / "out")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
+    assert "cannot be read as a file of torch.export.save" in done.stderr

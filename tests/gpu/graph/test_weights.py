@@ -1,0 +1,9 @@
+from tests import weight_cases
+
+
+class TestWeights(weight_cases.Weights):
+    arch = "sm_90a"
+
+
+class TestRewrites(weight_cases.Rewrites):
+    arch = "sm_90a"
