@@ -125,17 +125,20 @@ def spelled(rescore=lambda s, x: s, reweigh=lambda p: p):
 
 
 @pytest.mark.parametrize(
-    ("rescore", "fields"),
+    ("rescore", "scale", "bias", "better"),
     [
-        (lambda s, x: G.where(G.arange(16)[:, None] >= G.arange(16), s / 2, -np.inf), {"bias": "qk", "scale": 0.5}),
-        (lambda s, x: s + x[0, :4, None, None] * G.arange(16).astype("float16"), {"bias": "hk", "scale": 1}),
-        (lambda s, x: (s + x + x[0, :4, None, None]) * 2, {"bias": "hqk", "scale": 2}),
+        (lambda s, x: G.where(G.arange(16)[:, None] >= G.arange(16), s / 2, -np.inf), 0.5, "qk", {"causal": True}),
+        (lambda s, x: s + x[0, :4, None, None] * G.arange(16).astype("float16"), 1, "hk", None),
+        (lambda s, x: (s + x + x[0, :4, None, None]) * 2, 2, "hqk", None),
     ],
 )
-def test_what_a_bias_can_hold_keeps_its_description(rescore, fields):
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_what_a_bias_can_hold_is_a_bias_unless_it_is_a_causal_mask(rescore, scale, bias, better, is_plain):
+    """The plain lowering never changes, since stored winners are for it."""
     graph = graph_of(lambda q, x: G.softmax(rescore(q @ q.mT, x)) @ q, q=HEADS, x=((16, 16), "float16"))
-    (op,) = plan.operations(plan.lowered(graph, fuse=True, is_plain=True)).values()
-    assert op.key == cg.Attention(batch=2, seq_q=16, heads=4, head_dim=8, layout="bhsd", **fields).key
+    (op,) = plan.operations(plan.lowered(graph, fuse=True, is_plain=is_plain)).values()
+    fields = better if better and not is_plain else {"bias": bias}
+    assert op.key == cg.Attention(batch=2, seq_q=16, heads=4, head_dim=8, layout="bhsd", scale=scale, **fields).key
 
 
 def chain(s, x):
