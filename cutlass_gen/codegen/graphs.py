@@ -140,10 +140,11 @@ def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequ
     body = _Body(plan, archs, named, entries, layout.offsets if layout else {})
     calls = _distinct_calls([call for call in body.calls if not isinstance(call, Sort)])
     check_symbols(module, [graph.name, *calls, *(op.name for op in named.values())], bool(layout))
+    given = graph._given
     described = Signature(
         graph.name,
         _packed(graph._inputs),
-        _packed({name: node for name, node in graph._results.items() if name not in graph._given}),
+        _packed({name: node for name, node in graph._results.items() if name not in given}),
         tuple(graph._dims.values()),
         by_position=len(graph._inputs),
         updated=tuple(name for name in graph._inputs if name in graph._results),

@@ -103,9 +103,8 @@ class GraphPlan:
                 self._memory.setdefault(node, Memory(node.dtype.bytes_for(node.size), parameter=node.name))
                 self.weights |= {node.name: node} if isinstance(node, Weight) else {}
             case Folded():
-                self.weights[name := f"{OWN_PREFIX}folded {len(self.weights)}) {', '.join(weights_in(node)[:3])}"] = (
-                    node
-                )
+                name = f"{OWN_PREFIX}folded {len(self.weights)}) {', '.join(weights_in(node)[:3])}"
+                self.weights[name] = node
                 self._memory[node] = Memory(node.dtype.bytes_for(node.size), parameter=name)
             case Constant():
                 self._memory[node] = Memory(len(node.data), data=node.data)

@@ -134,12 +134,10 @@ def mask_in(bias: Node, known: KnownValues) -> Mask | None:
     lows, highs = set[Size](), set[Size]()
     for condition in conditions:
         if band := _compared_positions(condition) or _known_band(condition, known):
-            lows |= (
-                {band.lowest} if band.lowest is not None and not never_negative(1 - queries - band.lowest) else set()
-            )
-            highs |= (
-                {band.highest} if band.highest is not None and not never_negative(band.highest - keys + 1) else set()
-            )
+            if band.lowest is not None and not never_negative(1 - queries - band.lowest):
+                lows.add(band.lowest)
+            if band.highest is not None and not never_negative(band.highest - keys + 1):
+                highs.add(band.highest)
         else:
             rest.append(condition)
     if (terms or rest) and len(rest) == len(conditions):

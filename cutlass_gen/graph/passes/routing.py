@@ -25,6 +25,7 @@ from cutlass_gen.graph.nodes import (
     View,
 )
 from cutlass_gen.graph.passes.rules import PLAIN_REDUCTIONS, operands
+from cutlass_gen.graph.views import spread
 
 _MOST_KEYS, _MOST_COMPARISONS = 1024, 2**27  # A block reads the whole list for each key.
 _MOST_DEPTH = 8
@@ -83,10 +84,7 @@ def sort_by_counting(node: Node) -> Node:
             return shapes.reshape(_counted(node.inputs[0], int(high)), node.shape)
     if isinstance(node, Apply | Cast) and len(sources) == 1 and isinstance(source := sources.pop(), Scatter):
         values, *where = source.inputs
-        inputs = (
-            dataclasses.replace(each, shape=values.shape) if isinstance(each, Number) else values
-            for each in node.inputs
-        )
+        inputs = (spread(each, values.shape) if isinstance(each, Number) else values for each in node.inputs)
         moved = dataclasses.replace(node, inputs=tuple(inputs), shape=values.shape)
         is_order = source.is_order and isinstance(node, Cast) and node.dtype.is_integer and node.dtype.bits >= 32
         return shapes.reshape(

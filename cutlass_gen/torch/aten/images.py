@@ -11,15 +11,10 @@ from numpy.typing import NDArray
 
 from cutlass_gen import graph as G
 from cutlass_gen.torch.aten.moves import padded
-from cutlass_gen.torch.aten.table import Out, along, converts, fixed, is_float, on_axis, refuse, wide
+from cutlass_gen.torch.aten.table import Out, along, converts, fixed, is_float, on_axis, per_axis, refuse, wide
 
 _MOST_TAPS = 16  # A longer window is a reduction.
 _CUBIC = -0.75
-
-
-def _each(given: Any, count: int) -> list[Any]:
-    listed = list(given) if isinstance(given, Sequence) else [given]
-    return listed * (count // len(listed))
 
 
 def _spatial(out: Out, x: G.Value, count: int) -> list[tuple[int, int, int]]:
@@ -47,7 +42,7 @@ def _over_windows(name: str, x: G.Value, axis: int, count: int, window: Sequence
 def _max_pool(
     count: int, out: Out, x: G.Value, size: Any, stride: Any, padding: Any, dilation: Any, ceils: bool
 ) -> Any:
-    windows = zip(*(_each(own, count) for own in (size, stride or size, padding, dilation)), strict=True)
+    windows = zip(*(per_axis(own, count) for own in (size, stride or size, padding, dilation)), strict=True)
     lowest = -math.inf if is_float(x.dtype) else int(np.iinfo(x.dtype).min)
     for (axis, _, after), window in zip(_spatial(out, x, count), windows, strict=True):
         x = _over_windows("max", x, axis, after, window, lowest)
@@ -57,7 +52,7 @@ def _max_pool(
 def _average_pool(count: int, out: Out, x: G.Value, size: Any, stride: Any, padding: Any, *rest: Any) -> G.Value:
     _, counts_padding, divisor = rest
     refuse(not is_float(x.dtype), "whole numbers")
-    windows = zip(*(_each(own, count) for own in (size, stride or size, padding, 1)), strict=True)
+    windows = zip(*(per_axis(own, count) for own in (size, stride or size, padding, 1)), strict=True)
     total = wide(x)
     for (axis, before, after), (taps, step, margin, _) in zip(_spatial(out, x, count), windows, strict=True):
         total = _over_windows("sum", total, axis, after, (taps, step, margin, 1), 0)

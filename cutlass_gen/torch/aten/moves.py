@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass_gen import graph as G
 from cutlass_gen.core.sizes import Size, never_negative
-from cutlass_gen.torch.aten.table import Out, along, converts, on_axis, refuse, table, typed
+from cutlass_gen.torch.aten.table import Out, along, converts, on_axis, refuse, table, typed, with_an_axis
 
 _TO_THE_END = 2**62
 
@@ -101,7 +101,7 @@ def _diagonal(out: Out, x: G.Value, offset: int, dim1: int, dim2: int) -> G.Valu
 
 @converts("gather")
 def _gather(out: Out, x: G.Value, dim: int, index: G.Value, *_: Any) -> G.Value:
-    x, index = (own if own.ndim else own[None] for own in (x, index))
+    x, index = with_an_axis(x), with_an_axis(index)
     used = x[tuple(slice(None if axis == dim % x.ndim else extent) for axis, extent in enumerate(index.shape))]
     return G.take_along_axis(used, index, dim).reshape(out.shape)
 

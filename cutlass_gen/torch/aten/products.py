@@ -8,7 +8,7 @@ from typing import Any
 from cutlass_gen import graph as G
 from cutlass_gen.core.sizes import Size
 from cutlass_gen.torch.aten.moves import padded
-from cutlass_gen.torch.aten.table import Out, along, converts, fixed, on_axis, refuse
+from cutlass_gen.torch.aten.table import Out, along, converts, fixed, on_axis, per_axis, refuse
 
 _ALIGNED_CHANNELS = 8
 
@@ -72,9 +72,7 @@ def _convolution(out: Out, x: G.Value, w: G.Value, bias: G.Value | None, *option
         return result if bias is None else result + bias[:, None]
     for extent in x.shape[1:]:
         fixed("every axis but the batch", extent)
-    stride, padding, dilation, extra = (
-        [*own] * ((x.ndim - 2) // len(own)) for own in (stride, padding, dilation, extra)
-    )
+    stride, padding, dilation, extra = (per_axis(own, x.ndim - 2) for own in (stride, padding, dilation, extra))
     if is_transposed:
         x, w = _for_transposed(x, w, groups, (stride, padding, dilation, extra))
         stride, padding = [1] * len(stride), [0] * len(padding)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from cutlass_gen import graph as G
-from cutlass_gen.torch.aten.table import Out, converts, is_float, on_axis, refuse, table, typed, wide
+from cutlass_gen.torch.aten.table import Out, converts, is_float, on_axis, refuse, table, typed, wide, with_an_axis
 
 
 def _reduced(name: str, out: Out, x: G.Value, dims: Any = None, *_: Any) -> G.Value:
@@ -51,29 +51,26 @@ def _norm(out: Out, x: G.Value, order: float, dims: Any, *_: Any) -> G.Value:
     return G.sqrt(total) if order == 2 else total ** (1 / order)
 
 
-def _with_an_axis(x: G.Value) -> G.Value:
-    return x if x.ndim else x[None]
-
-
 @converts("_softmax")
 def _softmax(out: Out, x: G.Value, dim: int, *_: Any) -> G.Value:
-    return G.softmax(_with_an_axis(x).astype(out.dtype), dim).reshape(out.shape)
+    return G.softmax(with_an_axis(x).astype(out.dtype), dim).reshape(out.shape)
 
 
 @converts("_log_softmax")
 def _log_softmax(out: Out, x: G.Value, dim: int, *_: Any) -> G.Value:
-    shifted = wide(_with_an_axis(x)) - wide(_with_an_axis(x)).max(dim, keepdims=True)
+    scores = wide(with_an_axis(x))
+    shifted = scores - scores.max(dim, keepdims=True)
     return (shifted - G.log(G.exp(shifted).sum(dim, keepdims=True))).reshape(out.shape)
 
 
 @converts("topk")
 def _topk(out: Out, x: G.Value, k: int, dim: int, largest: bool, *_: Any) -> list[G.Value]:
-    return [own.reshape(out.shape) for own in G.topk(_with_an_axis(x), k, dim, largest)]
+    return [own.reshape(out.shape) for own in G.topk(with_an_axis(x), k, dim, largest)]
 
 
 def _sort(out: Out, x: G.Value, dim: int, descending: bool) -> list[G.Value]:
-    order = G.argsort(_with_an_axis(x), dim, descending=descending)
-    return [own.reshape(out.shape) for own in (G.take_along_axis(_with_an_axis(x), order, dim), order)]
+    order = G.argsort(with_an_axis(x), dim, descending=descending)
+    return [own.reshape(out.shape) for own in (G.take_along_axis(with_an_axis(x), order, dim), order)]
 
 
 def _standardised(x: G.Value, axes: Sequence[int], eps: float, centre: bool = True) -> list[G.Value]:
@@ -144,7 +141,7 @@ table(
         "argmin": lambda out, x, *rest: _reduced("argmax", out, _reversed(x), *rest),
         "any any.dim any.dims": _any,
         "var.correction": lambda *arguments: _variance_and_mean(*arguments)[0],
-        "cumsum": lambda out, x, dim, *_: _with_an_axis(typed(x, out.dtype)).cumsum(dim).reshape(out.shape),
+        "cumsum": lambda out, x, dim, *_: with_an_axis(typed(x, out.dtype)).cumsum(dim).reshape(out.shape),
         "sort": _sort,
         "sort.stable": lambda out, x, stable, *rest: _sort(out, x, *rest),
         "_native_batch_norm_legit.no_stats": lambda out, x, weight, bias, *rest: _any_batch_norm(

@@ -1,6 +1,6 @@
 """What the rows of the table have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from cutlass_gen import graph as G
@@ -53,6 +53,16 @@ def typed(x: Any, dtype: str) -> G.Value:
 
 def wide(x: G.Value) -> G.Value:
     return x.astype("float32")
+
+
+def with_an_axis(x: G.Value) -> G.Value:
+    return x if x.ndim else x[None]
+
+
+def per_axis(given: Any, count: int) -> list[Any]:
+    """One value may stand for all axes."""
+    listed = list(given) if isinstance(given, Sequence) else [given]
+    return listed * (count // len(listed))
 
 
 def along(x: G.Value, axis: int, part: Any) -> G.Value:
