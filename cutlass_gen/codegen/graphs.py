@@ -19,7 +19,7 @@ from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.program import SIZE_SUFFIX
 from cutlass_gen.graph.kernels.schedule import Schedule
 from cutlass_gen.graph.naming import buffer_names, step_names
-from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded, Scan, Sort, Top
+from cutlass_gen.graph.nodes import ExternalCall, Fused, Node, Offloaded, Reduce, Scan, Sort, Top
 from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep, most_bytes, operations
 from cutlass_gen.graph.printing import title
 from cutlass_gen.graph.recipes import weights_of
@@ -123,6 +123,22 @@ def _distinct_calls(calls: Sequence[ExternalCall]) -> dict[str, ExternalCall]:
     return by_name
 
 
+def _headers(plan: GraphPlan, body: _Body, arch: Arch) -> list[str]:
+    """Only those that it uses, which keeps its source short."""
+    nodes = [node for step in plan.steps for node in (step.node.body if isinstance(step.node, Fused) else [step.node])]
+    is_needed = {
+        "checks": True,
+        "graph": bool(body.kernels),
+        "cpu_floats" if arch == CPU else "variants" if len(body.pdl) > 1 else "launch": True,
+        "integers": any(node.dtype.is_integer for node in nodes),
+        "extremes": any(isinstance(node, Reduce) and node.name != "sum" for node in nodes),
+        "cumsum": any(isinstance(node, Scan) for node in nodes),
+        "order" if arch == CPU else "sort": any(isinstance(node, Sort | Top) for node in nodes),
+        "float8": any(node.dtype == FLOAT8 for node in nodes),
+    }
+    return [name for name in is_needed if is_needed[name]]
+
+
 def _in_c(signature: Signature, layout: WeightsLayout | None) -> Signature:
     """There, the weights are one more tensor."""
     if layout is None:
@@ -153,7 +169,6 @@ def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequ
     export = GraphExport(described, body.workspace_size, tuple(launch.step for launch in body.launches))
     programs = (program for schedule in plan.schedules.values() for program in schedule.programs)
     used = dict.fromkeys(key for program in programs for key in program.functions)
-    nodes = [node for step in plan.steps for node in (step.node.body if isinstance(step.node, Fused) else [step.node])]
     on_cpu = {op: FAMILIES[op.family].cpu_header for op in named.values() if arch == CPU}
     file_name = source_name(graph.name, arch)
     shared = {"module": module, "archs": archs, "graph": _in_c(described, layout), "export": export}
@@ -165,9 +180,7 @@ def graph_source(module: str, graph: Graph, archs: Sequence[Arch], entries: Sequ
         file_name=file_name,
         real_functions=[function for function, is_float in used if is_float],
         whole_functions=[function for function, is_float in used if not is_float],
-        has_float8=any(node.dtype == FLOAT8 for node in nodes),
-        has_scan=any(isinstance(node, Scan) for node in nodes),
-        has_order=any(isinstance(node, Sort | Top) for node in nodes),
+        headers=_headers(plan, body, arch),
         ops=list(named.values()),
         definitions={op: definitions(f"{op.name}_kernels", op, CPU, {}, header) for op, header in on_cpu.items()},
         pdl=body.pdl,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cutlass_gen_attention.cuh"
+#include "cutlass_gen_cpu_floats.cuh"
 
 namespace cutlass_gen {
 

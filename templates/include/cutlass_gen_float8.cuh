@@ -1,4 +1,4 @@
-// Conversions of float8_e4m3: those that CUDA has, for the CPU, and a quick one to 16 bits.
+// Conversions of float8_e4m3: CUDA's, and a quick one to 16 bits.
 #pragma once
 
 #include "cutlass_gen_types.cuh"
@@ -30,19 +30,6 @@ __device__ inline uint32_t widened(uint32_t word) {
   if constexpr (kIsHalf) asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair << 7 & 0xBF80BF80), "r"(0x5C005C00));
   else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(pair << 4 & 0x87F087F0), "r"(0x7B807B80), "r"(0x80008000));
   return pair;
-}
-#else
-// It has no infinity, and saturates at 448.
-inline __nv_fp8_e4m3::__nv_fp8_e4m3(float value) {
-  const float size = fminf(fabsf(value), 448);
-  const uint32_t all = __half::same_bits<uint32_t>(size);
-  const uint32_t rounded = size < 0x1p-6f ? lrintf(size * 0x1p9f) : (all - (120 << 23) + 0x7FFFF + (all >> 20 & 1)) >> 20;
-  bits = value != value ? 0x7F : (__half::same_bits<uint32_t>(value) >> 24 & 0x80) | rounded;
-}
-
-inline __nv_fp8_e4m3::operator float() const {
-  const float size = (bits & 0x7F) == 0x7F ? NAN : __half::same_bits<float>(uint32_t(bits & 0x7F) << 20) * 0x1p120f;
-  return bits & 0x80 ? -size : size;
 }
 #endif
 

@@ -1,8 +1,8 @@
 // GEMM and convolution as plain loops.
 #pragma once
 
+#include "cutlass_gen_cpu_floats.cuh"
 #include "cutlass_gen_epilogue.cuh"
-#include "cutlass_gen_float8.cuh"
 #include "cutlass_gen_groups.cuh"
 #include "cutlass_gen_int4.cuh"
 

@@ -36,6 +36,20 @@ struct GroupTile : InputTile<Op, Rows, true, Sharers> {
 #endif
 };
 
+#ifdef __CUDACC__
+// Of a group's last rows in a transposed tile, those that do not fill a box: TMA would overwrite the next group's.
+template <class Writer>
+__device__ inline void copy_last_rows(const Writer& own, const char* lines, int top, int first_column) {
+  constexpr int kLanes = Writer::kLineBytes / 16, kBox = Writer::kStoreRows;
+  const int rows = own.height - top, first = own.warp % 4 * 16, end = min(rows, min(Writer::kStripRows, first + 16));
+  const int column = first_column + own.lane % kLanes * 8;
+  for (int row = max(rows / kBox * kBox, first) + own.lane / kLanes; row < end && column < own.shape.n; row += 32 / kLanes) {
+    const uint4 values = *reinterpret_cast<const uint4*>(lines + swizzled<Writer::kLineBytes>(row, own.lane % kLanes * 16));
+    *reinterpret_cast<uint4*>(own.arguments.out + (own.corner.row + top + row) * own.shape.ldd + column) = values;
+  }
+}
+#endif
+
 template <class Op, int Unit>
 struct GroupedInputs : MatrixInputs<Op> {
   template <int Rows, int Sharers>

@@ -80,15 +80,6 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
     else return finish(accumulators[block][index]);
   }
 
-  // Of a group's last rows, those that do not fill a box: TMA would overwrite the next group's.
-  __device__ void copy_last_rows(const char* lines, int top, int column) const {
-    constexpr int kLanes = kLineBytes / 16;
-    const int own_column = column + lane % kLanes * 8, end = min(height - top, min(kStripRows, warp % 4 * 16 + 16));
-    for (int row = max((height - top) / kStoreRows * kStoreRows, warp % 4 * 16) + lane / kLanes; row < end && own_column < shape.n; row += 32 / kLanes) {
-      *reinterpret_cast<uint4*>(arguments.out + (corner.row + top + row) * shape.ldd + own_column) = *reinterpret_cast<const uint4*>(lines + swizzled<kLineBytes>(row, lane % kLanes * 16));
-    }
-  }
-
   __device__ void store_tile(const Accumulators& accumulators) {
 #pragma unroll
     for (int strip = 0; strip < kRowBlocks * kStripsDown; ++strip, buffer ^= 1) {
@@ -124,7 +115,7 @@ struct TransposedTileWriter<Config, List<Operands...>> : HeldColumns<Operands, C
         }
         cute::tma_store_arrive();
       }
-      if constexpr (Config::kGrouped) copy_last_rows(lines, top, corner.column + block * kWidth);
+      if constexpr (Config::kGrouped) copy_last_rows(*this, lines, top, corner.column + block * kWidth);  // In the grouped kernel's header.
     }
   }
 };

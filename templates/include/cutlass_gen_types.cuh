@@ -28,46 +28,18 @@ constexpr T max(T x, T y) { return x < y ? y : x; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 inline long long __float2ll_rn(float x) { return llrintf(fminf(fmaxf(x, -0x1p62f), 0x1p62f)); }
 
-// A 16-bit float. Conversions round to the nearest, and ties to even.
-template <int FractionBits>
+// Their conversions are in cutlass_gen_cpu_floats.cuh.
+template <int FractionBits, class Bits = uint16_t>
 struct ShortFloat {
-  static constexpr int kDropped = 23 - FractionBits, kBias = (1 << (14 - FractionBits)) - 1;
-  static constexpr uint32_t kInfinity = 0x7FFF >> FractionBits << FractionBits;
-  uint16_t bits;
-
-  template <class To, class From>
-  static To same_bits(From from) {
-    To to;
-    memcpy(&to, &from, sizeof to);
-    return to;
-  }
-
+  Bits bits;
   ShortFloat() = default;
-
-  explicit ShortFloat(float value) {
-    const uint32_t all = same_bits<uint32_t>(value), size = all & 0x7FFFFFFF;
-    uint32_t rounded = (size - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (size >> kDropped & 1)) >> kDropped;
-    if (size < (128 - kBias) << 23) rounded = lrint(ldexp(double(fabsf(value)), kBias - 1 + FractionBits));
-    bits = (all >> 16 & 0x8000) | (value != value ? 0x7FFF : min(rounded, kInfinity));
-  }
-
-  operator float() const {
-    const uint32_t size = bits & 0x7FFF, sign = uint32_t(bits & 0x8000) << 16;
-    if (size >= kInfinity) return same_bits<float>(sign | 0x7F800000 | size << kDropped);
-    return same_bits<float>(sign | size << kDropped) * same_bits<float>(uint32_t(254 - kBias) << 23);
-  }
+  explicit ShortFloat(float value);
+  operator float() const;
 };
 
 using __half = ShortFloat<10>;
 using __nv_bfloat16 = ShortFloat<7>;
-
-// Its conversions are in cutlass_gen_float8.cuh.
-struct __nv_fp8_e4m3 {
-  uint8_t bits;
-  __nv_fp8_e4m3() = default;
-  explicit __nv_fp8_e4m3(float value);
-  explicit operator float() const;
-};
+using __nv_fp8_e4m3 = ShortFloat<3, uint8_t>;
 #endif
 
 template <class... Items>

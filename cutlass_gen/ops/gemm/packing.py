@@ -71,7 +71,8 @@ class PackingGemm(Config):
         return arch.has(Feature.WGMMA) and not op.is_grouped
 
     def headers_for(self, op: Product) -> tuple[str, ...]:
-        return (*super().headers_for(op), *(name for name, is_needed in self._parts(op).items() if is_needed))
+        parts = self._parts(op) | {"tile_epilogue_matrix": op.reads_matrix_operand}
+        return (*super().headers_for(op), *(name for name, is_needed in parts.items() if is_needed))
 
     def _parts(self, op: Product) -> dict[str, bool]:
         """Headers that only some operations need."""

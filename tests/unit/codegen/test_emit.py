@@ -103,6 +103,6 @@ def test_a_ranged_mlp_is_short_holds_each_header_once_and_uses_the_graphs_names(
     )
     g.output("hidden", G.layer_norm(G.gelu(x @ up.T + g.input("bias", (3072,))) @ down.T))
     source = cg.emit(g, 90)
-    assert source.code.count("\n") < 2650
+    assert source.code.count("\n") < 2500
     assert source.code.count("struct TiledGemm {") == 1 and '#include "' not in source.code
     assert "hidden_reduce::launch(_from_down_gemm, hidden," in source.files["mlp.cu"]
