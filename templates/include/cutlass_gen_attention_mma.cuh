@@ -36,6 +36,12 @@ struct MmaWarp {
   __device__ char* value_tile(int stage) const { return shared + Config::kValuesOffset + stage * Values::Tile::kBytes; }
   __device__ char* bias_tile(int stage) const { return shared + Config::kBiasOffset + stage * Bias::kBytes; }
 
+  template <int Pending>
+  __device__ static void await_tiles() {
+    if constexpr (Config::kWarpsWorkAlone) cute::cp_async_wait<Pending>(), __syncwarp();
+    else await_copies<Pending>();
+  }
+
   __device__ Mask<Config> mask_of(int strip) const {
     Mask<Config> mask;
     mask.set(problem, tile, first_strip + strip, lane);
@@ -183,7 +189,7 @@ struct MmaWarp {
     for (int strip = 0; strip < kStrips; ++strip) scorers[strip].set(problem, tile, first_strip + strip, lane);
     constexpr int kPending = kStages > 1 ? kStages - 2 : 0;
     if constexpr (Config::kHoldsQueries) {
-      await_copies<kPending>();
+      await_tiles<kPending>();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) read_queries(slice, held[slice]);
     }
@@ -191,7 +197,7 @@ struct MmaWarp {
 #pragma unroll 1
     for (int key = tile.key, stage = 0, free = kStages - 1; key >= last_key; key -= kTileKeys, free = stage, stage = stage == kStages - 1 ? 0 : stage + 1) {
       const int ahead = key - (kStages > 1 ? kStages - 1 : 1) * kTileKeys;
-      await_copies<kPending>();
+      await_tiles<kPending>();
       if constexpr (kStages > 1) copy_keys(ahead, free, in_tile), values.copy(value_tile(free), in_tile(ahead));
       else values.copy(value_tile(0), in_sequence(key));
       commit_copies();
@@ -203,7 +209,7 @@ struct MmaWarp {
         for (int strip = 0; strip < kStrips; ++strip) scale(stage, key, strip, scores[strip]);
       }
       if constexpr (kStages == 1) {
-        await_copies<0>();
+        await_tiles<0>();
         copy_keys(ahead, 0, in_tile);
         commit_copies();
       }
@@ -213,7 +219,7 @@ struct MmaWarp {
         add_values(stage, scores, rate);
       }
     }
-    await_copies<0>();  // The results now take the place of the stages.
+    await_tiles<0>();  // The results now take the place of the stages.
   }
 
   __device__ void store() {

@@ -9,7 +9,7 @@ namespace cutlass_gen::attention {
 // Lines of `Width` elements. Zeros pad them, for the instruction and so that no panel is narrow.
 template <class Config, int Lines, int Width, int ItemBytes = 2>
 struct HeadTile : SharedTile<Lines, round_up(ItemBytes * Width, 64)> {
-  using Copy = TileCopy<SharedTile<Lines, round_up(ItemBytes * Width, 64)>, Config::kThreads>;
+  using Copy = TileCopy<SharedTile<Lines, round_up(ItemBytes * Width, 64)>, Config::kThreads, Config::kWarpsWorkAlone>;
   static constexpr int kRowBytes = ItemBytes * Width;
 
   // Whether this thread's chunk is within a head.

@@ -33,17 +33,21 @@ __device__ inline void finish_rows(const Problem<Config>& problem, const Tile<Co
 template <class Config>
 __device__ inline bool exists(const typename Config::Shape& shape, int eighth) { return eighth < Config::kWidth / 8 - 1 || shape.head_dim_v == Config::kWidth; }
 
+// One of this thread's two rows.
+template <class Config>
+__device__ inline void store_partial(const typename Config::Shape& shape, const Partials& to, int row, float2 top_and_total, const Accumulators<Config>& accumulators, int half, int lane) {
+  if (lane % 4 == 0) to.tops_and_totals[row] = top_and_total;
+  auto* pairs = reinterpret_cast<float2*>(to.accumulators + row * shape.head_dim_v) + lane % 4;
+#pragma unroll
+  for (int i = 0; i < Config::kWidth / 8; ++i) {
+    if (exists<Config>(shape, i)) pairs[4 * i] = {accumulators[4 * i + 2 * half], accumulators[4 * i + 2 * half + 1]};
+  }
+}
+
 template <class Config>
 __device__ inline void store_partials(const Problem<Config>& problem, const Tile<Config>& tile, const float (&top)[2], const float (&total)[2], const Accumulators<Config>& accumulators, int strip, int lane) {
-  const typename Config::Shape& shape = problem.shape;
   for_own_rows(problem, tile, strip, lane, [&](int half, int head, int query) {
-    const int row = tile.partial + query * shape.heads + head;
-    if (lane % 4 == 0) problem.partials.tops_and_totals[row] = {top[half], total[half]};
-    auto* pairs = reinterpret_cast<float2*>(problem.partials.accumulators + row * shape.head_dim_v) + lane % 4;
-#pragma unroll
-    for (int i = 0; i < Config::kWidth / 8; ++i) {
-      if (exists<Config>(shape, i)) pairs[4 * i] = {accumulators[4 * i + 2 * half], accumulators[4 * i + 2 * half + 1]};
-    }
+    store_partial<Config>(problem.shape, problem.partials, tile.partial + query * problem.shape.heads + head, {top[half], total[half]}, accumulators, half, lane);
   });
 }
 
@@ -92,24 +96,19 @@ struct CombineSplits {
   }
 
 #ifdef __CUDACC__
-  // The `warp`-th of those for one sequence, whose splits have `rows` each.
-  __device__ static void combine(const Problem& problem, const attention::Sequence<Config>& sequence, unsigned warp, unsigned first_row, unsigned rows, int splits) {
+  // For a whole warp, in which each lane has a quad of one row, or is not `used`. read(split) gives the quad's Partial.
+  template <class Read>
+  __device__ static void finish(const Problem& problem, const attention::Sequence<Config>& sequence, unsigned head, unsigned query, unsigned quad, bool used, int splits, Read read) {
     using namespace attention;
     const auto& [arguments, shape, tiling, partials] = problem;
-    const unsigned quads = shape.head_dim_v / 4, lane = threadIdx.x % 32, shift = quads_a_warp(splits), lanes = 32 >> shift;
-    const unsigned index = (warp << shift) + lane % (1 << shift), row = index / quads, quad = index % quads, query = row / shape.heads, head = row % shape.heads;
-    const bool used = query < sequence.queries;
-
+    const unsigned lane = threadIdx.x % 32, shift = quads_a_warp(splits), lanes = 32 >> shift;
     Partial whole{-INFINITY};
     for (int first = lane >> shift; used && first < splits; first += kLoadsAtOnce * lanes) {
       Partial parts[kLoadsAtOnce];
 #pragma unroll
       for (int i = 0; i < kLoadsAtOnce; ++i) {
-        const unsigned split = first + i * lanes, own = first_row + split * rows + row;
         parts[i] = {-INFINITY};
-        if (split >= splits) continue;
-        const float2 scalars = partials.tops_and_totals[own];
-        parts[i] = {scalars.x, scalars.y, reinterpret_cast<const float4*>(partials.accumulators)[own * quads + quad]};
+        if (const unsigned split = first + i * lanes; split < splits) parts[i] = read(split);
       }
 #pragma unroll
       for (const Partial& part : parts) whole.add(part, rate_of<Config>(shape));
@@ -119,6 +118,19 @@ struct CombineSplits {
     const float factor = finish_row(arguments, shape, sequence, head, query, scaled<Config>(shape, whole.top), whole.total, quad == 0);
     reinterpret_cast<uint2*>(sequence.out_at(arguments, shape, head, query))[quad] = {
         pack<typename Config::Element>(whole.values.x * factor, whole.values.y * factor), pack<typename Config::Element>(whole.values.z * factor, whole.values.w * factor)};
+  }
+
+  // Counted through the rows.
+  __device__ static unsigned own_quad(unsigned warp, int splits) { return (warp << quads_a_warp(splits)) + threadIdx.x % (1 << quads_a_warp(splits)); }
+
+  // The `warp`-th of those for one sequence, whose splits have `rows` each.
+  __device__ static void combine(const Problem& problem, const attention::Sequence<Config>& sequence, unsigned warp, unsigned first_row, unsigned rows, int splits) {
+    const unsigned quads = problem.shape.head_dim_v / 4, index = own_quad(warp, splits), row = index / quads, quad = index % quads, query = row / problem.shape.heads;
+    finish(problem, sequence, row % problem.shape.heads, query, quad, query < sequence.queries, splits, [&](unsigned split) {
+      const unsigned own = first_row + split * rows + row;
+      const float2 scalars = problem.partials.tops_and_totals[own];
+      return attention::Partial{scalars.x, scalars.y, reinterpret_cast<const float4*>(problem.partials.accumulators)[own * quads + quad]};
+    });
   }
 
   __device__ static void run(const Problem& problem) {

@@ -71,17 +71,19 @@ class MmaAttention(tiling.TilingAttention):
             return 0
         return self.tile_rows if {"h", "q"} & set(str(op.bias)) else 1
 
-    def _shared_memory(self, op: Attention) -> Arena:
-        depth, width, cached = op.head_dim, op.sizes["head_dim_v"], op.cache_type.item_bytes
-        return _shared_memory(
-            results=self.tile_rows * _line_bytes(width),
-            queries=self.tile_rows * _line_bytes(depth),
-            keys=self.stages * self.tile_keys * _line_bytes(depth, cached),
-            values=self.stages * self.tile_keys * _line_bytes(width, cached),
-            bias=self.stages * self._bias_rows(op) * _line_bytes(self.tile_keys),
-        )
+    def tile_bytes(self, op: Attention) -> dict[str, int]:
+        cached = op.cache_type.item_bytes
+        return {
+            "queries": self.tile_rows * _line_bytes(op.head_dim),
+            "keys": self.stages * self.tile_keys * _line_bytes(op.head_dim, cached),
+            "values": self.stages * self.tile_keys * _line_bytes(op.sizes["head_dim_v"], cached),
+            "bias": self.stages * self._bias_rows(op) * _line_bytes(self.tile_keys),
+        }
 
-    def _registers(self, op: Attention) -> int:
+    def _shared_memory(self, op: Attention) -> Arena:
+        return _shared_memory(self.tile_rows * _line_bytes(op.sizes["head_dim_v"]), **self.tile_bytes(op))
+
+    def registers(self, op: Attention) -> int:
         """Accumulators, scores, queries and a softmax for each strip of 16 rows, and addresses."""
         queries = round_up(op.head_dim, 16) // 4 if self.holds_queries else 4
         strip = round_up(op.sizes["head_dim_v"], 16) // 2 + self.tile_keys // 2 + queries + 6 + tiling.row_registers(op)
@@ -89,7 +91,7 @@ class MmaAttention(tiling.TilingAttention):
         return self.warp_rows // 16 * strip + 42 + 16 * (self._bias_rows(op) > 1) + pages
 
     def _resident(self, op: Attention, arch: Arch) -> int:
-        return occupancy.blocks_that_fit(arch, 32 * self.warps, self._registers(op), self._shared_memory(op).size)
+        return occupancy.blocks_that_fit(arch, 32 * self.warps, self.registers(op), self._shared_memory(op).size)
 
     @classmethod
     def suits(cls, op: Attention, arch: Arch) -> bool:
@@ -143,13 +145,13 @@ class MmaAttention(tiling.TilingAttention):
             return "needs 1, 2, 4 or 8 warps of 16, 32 or 48 rows, and at most 256 rows in all"
         if self.tile_keys not in _TILE_KEYS:
             return f"needs a tile_keys that is a multiple of 16 up to {_TILE_KEYS[-1]}"
-        if self._registers(op) > occupancy.MAX_REGISTERS:
+        if self.registers(op) > occupancy.MAX_REGISTERS:
             return "has more scores and accumulators than fit in registers"
         if not 1 <= self.stages <= _MOST_STAGES or self._shared_memory(op).size > arch.shared_memory:
             return f"needs from 1 to {_MOST_STAGES} stages, within shared memory"
         return mma.start_rejection(arch, self.overlap) or self._schedule_rejection(op)
 
-    def _step(self, op: Attention, arch: Arch) -> mma.StepCost:
+    def step_cost(self, op: Attention, arch: Arch) -> mma.StepCost:
         depth, width = round_up(op.head_dim, 16), round_up(op.sizes["head_dim_v"], 16)
         # A warp without rows only copies.
         warps = min(self.warps, ceil_div(min(op.seq_q, self.tile_queries) * self.pack, self.warp_rows))
@@ -176,8 +178,8 @@ class MmaAttention(tiling.TilingAttention):
         )
 
     def estimate(self, op: Attention, arch: Arch) -> float:
-        step, resident = self._step(op, arch), self._resident(op, arch)
-        tiles, mean, most, moved, partials = self._work(op, resident * arch.multiprocessors)
+        step, resident = self.step_cost(op, arch), self._resident(op, arch)
+        tiles, mean, most, moved, partials = self.work(op, resident * arch.multiprocessors)
         ends = COSTS["mma_attention_tile_clocks"] + self.balanced * _CLOCKS_A_SEQUENCE * op.sizes["batch"]
         ends += COSTS["mma_attention_store_clocks"] * self.tile_rows * op.sizes["head_dim_v"] / 128
 

@@ -191,7 +191,7 @@ class TiledAttention(tiling.TilingAttention):
         return slowest(clocks, 1000 + self.tile_keys * depth / 10) if op.kv_dtype else clocks
 
     def estimate(self, op: Attention, arch: Arch) -> float:
-        tiles, mean, most, moved, partials = self._work(op, arch.multiprocessors)
+        tiles, mean, most, moved, partials = self.work(op, arch.multiprocessors)
         step = self._step_clocks(op)
         each = COSTS[f"attention_store_clocks_{0 if partials else self.store_buffers}"]
         between = COSTS["attention_tile_clocks"] + self.warpgroups * op.sizes["head_dim_v"] * each

@@ -134,7 +134,7 @@ class TilingAttention(Config):
         rows = self.pack * min(op.seq_q, self.tile_queries) if self.balanced else op.all_query_heads * op.sizes["seq_q"]
         return (self.splits > 1) * self.splits * rows * 4 * (op.sizes["head_dim_v"] + 2)
 
-    def _work(self, op: Attention, workers: int) -> Work:
+    def work(self, op: Attention, workers: int) -> Work:
         """For so many blocks at once."""
         mean, most = map(float, self._steps(op))
         tiles = self._tiles(op)

@@ -76,7 +76,8 @@ def with_lengths(op, keys, queries=None, seed=0):
 
 
 def test_the_direct_kernels_split_these_caches():
-    assert all(config.splits > 1 for op, config in CONFIGS.items() if op.has_lengths and config.backend == "direct")
+    direct = (config for op, config in CONFIGS.items() if op.has_lengths and config.backend == "direct")
+    assert all(config.form == "clustered" or config.splits > 1 for config in direct)
 
 
 @pytest.mark.parametrize("name", [op.name for op in CONFIGS if op.name.startswith("pages")])

@@ -6,7 +6,7 @@ import pytest
 import cutlass_gen as cg
 from tests.gpu.harness import Library
 from tests.gpu.sweep import assert_chain_needs_no_waits, compiling_sweeps, distinct_binaries
-from tests.support import build_each
+from tests.support import build_each, first_of_each_kernel
 
 SHAPES_PER_KIND = 40
 BOTH = {"tiled": 8, "classic": 1}
@@ -49,6 +49,7 @@ def reschedule(op, config, chance):
     choices = {"pack": [min(op.group, pack) for pack in (1, 2, 3, 4, 16, 64)], "splits": (1, 1, 1, 2, 11)}
     choices |= {"splits": (1, 2, 7, 132, 132, 1000)} if config.get("balanced") else {}
     choices |= {"section": (1, 2, 7, 1000), "counter": (False, True), "overlap": (False, True)}
+    choices["cluster"] = (1, 2, 4, 8)
     return dataclasses.replace(config, **{name: chance.choice(choices[name]) for name in config.run_time_fields})
 
 
@@ -63,6 +64,25 @@ def test_random_candidates_on_ragged_shapes(sweep_of, kind):
     sweep_of(kind).run(SHAPES_PER_KIND, ragged, reschedule)
 
 
+DECODING = {
+    kind: (fields, {"clustered": 2}) for kind, (fields, _) in KINDS.items() if kind not in ("stacked", "float32")
+}
+
+
+@pytest.fixture(scope="module")
+def decoding_sweep_of():
+    def seeds(fields):
+        return [cg.Attention(batch=2, seq_q=3, seq_kv=1024, heads=4, **fields)]
+
+    with compiling_sweeps(DECODING, seeds) as sweeps:
+        yield sweeps
+
+
+@pytest.mark.parametrize("kind", DECODING)
+def test_random_clusters_on_ragged_shapes(decoding_sweep_of, kind):
+    decoding_sweep_of(kind).run(SHAPES_PER_KIND, ragged, reschedule)
+
+
 def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):
     chance, op = random.Random(0), cg.Attention(batch=5, seq_q=600, heads=8, head_dim=64, causal=True)
     schedules = ({}, {"counter": True}, {"splits": 3}, {"splits": 2, "counter": True})
@@ -71,6 +91,8 @@ def test_each_launch_of_a_chain_sees_the_previous_output(tmp_path):
         for schedule in schedules:
             plain = {"splits": 1, "counter": False, "overlap": True}
             configs[dataclasses.replace(op, name=f"chain{len(configs)}")] = config | plain | schedule
+    few = cg.Attention(batch=2, seq_q=16, heads=8, head_dim=64, causal=True, name="clustered")
+    configs[few] = first_of_each_kernel(few)["clustered"]
     library = Library(build_each(configs, "attention_chains"), tmp_path)
     for name in library.module:
         assert_chain_needs_no_waits(
