@@ -3,18 +3,19 @@
 import functools
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from cutlass_gen.codegen.graphs import graph_source
 from cutlass_gen.codegen.operations import operations_source
 from cutlass_gen.codegen.source import Source, build_library, check_symbols
-from cutlass_gen.codegen.variants import EntryPoint
+from cutlass_gen.codegen.variants import EntryPoint, compiled_archs
 from cutlass_gen.core.checks import flag
 from cutlass_gen.core.errors import InputError, SlowAttentionWarning
 from cutlass_gen.core.names import default_module_name, module_name
 from cutlass_gen.core.target import CPU, Arch, arch_to_tune
-from cutlass_gen.graph import Graph, plan
+from cutlass_gen.graph import Graph, lowering
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
@@ -32,7 +33,7 @@ from cutlass_gen.runtime.library import BuiltLibrary
 from cutlass_gen.runtime.module import Kernel, Model, Module
 from cutlass_gen.toolchain.capacity import check_jobs
 
-What = Operation | Sequence[Operation] | Graph
+What = Operation | Graph | Sequence[Operation] | Sequence[Graph]
 ArchName = str | int | None
 GivenConfig = Mapping[str, Any] | Sequence[Any] | None
 
@@ -46,7 +47,9 @@ class _Overloaded(Protocol[_Rest, _ForOne, _ForMany, _ForGraph]):
     @overload
     def __call__(self, what: Operation, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _ForOne: ...
     @overload
-    def __call__(self, what: Sequence[Operation], *args: _Rest.args, **kwargs: _Rest.kwargs) -> _ForMany: ...
+    def __call__(
+        self, what: Sequence[Operation] | Sequence[Graph], *args: _Rest.args, **kwargs: _Rest.kwargs
+    ) -> _ForMany: ...
     @overload
     def __call__(self, what: Graph, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _ForGraph: ...
 
@@ -58,34 +61,44 @@ def _returns(
     return lambda function: cast(Any, function)
 
 
-def _lower(
+def _graphs_in(what: object) -> list[Graph]:
+    """None if it holds operations."""
+    items = list(what) if isinstance(what, list | tuple) else [what]
+    graphs = [item for item in items if isinstance(item, Graph)]
+    if graphs and len(graphs) < len(items):
+        raise InputError("what: a module holds graphs or operations, not both")
+    if repeated := [name for name, count in Counter(graph.name for graph in graphs).items() if count > 1]:
+        raise InputError(f"name: two graphs are called {repeated[0]!r}; each needs the name of its own C function")
+    return graphs
+
+
+def lower(
     what: object, fuse: bool, archs: Sequence[Arch], backend: str | None, is_plain: bool = False
-) -> tuple[Graph | None, list[Operation]]:
-    """The graph, if it is one, and the operations to tune, each with a name of its own."""
-    if not isinstance(what, Graph):
-        return None, named_operations(what)
-    graph = plan.lowered(what, flag("fuse", fuse), archs, backend, is_plain)
-    return graph, list(plan.operations(graph).values())
+) -> tuple[list[Graph], list[Operation]]:
+    """The graphs, if it holds any, and the operations to tune, each with a name of its own."""
+    gpus = [] if CPU in archs else compiled_archs(archs)
+    graphs = [lowering.lowered(own, flag("fuse", fuse), gpus, backend, is_plain) for own in _graphs_in(what)]
+    return graphs, list(lowering.operations(*graphs).values()) if graphs else named_operations(what)
 
 
 def _source(what: object, arch: object, name: str | None, fuse: bool, gpu: object, **selection: Any) -> Source:
-    archs, backend = [CPU] if isinstance(what, Graph) and arch == CPU.name else target_archs(arch), selection["backend"]
+    archs, backend = [CPU] if _graphs_in(what) and arch == CPU.name else target_archs(arch), selection["backend"]
     models = list(zip(archs, requested_models(archs, gpu), strict=True))
-    graph, ops = _lower(what, fuse, archs, backend)
-    if graph and CPU not in archs and ops and not graph._weights:  # The first release had no weights.
-        plain = functools.cache(lambda: _lower(what, fuse, archs, backend, is_plain=True))
+    graphs, ops = lower(what, fuse, archs, backend)
+    if isinstance(what, Graph) and CPU not in archs and ops and not what._weights:  # The first release had no others.
+        plain = functools.cache(lambda: lower(what, fuse, archs, backend, is_plain=True))
         suits = (suits_only_plain(ops, lambda: plain()[1], own, gpu=model, **selection) for own, model in models)
         if any(suits) and plain()[1] != ops:
-            graph, ops = plain()
-    for message in graph._warnings if graph else ():
+            graphs, ops = plain()
+    for message in (own for graph in graphs for own in graph._warnings):
         warnings.warn(message, SlowAttentionWarning, stacklevel=3)
-    functions = [graph.name] if graph else [op.name for op in ops]
+    functions = [graph.name for graph in graphs] or [op.name for op in ops]
     module = default_module_name(functions) if name is None else module_name(name)
     check_symbols(module, functions)
     ops = [] if CPU in archs else ops
-    by_arch = [select(ops, own, gpu=model, apart=graph is None, **selection) for own, model in models]
+    by_arch = [select(ops, own, gpu=model, apart=not graphs, **selection) for own, model in models]
     entries = [EntryPoint.of(variants, backend) for variants in zip(*by_arch, strict=True)]
-    return graph_source(module, graph, archs, entries) if graph else operations_source(module, archs, entries)
+    return graph_source(module, graphs, archs, entries) if graphs else operations_source(module, archs, entries)
 
 
 def candidates(op: Operation, arch: ArchName = None, backend: str | None = None) -> list[AnyConfig]:
@@ -128,11 +141,11 @@ def profile(
 
     `budget` is in seconds. `arch` may be an earlier architecture, whose code the GPU runs.
     """
-    graph, ops = _lower(what, fuse, (), backend)
-    search = Search(effort, backend, jobs, budget, apart=graph is None, arch=arch)
+    graphs, ops = lower(what, fuse, (), backend)
+    search = Search(effort, backend, jobs, budget, apart=not graphs, arch=arch)
     with executor_for(devices, ray, gpu) as executor:
-        if graph:  # Its operations depend on the architecture, which is known only now.
-            _, ops = _lower(what, fuse, [arch_to_tune(executor.gpu, arch)], backend)
+        if graphs:  # Their operations depend on the architecture, which is known only now.
+            _, ops = lower(what, fuse, [arch_to_tune(executor.gpu, arch)], backend)
         results = search.run(ops, executor)
     return results[ops[0].name] if isinstance(what, Operation) else results
 
@@ -151,7 +164,7 @@ def build(
     jobs: int | None = None,
     fuse: bool = True,
 ) -> Any:
-    """A kernel, a module of them, or a graph's model. Profiles first where a GPU is present and nothing is cached."""
+    """A kernel, a graph's model, or a module of several. Profiles first if a GPU is present and nothing is cached."""
     check_jobs(jobs)
     selection = {"backend": backend, "config": config, "gpu": gpu, "require_tuned": require_tuned}
     module = Module(

@@ -31,6 +31,11 @@ def kinds(model):
     return [step.kind for step in model.steps]
 
 
+def generated(model):
+    """The kernels of its fused steps, several of which may share a launch."""
+    return [name for step in model.steps if step.kind == "fused" for name in step.kernel.split("+")]
+
+
 def assert_close(found, expected, tolerance=None):
     tolerance = tolerance or {"float16": 4e-3, "bfloat16": 3e-2}.get(found.dtype.name, 2e-5)
     assert found.shape == expected.shape
@@ -95,7 +100,7 @@ class Fusion(Cases):
             name: normal(rows, columns, dtype=dtype, seed=seed) for seed, (name, dtype) in enumerate(dtypes.items())
         }
         model = self.run(function, **arrays)
-        assert (kinds(model), model.workspace_size) == (["fused"] * 3, 0)
+        assert (len(generated(model)), set(kinds(model)), model.workspace_size) == (3, {"fused"}, 0)
 
     def test_a_group_norm_keeps_the_reshapes_around_it(self):
         def function(xp, x, scale):

@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
+from cutlass_gen import api
 from cutlass_gen.core.errors import InputError, not_one_of
 from cutlass_gen.core.names import function_name, module_name_from
 from cutlass_gen.core.target import Arch
-from cutlass_gen.graph import Graph, plan
+from cutlass_gen.graph import Graph
 from cutlass_gen.ops import DESCRIPTIONS
 from cutlass_gen.ops.config import BACKENDS
 from cutlass_gen.ops.operation import Operation
@@ -58,9 +59,7 @@ ray = click.option("--ray", metavar="ADDRESS", help="Compile and time on this Ra
 
 
 def operations_of(what: Workload, arch: Arch, backend: str | None) -> list[Operation]:
-    if isinstance(what, Graph):
-        return list(plan.operations(plan.lowered(what, True, [arch], backend)).values())
-    return what
+    return api.lower(what, True, [arch], backend)[1]
 
 
 def _read(words: Sequence[str], skip_unsupported: bool, name: str | None) -> tuple[Workload, str | None]:

@@ -11,6 +11,7 @@ from cutlass_gen.graph.nodes import (
     Apply,
     Broadcast,
     Cast,
+    IndexCopy,
     Node,
     Reduce,
     Reshape,
@@ -155,6 +156,8 @@ class Anchor:
                 return self.scope != Scope.ELEMENT and spread == self._span[0]
             case Reduce():
                 return self.scope == Scope.ELEMENT and self._admits_reduction(node)
+            case IndexCopy():
+                return self.scope == Scope.ELEMENT
         return isinstance(node, Apply | Cast | Reshape | Transpose)
 
     def after(self, node: Node) -> "Anchor":
@@ -169,7 +172,7 @@ class Anchor:
                 axes, padded = _spread_axes(node), (ZERO,) * (len(node.shape) - len(position)) + position
                 along = unravel(self._span[1], _parted(node.shape, axes)[0])
                 position, scope = _merged(axes, along, tuple(_parted(padded, axes)[1])), Scope.ELEMENT
-            case Scatter():
+            case Scatter() | IndexCopy():
                 scope = Scope.STORE
             case Reduce() if not isinstance(node, Scan):
                 position = tuple(ZERO if axis in node.axes else own for axis, own in enumerate(position))

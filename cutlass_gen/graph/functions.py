@@ -10,7 +10,7 @@ from cutlass_gen.core.checks import flag, one_of, whole_number
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.names import symbol_name
 from cutlass_gen.core.tensor import BOOL, INT64
-from cutlass_gen.graph import arithmetic, ordering, products, shapes
+from cutlass_gen.graph import arithmetic, ordering, products, shapes, updates
 from cutlass_gen.graph.arithmetic import read_dtype
 from cutlass_gen.graph.nodes import Arange, ExternalCall, LaunchOutput, Node, Softmax
 from cutlass_gen.graph.value import Value, derived, elementwise, node_of, nodes_of_one_type, operand_of, unary
@@ -98,7 +98,7 @@ def arange(stop: object, *, dtype: object = "int64") -> Value:
 # ---- Moving elements ----
 
 __all__ += ["broadcast_to", "expand_dims", "reshape", "squeeze", "swapaxes", "transpose"]
-__all__ += ["concatenate", "split", "stack", "take", "take_along_axis"]
+__all__ += ["concatenate", "index_copy", "split", "stack", "take", "take_along_axis"]
 
 
 def reshape(x: object, shape: object) -> Value:
@@ -156,6 +156,15 @@ def take_along_axis(x: object, indices: object, axis: int | None = -1) -> Value:
     """Its indices are read as those of `take` are."""
     node, along = _value(x)._along("take_along_axis", axis)
     return derived(ordering.take_along_axis(node, node_of(indices), along), x, indices)
+
+
+def index_copy(x: object, dim: int, index: object, source: object) -> Value:
+    """`x` with slices of `source` at `index`. One outside the axis writes nothing. Of equal ones, the last counts."""
+    target, values = node_of(x), node_of(source)
+    if values.dtype != target.dtype:
+        values = nodes_of_one_type(x, source)[1]
+    axis = shapes.read_axis("index_copy", dim, len(target.shape))
+    return derived(updates.index_copy(target, axis, node_of(index), values), x, index, source)
 
 
 # ---- Order ----

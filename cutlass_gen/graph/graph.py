@@ -47,6 +47,7 @@ class Graph:
         self._conditions: tuple[str, ...] = ()  # In C, on the sizes, beyond their ranges.
         self._token = object()  # Marks its values, which the graphs that passes make of it share.
         self._seen: set[Node] = set()
+        self._joins_launches = False  # Set by the pass that fuses.
         self._warnings: tuple[str, ...] = ()  # Left by passes, which may run several times for one source.
 
     def __str__(self) -> str:
@@ -58,6 +59,10 @@ class Graph:
     @property
     def _given(self) -> dict[str, Input]:
         return {**self._inputs, **self._weights}
+
+    @property
+    def _updates_weights(self) -> bool:
+        return not self._results.keys().isdisjoint(self._weights)
 
     def input(self, name: str, shape: object, dtype: object = "float16", *, writable: bool = False) -> Value:
         """A packed tensor. Only a `writable` one can be updated."""
@@ -80,7 +85,7 @@ class Graph:
                 rule = f"up to {_LONGEST_WEIGHT_NAME} printable characters, of which the first is not {OWN_PREFIX}"
                 raise InputError(f"name: a weight needs {rule}; got {name!r}")
         name = names[0]
-        if any(name in own for own in (self._inputs, self._weights, self._results)):
+        if self._has_tensor(name):
             raise InputError(f"name: {name!r} is already a tensor of {self.name}")
         if any(WEIGHTS in own for own in (self._inputs, self._results.keys() - self._weights, self._dims)):
             raise InputError(
@@ -103,7 +108,7 @@ class Graph:
         if isinstance(old, Move):
             raise InputError(
                 "update: the target is a slice or another view, and only a whole input can be updated; "
-                "build all of its new value, with concatenate or where"
+                "build all of its new value, with index_copy, concatenate or where"
             )
         if not (isinstance(old, Input) and old.writable):
             raise InputError("update: the target must be an input or a weight that was declared with writable=True")
@@ -120,9 +125,11 @@ class Graph:
             raise InputError(f"value: belongs to another graph than {self.name}")
         return node_of(value)
 
+    def _has_tensor(self, name: str) -> bool:
+        return name in self._inputs or name in self._weights or name in self._results
+
     def _is_taken(self, name: str) -> bool:
-        own = (*_OWN_PARAMETERS, *[WEIGHTS] * bool(self._weights))
-        return name in self._inputs or name in self._weights or name in self._results or name in own
+        return self._has_tensor(name) or name in (*_OWN_PARAMETERS, *[WEIGHTS] * bool(self._weights))
 
     def _new_name(self, name: object) -> str:
         if self._is_taken(checked := parameter_name("name", name)) or checked in self._dims:

@@ -4,8 +4,9 @@ import re
 from collections import Counter
 
 from cutlass_gen.graph.nodes import ExternalCall, Fused, Reduce, Sort
-from cutlass_gen.graph.plan import GraphPlan, Memory, PlannedStep
+from cutlass_gen.graph.plan import GraphPlan
 from cutlass_gen.graph.printing import title
+from cutlass_gen.graph.steps import Memory, PlannedStep
 
 
 def _action(step: PlannedStep) -> str:
@@ -22,11 +23,14 @@ def _identifier(name: str) -> str:
     return plain.lstrip("_0123456789").rstrip("_") or "constant"
 
 
-def step_names(plan: GraphPlan) -> dict[PlannedStep, str]:
-    """After an output that it writes, else its most particular input, such as a weight, else the step before it."""
+def step_names(plan: GraphPlan, uses: Counter[str]) -> dict[PlannedStep, str]:
+    """After an output that it writes, else its most particular input, such as a weight, else the step before it.
+
+    `uses` counts the names so far, in all graphs of the module.
+    """
     readers = Counter(memory for step in plan.steps for memory in step.reads)
     subjects: dict[Memory, str] = {}
-    names, uses = {}, Counter[str]()
+    names = {}
     for step in plan.steps:
         inputs = sorted((memory for memory in step.reads if memory.parameter), key=readers.__getitem__)
         found = (memory.parameter or subjects.get(memory) for memory in (*step.writes, *inputs, *step.reads))
@@ -41,6 +45,6 @@ def buffer_names(plan: GraphPlan, steps: dict[PlannedStep, str]) -> dict[Memory,
     """Users' names cannot start with an underscore, and C++ keeps those with a capital after it."""
     return {
         memory: f"_from_{steps[step]}{f'_{index}' if index else ''}"
-        for step in plan.steps
+        for step in reversed(plan.steps)  # The first of those that write into it counts.
         for index, memory in enumerate(step.writes)
     }

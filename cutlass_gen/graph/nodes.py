@@ -37,6 +37,11 @@ class Node(ByIdentity):
         return math.prod(self.shape)
 
     @property
+    def computed_shape(self) -> Shape:
+        """Of the elements that a kernel which stores it has to compute."""
+        return self.shape
+
+    @property
     def details(self) -> dict[str, Any]:
         """The fields that its own class adds."""
         return {name: value for name, value in vars(self).items() if name not in Node.__dataclass_fields__}
@@ -67,6 +72,16 @@ class Number(Node):
     @property
     def key(self) -> object:
         return super().key, str(self.value)  # 0.0 equals -0.0.
+
+
+class Argument(Number):
+    """A whole number that its kernel takes at each launch."""
+
+    name: str
+
+    @property
+    def key(self) -> object:
+        return type(self), self.shape, self.dtype, self.name
 
 
 class Arange(Node):
@@ -140,6 +155,16 @@ class Scatter(Reduce):
     is_order: bool  # The values are the indices along the last axis, so that it is a permutation.
 
 
+class IndexCopy(Node):
+    """Writes into the memory of its first input. The others have one shape: places along `axis`, and values."""
+
+    axis: int
+
+    @property
+    def computed_shape(self) -> Shape:
+        return self.inputs[2].shape
+
+
 class Argsort(Node):
     """Along the last axis, and stable. Kept whole until the way to sort has been chosen."""
 
@@ -173,6 +198,10 @@ class Folded(Stored):
     """Computed from weights and constants when the model is built."""
 
     origin: Node
+
+
+class Written(Stored):
+    """Its input, once that is in memory. No kernel computes across it."""
 
 
 class Constant(Stored):
@@ -230,6 +259,10 @@ class Offloaded(Stored):
         return [(self.shape, self.dtype), *others]
 
 
+class Streamed(Offloaded):
+    """A product of few rows with weights. Its kernel is generated, and takes on the launches around it."""
+
+
 class Launch(Stored):
     """Has no value of its own: each `LaunchOutput` of it is one."""
 
@@ -254,6 +287,22 @@ class Fused(Launch):
         return in_order(self.results)
 
     @property
+    def arguments(self) -> list[Argument]:
+        return [node for node in self.body if isinstance(node, Argument)]
+
+    def structure(self, key_of: Callable[[Node], object] = lambda node: node.key) -> object:
+        """Equal for kernels that do the same work."""
+        numbers = {node: number for number, node in enumerate(self.body)}
+        body = tuple((key_of(node), *map(numbers.get, node.inputs)) for node in numbers)
+        return body, *map(numbers.get, self.results)
+
+    @property
+    def overwritten(self) -> dict[int, int]:
+        """For each result that is written into an input: the places of both."""
+        copies = ((place, own) for place, own in enumerate(self.results) if isinstance(own, IndexCopy))
+        return {place: self.parameters.index(own.inputs[0]) for place, own in copies}
+
+    @property
     def compared(self) -> set[Node]:
         """All that its maxima and minima depend on."""
         return set(in_order([node for node in self.body if isinstance(node, Reduce) and node.name != "sum"]))
@@ -261,6 +310,13 @@ class Fused(Launch):
 
 class LaunchOutput(Stored):
     position: int
+
+
+def underlying(node: Node) -> Node:
+    """The node whose memory it is."""
+    while isinstance(node, Reshape | Written):
+        (node,) = node.inputs
+    return node
 
 
 def made_from(node: Node) -> tuple[Node, ...]:

@@ -1,44 +1,21 @@
 """Puts a partitioned graph's launches in order, and gives each stored value its memory."""
 
-import dataclasses
 import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
 
 from cutlass_gen.core.arena import Buffer
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.names import module_name_from
 from cutlass_gen.core.signature import WORKSPACE_ALIGNMENT
 from cutlass_gen.core.sizes import Size, bounds, dims_in
-from cutlass_gen.core.target import Arch, Feature
-from cutlass_gen.graph import passes
-from cutlass_gen.graph.graph import Graph, nodes_of
+from cutlass_gen.core.target import Arch
+from cutlass_gen.graph import launches
+from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.kernels.schedule import Schedule, schedule
 from cutlass_gen.graph.nodes import Constant, ExternalCall, Folded, Fused, Input, LaunchOutput, Node, Offloaded, Weight
+from cutlass_gen.graph.overwriting import Overwriting
 from cutlass_gen.graph.passes.fusion import copy_kernel
-from cutlass_gen.graph.printing import weights_in
-from cutlass_gen.ops.operation import Operation
-from cutlass_gen.weights.layout import OWN_PREFIX
-
-
-@dataclass(eq=False)
-class Memory:
-    """Where one stored value lies. With neither a parameter nor data, that is the workspace.
-
-    A tensor among the weights counts as a parameter.
-    """
-
-    bytes: Size
-    parameter: str | None = None
-    data: bytes | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class PlannedStep:
-    node: Fused | Offloaded | ExternalCall
-    reads: list[Memory]
-    writes: list[Memory]
+from cutlass_gen.graph.recipes import stored_name
+from cutlass_gen.graph.steps import Memory, PlainLaunch, PlannedLaunch, PlannedStep
 
 
 def most_bytes(size: Size) -> int:
@@ -56,28 +33,6 @@ def _written_bytes(node: Fused | Offloaded | ExternalCall) -> list[Size]:
     return [dtype.bytes_for(math.prod(shape)) for shape, dtype in node.types]
 
 
-def lowered(
-    graph: Graph, fuse: bool, archs: Sequence[Arch] = (), backend: str | None = None, is_plain: bool = False
-) -> Graph:
-    if not graph._results:
-        raise InputError(f"what: the graph {graph.name} has no output")
-    # `collective` has no gated kernels, and nothing else is fast where tensor cores take tcgen05.
-    gated = backend != "collective" and (backend is not None or not any(arch.has(Feature.TCGEN05) for arch in archs))
-    return passes.partition(passes.offloaded(passes.simplify(graph), fuse, gated, is_plain), fuse)
-
-
-def operations(graph: Graph) -> dict[Operation, Operation]:
-    """Each distinct operation of a lowered graph, and the same with a name of its own."""
-    named: dict[Operation, Operation] = {}
-    counts = Counter[str]()
-    for node in nodes_of(graph):
-        if isinstance(node, Offloaded) and node.size != 0 and node.op not in named:
-            counts[node.op.kind] += 1
-            name = module_name_from(f"{graph.name[:50]}_{node.op.kind}{counts[node.op.kind]}")
-            named[node.op] = dataclasses.replace(node.op, name=name)
-    return named
-
-
 class GraphPlan:
     def __init__(self, graph: Graph, arch: Arch) -> None:
         self.steps: list[PlannedStep] = []
@@ -90,9 +45,13 @@ class GraphPlan:
         self._read_by: dict[Memory, list[PlannedStep]] = defaultdict(list)
         self._order: dict[PlannedStep, int] = {}
         updated = (weight for name, weight in graph._weights.items() if name in graph._results)
-        for node in (*graph._inputs.values(), *updated, *nodes_of(graph)):
+        self._overwriting = Overwriting(graph)
+        for node in (*graph._inputs.values(), *updated, *self._overwriting.order):
             self._add(node)
         self._deliver(graph)
+        self.launches: list[PlannedLaunch] = [PlainLaunch((step,)) for step in self.steps]
+        if graph._joins_launches:
+            self.launches = launches.joined(self.steps, self.schedules, self._read_by, arch)
 
     def _memory_of(self, node: Node) -> Memory:
         return self._memory[node.without_reshapes()]
@@ -103,8 +62,7 @@ class GraphPlan:
                 self._memory.setdefault(node, Memory(node.dtype.bytes_for(node.size), parameter=node.name))
                 self.weights |= {node.name: node} if isinstance(node, Weight) else {}
             case Folded():
-                name = f"{OWN_PREFIX}folded {len(self.weights)}) {', '.join(weights_in(node)[:3])}"
-                self.weights[name] = node
+                self.weights[name := stored_name(node)] = node
                 self._memory[node] = Memory(node.dtype.bytes_for(node.size), parameter=name)
             case Constant():
                 self._memory[node] = Memory(len(node.data), data=node.data)
@@ -112,11 +70,19 @@ class GraphPlan:
                 self._memory[node] = self._made_by[node.inputs[0]].writes[node.position]
             case Fused() | Offloaded() | ExternalCall():
                 reads, writes = list(map(self._memory_of, node.inputs)), list(map(Memory, _written_bytes(node)))
+                if isinstance(node, Fused):
+                    for result, place in node.overwritten.items():
+                        reads[place] = writes[result] = self._to_overwrite(node, place, reads[place])
                 self._memory[node] = writes[0]
                 self._append(PlannedStep(node, reads, writes))
 
+    def _to_overwrite(self, kernel: Fused, place: int, old: Memory) -> Memory:
+        is_safe = self._overwriting.is_safe(kernel, place, is_intermediate=old.parameter is None and old.data is None)
+        return old if is_safe else self._copy(kernel.inputs[place], old, None)
+
     def _append(self, step: PlannedStep) -> None:
-        self._made_by |= dict.fromkeys((step.node, *step.writes), step)
+        for made in (step.node, *step.writes):
+            self._made_by.setdefault(made, step)
         if isinstance(step.node, ExternalCall) or any(memory.bytes != 0 for memory in step.writes):
             if isinstance(step.node, Fused):
                 self.schedules[step.node] = self._schedule(step.node)
@@ -127,9 +93,7 @@ class GraphPlan:
 
     def _schedule(self, kernel: Fused) -> Schedule:
         """Equal groups get the same one, and so one kernel."""
-        numbers = {node: number for number, node in enumerate(kernel.body)}
-        body = tuple((node.key, *map(numbers.get, node.inputs)) for node in numbers)
-        if (key := (body, *map(numbers.get, kernel.results))) not in self._distinct:
+        if (key := kernel.structure()) not in self._distinct:
             self._distinct[key] = schedule(kernel, self._arch)
         return self._distinct[key]
 
@@ -165,11 +129,12 @@ class GraphPlan:
 
     def lifetimes(self) -> dict[Memory, Buffer]:
         """Of the intermediates, at their largest."""
-        buffers = {}
-        for first, step in enumerate(self.steps):
-            for index, memory in enumerate(step.writes):
-                if memory.parameter is None:
-                    last = max((self._order[reader] for reader in self._read_by[memory]), default=first)
+        buffers: dict[Memory, Buffer] = {}
+        times = {step: time for time, launch in enumerate(self.launches) for step in launch.steps}
+        for step, first in times.items():
+            for memory in step.writes:
+                if memory.parameter is None and memory not in buffers:
+                    last = max(map(times.__getitem__, self._read_by[memory]), default=first)
                     size = most_bytes(memory.bytes)
-                    buffers[memory] = Buffer(f"{first}.{index}", size, WORKSPACE_ALIGNMENT, first, last)
+                    buffers[memory] = Buffer(str(len(buffers)), size, WORKSPACE_ALIGNMENT, first, last)
         return buffers

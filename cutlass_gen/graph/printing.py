@@ -27,6 +27,8 @@ def title(node: Node) -> str:
             return node.name
         case nodes.Offloaded():
             return node.op.kind
+        case nodes.IndexCopy():
+            return "index_copy"
         case nodes.Sort():
             return "argsort"
         case nodes.ExternalCall():

@@ -1,16 +1,19 @@
 """Turns nodes into the steps of recipes, which NumPy runs."""
 
 import base64
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.sizes import Symbolic, evaluate
 from cutlass_gen.core.storage import digest
 from cutlass_gen.graph import nodes
 from cutlass_gen.graph.graph import Graph
 from cutlass_gen.graph.nodes import Node, in_order, made_from
-from cutlass_gen.weights.layout import WeightsLayout
+from cutlass_gen.graph.printing import weights_in
+from cutlass_gen.weights.layout import OWN_PREFIX, WeightsLayout
 from cutlass_gen.weights.recipes import Recipe, RecipeStep
 from cutlass_gen.weights.sources import Checkpoint
 
@@ -55,9 +58,32 @@ def _recipe(stored: Node) -> Recipe:
     return tuple(step_of(node, tuple(map(positions.__getitem__, made_from(node)))) for node in ordered)
 
 
-def weights_of(graph: Graph, stored: Mapping[str, Node]) -> tuple[WeightsLayout, Checkpoint]:
-    """For a lowered graph, and the tensors that its plan needs."""
-    sources = tuple(weight.source for weight in graph._weights.values())
-    recipes = {name: _recipe(node) for name, node in stored.items()}
-    layout = WeightsLayout(digest(str(graph)), sources, recipes, not graph._results.keys().isdisjoint(graph._weights))
-    return layout, {name: partial(getattr, weight, "array") for name, weight in graph._weights.items()}
+def stored_name(node: nodes.Folded) -> str:
+    """In the file. Graphs that fold the same work arrive at the same name, and so share the tensor."""
+    recipe = json.dumps([step.to_json() for step in _recipe(node)])
+    return f"{OWN_PREFIX}folded {digest(recipe)[:12]}) {', '.join(weights_in(node)[:3])}"
+
+
+def _shared_weights(graphs: Sequence[Graph]) -> dict[str, nodes.Weight]:
+    shared: dict[str, nodes.Weight] = {}
+    for graph in graphs:
+        for name, own in graph._weights.items():
+            if (first := shared.setdefault(name, own)) is own:
+                continue
+            if (first.source, first.writable) != (own.source, own.writable):
+                raise InputError(
+                    f"{name}: {graph.name} gives it another shape, type or `writable` than an earlier graph"
+                )
+            contents = (digest(own.source.converted(each.array).tobytes()) for each in (first, own))
+            if first.array is not own.array and len(set(contents)) > 1:
+                raise InputError(f"{name}: graphs share a weight by its name, but {graph.name} gives it other values")
+    return shared
+
+
+def weights_of(graphs: Sequence[Graph], stored: Mapping[str, Node]) -> tuple[WeightsLayout, Checkpoint]:
+    """For lowered graphs, and the tensors that their plans need."""
+    weights, recipes = _shared_weights(graphs), {name: _recipe(node) for name, node in stored.items()}
+    is_written = any(graph._updates_weights for graph in graphs)
+    sources = tuple(weight.source for weight in weights.values())
+    layout = WeightsLayout(digest(*map(str, graphs)), sources, recipes, is_written)
+    return layout, {name: partial(getattr, weight, "array") for name, weight in weights.items()}

@@ -47,7 +47,8 @@ class Function:
     def __init__(self, library: BuiltLibrary, export: Export) -> None:
         self._library, self._signature, self._alignments = library, export.signature, export.alignments
         self._output_names = [tensor.name for tensor in export.signature.outputs]
-        self._is_for_cpu, self._weights = CPU in library.manifest.archs, library.weights
+        self._is_for_cpu = CPU in library.manifest.archs
+        self._weights = library.weights if export.signature.takes_weights else None
         self._bindings: dict[object, _Binding] = {}
         self._plans: dict[object, _CallPlan] = {}
         self.name = export.signature.name

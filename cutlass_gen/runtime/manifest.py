@@ -57,7 +57,7 @@ class KernelExport:
 class Step:
     """One launch of a model."""
 
-    kind: str  # An operation's, "fused", "argsort" or "call".
+    kind: str  # An operation's, "fused", "streamed", "argsort" or "call".
     kernel: str  # Steps with the same one share its code.
     summary: str
 
@@ -84,10 +84,11 @@ class GraphExport:
             "updated": self.signature.updated,
             "workspace_size": self.workspace_size,
             "steps": list(map(dataclasses.asdict, self.steps)),
-        }
+        } | ({} if self.signature.takes_weights else {"takes_weights": False})
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any], takes_weights: bool) -> "GraphExport":
+    def from_dict(cls, fields: Mapping[str, Any], has_weights: bool) -> "GraphExport":
+        takes_weights = has_weights and flag("takes_weights", fields.get("takes_weights", True))
         dims = {dim.name: dim for dim in (Dim(**own) for own in fields["dims"])}
 
         def tensor(own: Mapping[str, Any]) -> Tensor:

@@ -82,7 +82,7 @@ class UnknownKernelError(InputError, KeyError):
 
 
 class Module(Mapping[str, Any]):
-    """Kernels, or a graph's model, by name. One workspace of `workspace_size` bytes serves them all."""
+    """Kernels, or the models of graphs, by name. One workspace of `workspace_size` bytes serves them all."""
 
     def __init__(self, library: BuiltLibrary) -> None:
         exports = library.manifest.exports

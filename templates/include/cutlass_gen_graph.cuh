@@ -7,13 +7,6 @@
 
 namespace cutlass_gen {
 
-template <class T>
-__device__ inline T zero() {
-  T value;
-  memset(&value, 0, sizeof value);
-  return value;
-}
-
 template <class Stored, class Value>
 __device__ inline Stored convert(Value value) {
   if constexpr (std::is_same_v<Stored, bool>) {
@@ -25,11 +18,6 @@ __device__ inline Stored convert(Value value) {
   } else {
     return Stored(value);
   }
-}
-
-template <class Index>
-__device__ inline Index at_least_one(Index size) {
-  return size ? size : 1;
 }
 
 // A reducer gives the same result whichever of two parts is merged into the other.
@@ -45,7 +33,7 @@ struct Sum {
 };
 
 #ifdef __CUDACC__
-// Leaves every thread of a group with the whole result. A group of several warps is a block, and needs `partials`.
+// Leaves every thread of a group with the whole result. Groups of several warps keep in step, and need `partials`.
 template <int Group, class Reducer>
 __device__ inline void combine(Reducer& own, char* partials = nullptr) {
 #pragma unroll
@@ -61,7 +49,7 @@ __device__ inline void combine(Reducer& own, char* partials = nullptr) {
     auto* of_warps = reinterpret_cast<Reducer*>(partials);
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = own;
     __syncthreads();
-    own = of_warps[threadIdx.x % (Group / 32)];
+    own = of_warps[threadIdx.x / Group * (Group / 32) + threadIdx.x % (Group / 32)];
     combine<Group / 32>(own);
   }
 }

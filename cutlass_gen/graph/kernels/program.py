@@ -14,9 +14,11 @@ from cutlass_gen.graph.indices import Atom, Index, Quotient, Remainder, Variable
 from cutlass_gen.graph.nodes import (
     Apply,
     Arange,
+    Argument,
     Cast,
     Concatenate,
     Fused,
+    IndexCopy,
     Input,
     Narrow,
     Node,
@@ -97,7 +99,7 @@ def value_type(dtype: DType) -> str:
     return "float" if dtype.is_float else "bool" if dtype == BOOL else "int64_t"
 
 
-def _literal(node: Number) -> str:
+def literal(node: Number) -> str:
     if isinstance(node.value, Symbolic):
         return f"{value_type(node.dtype)}(int64_t({expression(node.value, SIZE_SUFFIX)}))"
     if not node.dtype.is_float:
@@ -121,7 +123,7 @@ def _application(node: Apply, names: Sequence[str]) -> str:
 
 
 class Program:
-    """Without a reduction, the group is one row that holds all its elements."""
+    """Without a reduction, the rows are the flattened elements, cut anywhere."""
 
     def __init__(self, group: Fused, vector: int, rows: Size, columns: Size) -> None:
         self.vector = vector
@@ -133,13 +135,13 @@ class Program:
         self._lane = variable("lane", LANE, vector)
         chunks = exact_quotient(columns, vector)
         column = variable("chunk", CHUNK, columns if chunks is None else chunks) * vector + self._lane
-        self._domain = Domain(rows, columns, variable("row", ROW, rows), column)
+        self.domain = Domain(rows, columns, variable("row", ROW, rows), column)
         self._anchors: dict[Node, Anchor] = {}
         for node in group.body:
             if anchored := [each for each in node.inputs if each in self._anchors]:
                 self._anchors[node] = self._anchors[anchored[0]].after(node)
             elif isinstance(node, Reduce):
-                self._anchors[node] = self._domain.first_anchor(node)
+                self._anchors[node] = self.domain.first_anchor(node)
         self._compared = group.compared
         self.stores = [self._store(f"out{index}", node) for index, node in enumerate(group.results)]
 
@@ -149,15 +151,27 @@ class Program:
         self._atoms[atom := Atom(node.size, frozenset([found.level]))] = found
         return Store(self._access(tensor, node, (Index.of(atom),)), value, Scope.ELEMENT, mask)
 
+    def _index_copy(self, tensor: str, node: IndexCopy, position: Position) -> Store:
+        place, value = (self._evaluate(each, position) for each in node.inputs[1:])
+        extent = node.shape[node.axis]
+        inside = self._line("ok", "bool", f"uint64_t({place.name}) < uint64_t({size_code(extent)})", [place])
+        found = self._line("i", "Index", f"Index({place.name})", [place])
+        self._atoms[atom := Atom(extent, frozenset([found.level]))] = found
+        slot = (*position[: node.axis], Index.of(atom), *position[node.axis + 1 :])
+        return Store(self._access(tensor, node, slot), value, Scope.ELEMENT, inside)
+
     def _store(self, tensor: str, node: Node) -> Store:
+        domain, shape = self.domain, node.computed_shape
         if anchor := self._anchors.get(node):
             position = anchor.position
         elif first := next((each for each in self._anchors if isinstance(each, Reduce)), None):
-            position = unravel(flatten(self._domain.reduced_position(first), first.inputs[0].shape), node.shape)
+            position = unravel(flatten(domain.reduced_position(first), first.inputs[0].shape), shape)
         else:
-            position = unravel(self._domain.column, node.shape)
+            position = unravel(domain.row * domain.columns + domain.column, shape)
         if isinstance(node, Scatter):
             return self._scatter(tensor, node, position)
+        if isinstance(node, IndexCopy):
+            return self._index_copy(tensor, node, position)
         value = self._evaluate(node.inputs[0] if isinstance(node, Cast) else node, position)  # Storing converts too.
         if isinstance(node, Top):
             part = "places" if node.of_indices else "values"
@@ -216,7 +230,7 @@ class Program:
             assert isinstance(division, Quotient)
             (code, needs), divisor = self._index(division.dividend), size_code(division.divisor)
             if bounds(division.divisor)[0] < 1:  # Then nothing uses the result, but dividing by 0 may still trap.
-                divisor = f"at_least_one({divisor})"
+                divisor = f"({divisor} ? {divisor} : 1)"
             code = f"{f'({code})' if ' ' in code else code} {'/' if atom is division else '%'} {divisor}"
         self._atoms[atom] = self._line("i", "Index", code, needs, atom.levels)
         return self._atoms[atom]
@@ -245,7 +259,7 @@ class Program:
         else:
             offset, needs = self._index(access.offset)
             code = f"{node.name}[{offset}]"
-        code = f"{guard.name} ? {code} : zero<{stored}>()" if guard else code
+        code = f"{guard.name} ? {code} : {stored}()" if guard else code
         size = node.dtype.bytes_for(self.vector if is_vector else 1)
         raw = self._line(f"{node.name}_raw", stored, code, needs + guards, levels, loaded_bytes=size)
         element, type_ = f"{raw.name}.at[lane]" if is_vector else raw.name, value_type(node.dtype)
@@ -276,7 +290,7 @@ class Program:
     def _reduce(self, node: Reduce, type_: str) -> _Request:
         (source,) = node.inputs
         anchor = self._anchors.get(source)
-        position = anchor.position if anchor else self._domain.reduced_position(node)
+        position = anchor.position if anchor else self.domain.reduced_position(node)
         value = yield source, position, None
         code, needs = value.name, [value]
         of_source = "float" if source.dtype.is_float else "int64_t"
@@ -303,7 +317,7 @@ class Program:
             case Input():
                 return self._load(node, position, guard)
             case Number():
-                return self._line("number_", type_, _literal(node), [])
+                return self._line("number_", type_, node.name if isinstance(node, Argument) else literal(node), [])
             case Arange():
                 return self._line("arange_", type_, *self._index(position[0]), position[0].levels)
             case View():

@@ -24,6 +24,7 @@ from cutlass_gen.graph.nodes import Fused, Number, Reduce, Scan, Top
 _WARP = 32
 _LARGEST_GROUP = 512
 _REGISTER_BYTES = 256  # That a thread may fill with loads.
+_HOSTED_REGISTER_BYTES = 96
 _CHUNKS_EACH = 4
 _REDUCER_BYTES = 16
 _LARGEST_32_BIT_SIZE = 2**31
@@ -39,6 +40,7 @@ class Schedule:
     group: int = 1  # Threads to a row.
     chunks_each: int | None = None  # Set where a thread keeps its loads in registers.
     fetched_in: Mapping[Line, int] = field(default_factory=dict)
+    host_threads: int | None = None  # Set where the block of another kernel runs it, with all its rows side by side.
 
     @property
     def vector(self) -> int:
@@ -46,7 +48,12 @@ class Schedule:
 
     @property
     def threads(self) -> int:
-        return self.group if self.group > _WARP else 256 if self.rows is None else 128
+        return self.host_threads or (self.group if self.group > _WARP else 256 if self.rows is None else 128)
+
+    @property
+    def stays_within_warps(self) -> bool:
+        """Then it needs neither barriers nor shared memory, and runs in a block of any size."""
+        return self.group <= _WARP
 
     @cached_property
     def passes(self) -> list[Pass]:
@@ -57,7 +64,7 @@ class Schedule:
         """It stretches with the chunks of a row. Its steps are the intervals between barriers."""
         reductions = [own.reductions for own in self.passes]
         steps = [0, *itertools.accumulate(map(len, reductions))]
-        partial_bytes = self.group // _WARP * _REDUCER_BYTES
+        partial_bytes = self.threads // _WARP * _REDUCER_BYTES
         in_turn = enumerate(itertools.chain(*reductions) if self.group > _WARP else ())
         partials = [Buffer(line.name, partial_bytes, _REDUCER_BYTES, step, step + 1) for step, line in in_turn]
         uses = {} if self.chunks_each else passes_by_load(self.programs[0])
@@ -113,6 +120,20 @@ def _with_groups(plain: Schedule, arch: Arch, least: int, may_keep: bool) -> Sch
     return keeping if may_keep and chunks < math.inf and keeping.most_shared_bytes <= arch.shared_memory else rereading
 
 
+def hosted(own: Schedule, threads: int) -> Schedule:
+    """For a few rows, in one block that has few registers to spare."""
+    if own.rows is None:
+        return own
+    uses, chunks = passes_by_load(own.programs[0]), own.columns // own.vector
+    group = min(_power_of_two_from(chunks), threads // _power_of_two_from(bounds(own.rows)[1]))
+    each = math.ceil(chunks / group)
+    keeps = each * sum(max(4, line.loaded_bytes) for line in uses) <= _HOSTED_REGISTER_BYTES
+    kept = {line: line.phase for line in uses if keeps}
+    return dataclasses.replace(
+        own, group=group, chunks_each=each if keeps else None, fetched_in=kept, host_threads=threads
+    )
+
+
 def schedule(kernel: Fused, arch: Arch) -> Schedule:
     nodes = kernel.body
     dims = dims_in(*dict.fromkeys(size for node in nodes for size in sizes_in(node)))
@@ -123,7 +144,7 @@ def schedule(kernel: Fused, arch: Arch) -> Schedule:
     vector = min(TENSOR_ALIGNMENT // min(widths), TENSOR_ALIGNMENT if max(widths) == 1 else 8)
 
     if (first := next((node for node in nodes if isinstance(node, Reduce)), None)) is None:
-        size = kernel.results[0].size
+        size = math.prod(kernel.results[0].computed_shape)
         vectors = [1] if bounds(size)[1] < vector else [vector, *[1] * (exact_quotient(size, vector) is None)]
         return Schedule(dims, is_64_bit, None, size, [Program(kernel, width, 1, size) for width in vectors])
 

@@ -3,6 +3,7 @@
 from cutlass_gen.graph.graph import Graph, nodes_of, replaced, rewritten
 from cutlass_gen.graph.nodes import Attend, Convolve, Softmax
 from cutlass_gen.graph.passes import (
+    arguments,
     attention,
     batch_norm,
     folding,
@@ -11,6 +12,7 @@ from cutlass_gen.graph.passes import (
     heads,
     masks,
     merging,
+    rotations,
     routing,
     rules,
     spelled_attention,
@@ -76,9 +78,15 @@ def partition(graph: Graph, fuse: bool = True) -> Graph:
     """Puts every other node into a generated kernel: as many as fit, or without `fuse` one each."""
     if fuse:
         graph = rewritten(replaced(graph, sums.joined_sums(graph)), transposes.cancel_across_reshapes)
-    for_routing = (routing.sort_by_counting, routing.unrolling_short_reductions()) if fuse else ()
+    fusing = (
+        rules.spread_argmax,
+        rotations.select_within_rows,
+        routing.sort_by_counting,
+        routing.unrolling_short_reductions(),
+    )
     # A counting sort must stay in one kernel, so it comes after long reductions have been cut in two.
-    expansions = (rules.merge_views, rules.expand_softmax, rules.spread_reduction, *for_routing, routing.launch_sort)
+    expansions = (rules.merge_views, rules.expand_softmax, rules.spread_reduction, *fusing * fuse, routing.launch_sort)
     for rule in (*expansions, rules.merging_equals()):
         graph = rewritten(graph, rule)
-    return fusion.fused(graph, fuse)
+    graph = fusion.fused(graph, fuse)
+    return replaced(graph, arguments.numbers_as_arguments(graph))

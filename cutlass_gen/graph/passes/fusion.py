@@ -1,5 +1,6 @@
 """Gathers the stored values of each stage into kernels."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,19 @@ from cutlass_gen.core.sizes import Size
 from cutlass_gen.core.tensor import BOOL
 from cutlass_gen.graph.access import Anchor, Domain, Scope
 from cutlass_gen.graph.graph import Graph, nodes_of, replaced
-from cutlass_gen.graph.nodes import Fused, Input, LaunchOutput, Node, Number, Stored, in_order
+from cutlass_gen.graph.nodes import (
+    Fused,
+    IndexCopy,
+    Input,
+    LaunchOutput,
+    Move,
+    Node,
+    Number,
+    Stored,
+    Written,
+    in_order,
+    underlying,
+)
 from cutlass_gen.graph.passes.stages import MOST_RESULTS, Lifetime, Stages, stores
 
 _GROUPS_TRIED = 4  # For each node that they share.
@@ -20,10 +33,13 @@ class _Group:
     domain: Domain | None
     results: list[Node] = field(default_factory=list)
     due: int | None = None
+    touched: set[Node] = field(default_factory=set)
+    overwritten: set[Node] = field(default_factory=set)
 
-    def has_room(self, node: Node, anchor: Anchor | None) -> bool:
-        fits = self.domain is anchor.domain if anchor else self.elements == node.size
-        return fits and len(self.results) < MOST_RESULTS
+    def has_room(self, other: "_Group") -> bool:
+        fits = self.domain is other.domain if other.domain else self.elements == other.elements
+        is_safe = self.overwritten.isdisjoint(other.touched) and other.overwritten.isdisjoint(self.touched)
+        return fits and is_safe and len(self.results) < MOST_RESULTS
 
     def is_timely(self, store: Lifetime) -> bool:
         """A value that is made long before its use holds on to workspace meanwhile."""
@@ -41,18 +57,30 @@ class _Grouping:
         stage = self._stored[results[0]].stage
         return in_order(results, lambda node: () if self._is_loaded(node, stage) else node.inputs)
 
+    def _is_worth_sharing(self, node: Node, result: Node) -> bool:
+        """Writes to different caches stay apart, so that each can follow its own columns of a product."""
+        if not isinstance(result, IndexCopy):
+            return not isinstance(node, Number)
+        is_free = isinstance(node, Move | Number) or self._is_loaded(node, self._stored[result].stage)
+        return not is_free and node.size == math.prod(result.computed_shape)
+
     def groups(self, merge: bool) -> list[_Group]:
         """A value joins a kernel that computes it anyway, or else one with which it shares some work or an input."""
         groups: list[_Group] = []
         touching: dict[tuple[int, Node], list[_Group]] = defaultdict(list)
         for node in sorted(self._stored, key=lambda node: node not in self._anchors):
             store, anchor = self._stored[node], self._anchors.get(node)
-            keys = [(store.stage, each) for each in self._body([node]) if merge and not isinstance(each, Number)]
+            body, domain = self._body([node]), anchor.domain if anchor else None
+            alone = _Group(domain.rows * domain.columns if domain else math.prod(node.computed_shape), domain)
+            alone.touched = {underlying(each) for each in body if self._is_loaded(each, store.stage)}
+            alone.overwritten = {underlying(node.inputs[0])} if isinstance(node, IndexCopy) else set()
+            keys = [(store.stage, each) for each in body if merge and self._is_worth_sharing(each, node)]
             is_costly = anchor is not None and anchor.scope == Scope.STORE  # Too much to compute twice.
             near = (g for key in keys[::-1] for g in touching[key] if key[1] is node or is_costly or g.is_timely(store))
-            if (group := next((group for group in near if group.has_room(node, anchor)), None)) is None:
-                domain = anchor.domain if anchor else None
-                groups.append(group := _Group(domain.rows * domain.columns if domain else node.size, domain))
+            if (group := next((group for group in near if group.has_room(alone)), None)) is None:
+                groups.append(group := alone)
+            group.touched |= alone.touched
+            group.overwritten |= alone.overwritten
             group.results.insert(0, node)
             group.due = store.due if group.due is None else group.due
             for key in keys:
@@ -78,9 +106,12 @@ def copy_kernel(source: Node) -> Fused:
 def fused(graph: Graph, fuse: bool) -> Graph:
     nodes, results = nodes_of(graph), set(map(Node.without_reshapes, graph._results.values()))
     stages = Stages(nodes, results, fuse)
-    grouping, replacements = _Grouping(stages.anchors, stores(nodes, results, stages)), dict[Node, Node]()
+    grouping = _Grouping(stages.anchors, stores(nodes, results, stages))
+    replacements: dict[Node, Node] = {node: node.inputs[0] for node in nodes if isinstance(node, Written)}
     for group in grouping.groups(merge=fuse):
         kernel = grouping.kernel(group.results)
         for position, node in enumerate(group.results):
             replacements[node] = LaunchOutput((kernel,), node.shape, node.dtype, position)
-    return replaced(graph, replacements)
+    partitioned = replaced(graph, replacements)
+    partitioned._joins_launches = fuse
+    return partitioned

@@ -8,16 +8,28 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from cutlass_gen.core.sizes import bounds
-from cutlass_gen.core.tensor import FLOAT32
+from cutlass_gen.core.tensor import FLOAT32, INT64
 from cutlass_gen.graph import arithmetic, shapes
 from cutlass_gen.graph.access import rows_and_columns
-from cutlass_gen.graph.nodes import Apply, ExternalCall, Input, Node, Number, Reduce, Reshape, Softmax, Transpose
+from cutlass_gen.graph.nodes import (
+    Apply,
+    Arange,
+    ExternalCall,
+    Input,
+    Node,
+    Number,
+    Reduce,
+    Reshape,
+    Softmax,
+    Transpose,
+)
 
 PLAIN_REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}  # With the functions that they repeat.
 _MOST_FACTORS = 8
 _GELU_CUBIC = math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715])
 # One block takes a whole row, so a few rows this long would leave the GPU idle.
 _FEW_ROWS, _LONG_ROW = 64, 2**18
+_LONG_SEARCH = 2**15  # argmax takes many more instructions for an element.
 
 
 def merging_equals() -> Callable[[Node], Node]:
@@ -116,6 +128,22 @@ def merge_views(node: Node) -> Node:
 
 def expand_softmax(node: Node) -> Node:
     return arithmetic.softmax(node.inputs[0], node.axis) if isinstance(node, Softmax) else node
+
+
+def spread_argmax(node: Node) -> Node:
+    """Finds the best of each part of a few long rows, and then the best part."""
+    if not isinstance(node, Reduce) or node.name != "argmax" or node.axes != (len(node.shape) - 1,):
+        return node
+    (rows, columns), (source,) = rows_and_columns(node), node.inputs
+    if bounds(rows)[1] > _FEW_ROWS or not isinstance(columns, int) or columns <= _LONG_SEARCH:
+        return node
+    if not (length := next((own for own in range(4096, 63, -8) if columns % own == 0), None)):
+        return node
+    cut, axis = shapes.reshape(source, (*source.shape[:-1], columns // length, length)), len(source.shape)
+    tops, places = (shapes.squeeze(arithmetic.reduce(name, cut, (axis,)), [axis]) for name in ("max", "argmax"))
+    parts, best = Arange((), tops.shape[-1:], INT64), arithmetic.reduce("argmax", tops, node.axes)
+    in_row = arithmetic.apply("add", places, arithmetic.apply("multiply", parts, length))
+    return arithmetic.reduce("sum", arithmetic.where(arithmetic.apply("equal", parts, best), in_row, 0), node.axes)
 
 
 def spread_reduction(node: Node) -> Node:

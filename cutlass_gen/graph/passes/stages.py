@@ -95,6 +95,7 @@ def stores(nodes: Sequence[Node], results: Collection[Node], stages: Stages) -> 
     """Users come before their inputs. All other nodes are computed wherever they are needed."""
     needed_in: dict[Node, set[int]] = defaultdict(set)
     found: dict[Node, Lifetime] = {}
+    spread: set[Node] = set()  # Those whose elements a later node needs many times.
     for node in reversed(nodes):
         own, needed = stages.stage[node], needed_in.pop(node, set())
         is_free = isinstance(node, Move) or node in stages.cheap
@@ -102,9 +103,11 @@ def stores(nodes: Sequence[Node], results: Collection[Node], stages: Stages) -> 
         if isinstance(node, Stored):
             needed = {own}
         elif is_tied or (len(needed) > 1 and not is_free):
-            stage = own if is_tied else min(needed)
+            stage = own if is_tied else max(own, min(needed) - (node in spread))
             found[node] = Lifetime(stage, None if node in results else min(needed - {stage}, default=stage))
             needed = {stage}
         for each in node.inputs:
             needed_in[each] |= needed
+            if isinstance(node, Broadcast) or (node in spread and node not in found):
+                spread.add(each)
     return found

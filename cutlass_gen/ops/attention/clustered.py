@@ -63,7 +63,9 @@ class ClusteredAttention(Config):
         return self.warps * self._shared_memory(op).size
 
     def _resident(self, op: Attention, arch: Arch) -> int:
-        return min(2, occupancy.blocks_that_fit(arch, 32 * self.warps, self._warp.registers(op), self._shared_bytes(op)))
+        return min(
+            2, occupancy.blocks_that_fit(arch, 32 * self.warps, self._warp.registers(op), self._shared_bytes(op))
+        )
 
     @classmethod
     def suits(cls, op: Attention, arch: Arch) -> bool:
@@ -98,7 +100,9 @@ class ClusteredAttention(Config):
             return "needs 4 or 8 warps, and a cluster of 1, 2, 4 or 8"
         if reason := self._warp.config_rejection(op, arch):
             return reason
-        return "needs its warps' stages to fit in shared memory" if self._shared_bytes(op) > arch.shared_memory else None
+        return (
+            "needs its warps' stages to fit in shared memory" if self._shared_bytes(op) > arch.shared_memory else None
+        )
 
     def estimate(self, op: Attention, arch: Arch) -> float:
         work, blocks = self._warp.work(op, workers=1), _tiles(op, self.pack) * self.cluster

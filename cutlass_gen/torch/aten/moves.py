@@ -125,7 +125,6 @@ def _index(out: Out, x: G.Value, indices: Sequence[G.Value | None]) -> G.Value:
 
 @converts("index_put")
 def _index_put(out: Out, x: G.Value, indices: Sequence[G.Value | None], values: G.Value, adds: bool) -> G.Value:
-    """Each element looks for the index that names it, so all of x is rewritten."""
     (axis, index), *others = ((axis, own) for axis, own in enumerate(indices) if own is not None)
     refuse(others, "indices along several axes")
     if index.dtype == "bool":
@@ -138,9 +137,8 @@ def _index_put(out: Out, x: G.Value, indices: Sequence[G.Value | None], values: 
         return x
     shape = (*before, *index.shape, *after)
     source = G.broadcast_to(values.reshape(values.shape[-len(shape) :] if shape else ()), shape)
-    names_it = G.arange(x.shape[axis])[:, None] == G.where(places < 0, places + x.shape[axis], places)
-    found = G.take(source.reshape(*before, *places.shape, *after), names_it.argmax(1), axis)
-    return G.where(on_axis(names_it.max(1), axis, x.ndim), found, x)
+    slots = G.where(places < 0, places + x.shape[axis], places)
+    return G.index_copy(x, axis, slots, typed(source, x.dtype).reshape(*before, *places.shape, *after))
 
 
 def _triangle(x: G.Value, offset: Size, is_upper: bool) -> G.Value:

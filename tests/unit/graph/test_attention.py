@@ -9,7 +9,7 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen import graph as G
 from cutlass_gen.core.errors import SlowAttentionWarning
-from cutlass_gen.graph import plan
+from cutlass_gen.graph import lowering
 from tests.graph_cases import graph_of
 
 HEADS = ((2, 4, 16, 8), "float16")
@@ -19,7 +19,7 @@ FIELDS = {"batch": 3, "seq_q": 1, "seq_kv": 40, "heads": 4, "kv_heads": 2, "head
 
 
 def operation_of(function, **inputs):
-    (op,) = plan.operations(plan.lowered(graph_of(function, **inputs), fuse=True)).values()
+    (op,) = lowering.operations(lowering.lowered(graph_of(function, **inputs), fuse=True)).values()
     return op
 
 
@@ -136,7 +136,7 @@ def spelled(rescore=lambda s, x: s, reweigh=lambda p: p):
 def test_what_a_bias_can_hold_is_a_bias_unless_it_is_a_causal_mask(rescore, scale, bias, better, is_plain):
     """The plain lowering never changes, since stored winners are for it."""
     graph = graph_of(lambda q, x: G.softmax(rescore(q @ q.mT, x)) @ q, q=HEADS, x=((16, 16), "float16"))
-    (op,) = plan.operations(plan.lowered(graph, fuse=True, is_plain=is_plain)).values()
+    (op,) = lowering.operations(lowering.lowered(graph, fuse=True, is_plain=is_plain)).values()
     fields = better if better and not is_plain else {"bias": bias}
     assert op.key == cg.Attention(batch=2, seq_q=16, heads=4, head_dim=8, layout="bhsd", scale=scale, **fields).key
 

@@ -5,7 +5,7 @@ import pytest
 import cutlass_gen as cg
 from cutlass_gen import graph as G
 from cutlass_gen.core.target import HOPPER, parse_arch
-from cutlass_gen.graph import plan
+from cutlass_gen.graph import lowering
 from tests.graph_cases import ROWS, graph_of
 from tests.unit.graph.test_passes import steps_of
 
@@ -28,7 +28,7 @@ def glu(both):
 
 @pytest.mark.parametrize("function", [of_weights, of_columns])
 def test_both_spellings_share_the_winners_of_the_description(function):
-    (op,) = plan.operations(plan.lowered(graph_of(function, **INPUTS), fuse=True)).values()
+    (op,) = lowering.operations(lowering.lowered(graph_of(function, **INPUTS), fuse=True)).values()
     assert op.key == cg.Gemm(m=ROWS, n=128, k=64, gated=True).key
 
 

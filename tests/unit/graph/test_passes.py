@@ -9,7 +9,7 @@ import cutlass_gen as cg
 from cutlass_gen import graph as G
 from cutlass_gen.codegen import graphs
 from cutlass_gen.core.target import CPU, HOPPER
-from cutlass_gen.graph import plan
+from cutlass_gen.graph import lowering, plan
 from cutlass_gen.graph.nodes import Fused
 from examples import bert
 from tests.graph_cases import ROWS, graph_of
@@ -21,8 +21,8 @@ BERT_BASE |= {"type_vocab_size": 2, "max_position_embeddings": 512, "layer_norm_
 
 
 def signature_of(graph):
-    lowered = plan.lowered(graph, fuse=True)
-    return graphs.graph_source("module", lowered, [CPU], [])._exports[0]
+    lowered = lowering.lowered(graph, fuse=True)
+    return graphs.graph_source("module", [lowered], [CPU], [])._exports[0]
 
 
 def steps_of(function, **inputs):
@@ -79,7 +79,7 @@ def test_what_attention_cannot_take_stays_as_it_was():
 
 def test_offloaded_operations_share_the_winners_of_plain_ones():
     graph = graph_of(lambda x, w, b: G.gelu(x @ w.T + b), x=((ROWS, 64), "float16"), w=SQUARE, b=((64,), "float16"))
-    (op,) = plan.operations(plan.lowered(graph, fuse=True)).values()
+    (op,) = lowering.operations(lowering.lowered(graph, fuse=True)).values()
     assert op.key == cg.Gemm(m=ROWS, n=64, k=64, epilogue="bias_gelu").key
 
 
@@ -91,7 +91,7 @@ def test_equal_groups_become_one_kernel():
 
     steps = steps_of(function)
     assert len(steps) == 8 and len({step.kernel for step in steps}) == 2
-    assert cg.emit(graph_of(function, x=SQUARE, w=SQUARE), 90).files["model.cu"].count("__global__") == 1
+    assert cg.emit(graph_of(function, x=SQUARE, w=SQUARE), 90).files["model.cu"].count("void operator()") == 1
 
 
 def test_passes_leave_their_graph_alone_and_print():
@@ -125,14 +125,15 @@ def test_berts_workspace_is_what_is_live_at_once_however_many_layers():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_every_step_reads_what_an_earlier_one_wrote_and_nothing_replaced(seed):
-    planned = plan.GraphPlan(plan.lowered(RandomGraph(seed).graph, fuse=bool(seed % 2)), HOPPER)
+    planned = plan.GraphPlan(lowering.lowered(RandomGraph(seed).graph, fuse=bool(seed % 2)), HOPPER)
     buffers = planned.lifetimes()
-    for index, step in enumerate(planned.steps):
-        assert all(buffers[memory].first < index <= buffers[memory].last for memory in step.reads if memory in buffers)
+    for index, launch in enumerate(planned.launches):
+        reads = [buffers[memory] for step in launch.steps for memory in step.reads if memory in buffers]
+        assert all(buffer.first < index <= buffer.last for buffer in reads)
 
 
 def schedule_of(function, **inputs):
-    planned = plan.GraphPlan(plan.lowered(graph_of(function, **inputs), fuse=True), HOPPER)
+    planned = plan.GraphPlan(lowering.lowered(graph_of(function, **inputs), fuse=True), HOPPER)
     (step,) = planned.steps
     assert isinstance(step.node, Fused)
     return planned.schedules[step.node]

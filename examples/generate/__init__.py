@@ -1,0 +1,1 @@
+"""Text from a Llama or Qwen checkpoint: `python -m examples.generate --help`."""

@@ -1,0 +1,60 @@
+// How one warp of a streamed product reads weights. A unit is 16 rows of b, or 8 of the gate's and 8 of the up
+// projection's. A step is 128 bytes of each.
+#pragma once
+
+#include "cutlass_gen_mma.cuh"
+
+namespace cutlass_gen {
+
+template <class Config>
+inline constexpr int kUnitColumns = Config::kGated ? 8 : 16;
+using StepTile = SharedTile<16, 128>;
+
+// Weights pass once, and should not push activations and caches out of L2.
+__device__ inline void copy_once(const Chunk& chunk, char* to) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(cute::cast_smem_ptr_to_uint(to)), "l"(chunk.address),
+               "r"(chunk.exists ? 16 : 0), "l"(policy));
+}
+
+template <class Config, int RowBytes>
+__device__ inline void copy_step(const typename Config::Arguments& arguments, int unit, int step, char* stage) {
+  using Copy = TileCopy<StepTile, 32, true>;
+  constexpr int kColumns = kUnitColumns<Config>;
+  constexpr int64_t kPitch = int64_t(Config::kLdb) * sizeof(*arguments.b);
+  const int column = unit * kColumns + Copy::own_line(), byte = step * 128 + Copy::own_byte();
+  const char* first = reinterpret_cast<const char*>(arguments.b) + column * kPitch + byte;
+  Copy::for_each_chunk([&](int offset, int lines, int) {
+    const bool exists = (Config::kN % kColumns == 0 || column + lines % kColumns < Config::kN) && (RowBytes % 128 == 0 || byte < RowBytes);
+    copy_once({first + (lines % kColumns + lines / kColumns * int64_t(Config::kN)) * kPitch, exists}, stage + offset);
+  });
+}
+
+// 32 elements of each row of a, for two instructions. `own` is this lane's part of them.
+__device__ inline void read_rows(const char* own, Fragment& to) {
+  cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(own), to[0], to[1], to[2], to[3]);
+}
+
+template <class Config>
+struct PlainSteps {
+  static constexpr int kStepK = 64, kStageBytes = StepTile::kBytes;
+
+  __device__ static void copy(const typename Config::Arguments& arguments, int unit, int step, char* stage) { copy_step<Config, 2 * Config::kK>(arguments, unit, step, stage); }
+
+  __device__ static void multiply(const char* stage, const char* rows, float (&sums)[4]) {
+    const FragmentReader<StepTile, true, true> reader(0, 0, threadIdx.x % 32);
+    Fragment left[4], right[2];
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) reader.read(stage, 0, slice, left[slice]);
+    read_rows(rows, right[0]), read_rows(rows + 64, right[1]);
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) mma<typename Config::Input>(sums, left[slice], right[slice / 2], slice % 2);
+  }
+};
+
+// In a header of its own.
+template <class Config>
+struct Int4Steps;
+
+}  // namespace cutlass_gen
