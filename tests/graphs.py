@@ -45,9 +45,22 @@ def conv2d(x, w, stride=1, padding=0, groups=1):
     return np.einsum("npqcrs,orsc->npqo", windows, w)
 
 
+def index_copy(x, dim, index, source):
+    result = x.copy()
+    for place, slot in enumerate(index):
+        if 0 <= slot < x.shape[dim]:
+            result.swapaxes(0, dim)[slot] = source.swapaxes(0, dim)[place]
+    return result
+
+
+def rotated(xp, x, cos, sin):
+    first, second = xp.split(x, 2, -1)
+    return x * cos + xp.concatenate([-second, first], -1) * sin
+
+
 OWN_FORMS = {"softmax": softmax, "rms_norm": rms_norm, "layer_norm": layer_norm, "take": take, "erf": erf}
 OWN_FORMS |= {"conv2d": conv2d, "relu": lambda x: np.maximum(x, 0), "gelu": lambda x: x * (1 + erf(x / 2**0.5)) / 2}
-OWN_FORMS |= {"silu": lambda x: x / (1 + np.exp(-x))}
+OWN_FORMS |= {"silu": lambda x: x / (1 + np.exp(-x)), "index_copy": index_copy}
 NUMPY = types.SimpleNamespace(**{**vars(np), **OWN_FORMS})
 
 

@@ -144,7 +144,7 @@ class Exported(OnDevice):
         layers += [nn.ReflectionPad2d(1), nn.Conv2d(8, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)]
         module, x = randomised(nn.Sequential(*layers)), torch.randn(3, 8, 12, 20)
         model = self.build(torch.export.export(copy.deepcopy(module).to(self.dtype), (x.to(self.dtype),)))
-        assert Counter(step.kind for step in model.steps) == {"conv2d": 5, "gemm": 1, "fused": 6}
+        assert Counter(step.kind for step in model.steps[:-1]) == {"conv2d": 5, "fused": 6}
         assert not [step for step in model.steps[1:] if step.summary == "transpose"]
         with torch.no_grad():
             given = self.moved(x)

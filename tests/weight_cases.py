@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
@@ -175,3 +176,55 @@ class Rewrites(Cases):
     )
     def test_sums_that_are_added_are_one_launch(self, function):
         assert kinds(self.run(function, x=normal(40, 64), y=normal(40, 21))) == ["fused"]
+
+
+class SeveralGraphs(Cases):
+    def graphs(self, w):
+        """Two that fold the same work, and share an operation and a cache, and one without weights."""
+        graphs = []
+        for name, factor in (("first", 1), ("second", 2)):
+            graphs.append(g := G.Graph(name))
+            x, slots = g.input("x", (32, 64)), g.input("slots", (32,), "int32")
+            cache, total = (
+                g.input("cache", (64, 64), writable=True),
+                g.weight("total", np.zeros(64, "f"), writable=True),
+            )
+            y = G.softmax(x @ (g.weight("w", w) * 0.125).T)
+            g.update(cache, G.index_copy(cache, 0, slots, y))
+            g.update(total, total + factor)
+            g.output("seen", total * 1)
+        graphs.append(g := G.Graph("third"))
+        g.output("best", g.input("cache", (64, 64)).max(1))
+        return graphs
+
+    def test_they_share_weights_kernels_and_a_cache(self, tmp_path):
+        w, x = normal(64, 64, dtype="float16"), normal(32, 64, dtype="float16")
+        cg.build(self.graphs(w), self.arch, tune=False, name="both").save(tmp_path)
+        module, cache, slots = cg.load(tmp_path), np.zeros((64, 64), "float16"), np.arange(32, dtype="int32")
+        assert module.workspace_size == max(model.workspace_size for model in module.values()) > 0
+        assert sum(own.shape == w.shape for own in load_file(tmp_path / "both.safetensors").values()) == 1
+        assert {"first_gemm1"} < {step.kernel for step in module["first"].steps} & {
+            step.kernel for step in module["second"].steps
+        }
+        seen = [module[name](x, slots + start, cache)["seen"][0] for name, start in (("first", 0), ("second", 32))]
+        assert (*seen, module["first"](x, slots, cache)["seen"][0]) == (0, 1, 3)
+        expected = np.tile(graphs.softmax(x.astype(float) @ w.T.astype(float) / 8, -1), (2, 1))
+        assert_close(cache, expected)
+        assert_close(module["third"](cache)["best"], expected.max(1))
+        module.load_weights({"w": 0 * w, "total": np.ones(64, "f")})
+        assert module["second"](x, slots, cache)["seen"][0] == 1 and (cache[:32] == 1 / 64).all()
+
+    def test_what_they_cannot_share_is_refused(self):
+        w = normal(64, 64, dtype="float16")
+        first, second, _ = self.graphs(w)
+        cg.emit([first, self.graphs(w.copy())[1]], self.arch)
+        narrower = G.Graph("narrower")
+        narrower.output("y", narrower.weight("w", w[:8]) + 1)
+        for what, message in (
+            ([first, self.graphs(-w)[1]], "w: graphs share a weight by its name, but second gives it other values"),
+            ([first, narrower], "w: narrower gives it another shape"),
+            ([first, second, first], "two graphs are called 'first'"),
+            ([first, cg.Gemm(m=8, n=8, k=8)], "graphs or operations, not both"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                cg.emit(what, self.arch)

@@ -104,19 +104,12 @@ struct StreamedBlock<Config, List<Operands...>> {
   using Rows = SharedRows<Config, Steps::kStepK>;
   static constexpr int kSteps = ceil_div(Config::kK, Steps::kStepK), kStages = Config::kStages, kColumns = kUnitColumns<Config>;
 
-  struct Position {
-    int unit, step;
-    __device__ void advance() {
-      if (++step == kSteps) step = 0, ++unit;
-    }
-  };
-
   const typename Config::Arguments& arguments;
   char* shared;
   int m, first_unit, units;
   // The block's steps are dealt to the warps in runs of `each`.
   int warp = warp_index(), each = ceil_div(units * kSteps, Config::kThreads / 32), count = min(each, units * kSteps - warp * each);
-  Position current{warp * each / kSteps, warp * each % kSteps}, ahead = current;
+  Steps steps{arguments, first_unit + warp * each / kSteps, warp * each % kSteps};
 
   __device__ Rows rows() const { return {reinterpret_cast<typename Config::Input*>(shared + Config::kRowsOffset), m}; }
   __device__ char* stage_at(int stage) const { return shared + Config::kStagesOffset + (warp * kStages + stage) * Steps::kStageBytes; }
@@ -125,7 +118,7 @@ struct StreamedBlock<Config, List<Operands...>> {
   __device__ typename Config::Shape shape() const { return {1, m, Config::kN, Config::kK, Config::kLda, Config::kLdb, Config::kLdd}; }
 
   __device__ void copy(int index, int stage) {
-    if (index < count) Steps::copy(arguments, first_unit + ahead.unit, ahead.step, stage_at(stage)), ahead.advance();
+    if (index < count) steps.copy(stage_at(stage));
     commit_copies();
   }
 
@@ -143,19 +136,21 @@ struct StreamedBlock<Config, List<Operands...>> {
     const int lane = threadIdx.x % 32;
     const char* own_rows = reinterpret_cast<const char*>(rows().data + min(lane % 8, m - 1) * Rows::kPitch + lane / 8 * 8);
     float sums[4] = {};
+    int unit = warp * each / kSteps, step = warp * each % kSteps;
 #pragma unroll 1
-    for (int index = 0, stage = 0; index < count; ++index, stage = stage == kStages - 1 ? 0 : stage + 1, current.advance()) {
+    for (int index = 0, stage = 0; index < count; ++index, stage = stage == kStages - 1 ? 0 : stage + 1) {
       cute::cp_async_wait<kStages - 1>(), __syncwarp();
-      Steps::multiply(stage_at(stage), own_rows + current.step * 2 * Steps::kStepK, sums);
+      Steps::multiply(stage_at(stage), own_rows + step * 2 * Steps::kStepK, sums);
       __syncwarp();
       copy(index + kStages, stage);
       let_next_start_after(index + kStages + 1);
-      if (current.step < kSteps - 1 && index < count - 1) continue;
+      if (++step < kSteps && index < count - 1) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (const int row = lane % 4 * 2 + i % 2; row < m) sums_of(current.unit, warp, row)[i / 2 * 8 + lane / 4] = sums[i];
+        if (const int row = lane % 4 * 2 + i % 2; row < m) sums_of(unit, warp, row)[i / 2 * 8 + lane / 4] = sums[i];
         sums[i] = 0;
       }
+      step = 0, ++unit;
     }
   }
 
@@ -177,7 +172,7 @@ struct StreamedBlock<Config, List<Operands...>> {
     if (!exists(place)) return;
     const int unit = place.column / kColumns - first_unit;
     Vector<float, 1> sum{}, up{};
-    for (int own = unit * kSteps / each; own * each < (unit + 1) * kSteps; ++own) {
+    for (int own = unsigned(unit * kSteps) / each; own * each < (unit + 1) * kSteps; ++own) {
       const float* sums = sums_of(unit, own, place.row) + place.column % kColumns;
       sum.at[0] += sums[0];
       if constexpr (Config::kGated) up.at[0] += sums[8];

@@ -11,17 +11,27 @@ struct Int4Steps {
   static constexpr int kStepK = 256;
   using Scales = ScaleTile<Config, 16, kStepK>;
   static constexpr int kStageBytes = StepTile::kBytes + round_up(Scales::kBytes, 128), kRuns = kStepK / kInt4Run / Scales::kGroups;
+  static constexpr int kGroupStride = Scales::kHalves * Config::kN;
 
-  // A lane copies 8 scales or zero points. Those that do not exist are zeros, so that the sums past k are too.
-  __device__ static void copy(const typename Config::Arguments& arguments, int unit, int step, char* stage) {
-    copy_step<Config, packed_bytes(Config::kK)>(arguments, unit, step, stage);
-    const unsigned lane = threadIdx.x % 32, half = lane % 2, group = scale_group_of<Config>(step * kStepK) + lane / 2 % Scales::kGroups;
-    const auto* data = arguments.b_scale_data;
-    if constexpr (Config::kZeroPoints) data = lane < 2 * Scales::kGroups ? data : arguments.b_zero_data;
-    const int column = unit * kUnitColumns<Config> + (Config::kGated ? 0 : 8 * half);
-    data += (int64_t(group) * Scales::kHalves + (Config::kGated ? half : 0)) * Config::kN + column;
-    const Chunk chunk{reinterpret_cast<const char*>(data), group < scale_groups<Config>(Config::kK) && column < Config::kN};
+  StepCopier<Config, packed_bytes(Config::kK)> packed;
+  const typename Config::Input* own_scales;  // A lane copies 8 scales or zero points of each step.
+
+  __device__ static int own_group() { return threadIdx.x / 2 % Scales::kGroups; }
+  __device__ static int own_column() { return threadIdx.x % 2 * (Config::kGated ? Config::kN : 8); }
+
+  __device__ Int4Steps(const typename Config::Arguments& arguments, int unit, int step) : packed(arguments, unit, step), own_scales(arguments.b_scale_data) {
+    if constexpr (Config::kZeroPoints) own_scales = threadIdx.x % 32 < 2 * Scales::kGroups ? own_scales : arguments.b_zero_data;
+    own_scales += int64_t(own_group()) * kGroupStride + own_column();
+  }
+
+  // Scales that do not exist are zeros, so that the sums past k are too.
+  __device__ void copy(char* stage) {
+    const unsigned lane = threadIdx.x % 32, group = scale_group_of<Config>(packed.step * kStepK);
+    const bool is_group = Config::kK % kStepK == 0 || group + own_group() < scale_groups<Config>(Config::kK);
+    const bool is_column = Config::kGated || Config::kN % 16 == 0 || packed.column + own_column() < Config::kN;
+    const Chunk chunk{reinterpret_cast<const char*>(own_scales + int64_t(group) * kGroupStride + packed.column), is_group && is_column};
     if (lane < Scales::kBytes / 16) copy_chunk(chunk, stage + StepTile::kBytes + 16 * lane);
+    packed.copy(stage);
   }
 
   __device__ static void multiply(const char* stage, const char* rows, float (&sums)[4]) {

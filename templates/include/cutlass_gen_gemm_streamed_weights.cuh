@@ -18,18 +18,28 @@ __device__ inline void copy_once(const Chunk& chunk, char* to) {
                "r"(chunk.exists ? 16 : 0), "l"(policy));
 }
 
+// Copies one step after another, from each unit on to the next.
 template <class Config, int RowBytes>
-__device__ inline void copy_step(const typename Config::Arguments& arguments, int unit, int step, char* stage) {
+struct StepCopier {
   using Copy = TileCopy<StepTile, 32, true>;
-  constexpr int kColumns = kUnitColumns<Config>;
-  constexpr int64_t kPitch = int64_t(Config::kLdb) * sizeof(*arguments.b);
-  const int column = unit * kColumns + Copy::own_line(), byte = step * 128 + Copy::own_byte();
-  const char* first = reinterpret_cast<const char*>(arguments.b) + column * kPitch + byte;
-  Copy::for_each_chunk([&](int offset, int lines, int) {
-    const bool exists = (Config::kN % kColumns == 0 || column + lines % kColumns < Config::kN) && (RowBytes % 128 == 0 || byte < RowBytes);
-    copy_once({first + (lines % kColumns + lines / kColumns * int64_t(Config::kN)) * kPitch, exists}, stage + offset);
-  });
-}
+  static constexpr int kColumns = kUnitColumns<Config>, kSteps = ceil_div(RowBytes, 128);
+  static constexpr int64_t kPitch = int64_t(Config::kLdb) * sizeof(*Config::Arguments::b);
+  int column, step;  // The unit's first.
+  const char* next;
+
+  __device__ StepCopier(const typename Config::Arguments& arguments, int unit, int step)
+      : column(unit * kColumns), step(step), next(reinterpret_cast<const char*>(arguments.b) + (column + Copy::own_line()) * kPitch + step * 128 + Copy::own_byte()) {}
+
+  __device__ void copy(char* stage) {
+    Copy::for_each_chunk([&](int offset, int lines, int) {
+      const bool is_row = Config::kN % kColumns == 0 || column + Copy::own_line() + lines % kColumns < Config::kN;
+      const bool is_in_row = RowBytes % 128 == 0 || step * 128 + Copy::own_byte() < RowBytes;
+      copy_once({next + (lines % kColumns + lines / kColumns * int64_t(Config::kN)) * kPitch, is_row && is_in_row}, stage + offset);
+    });
+    next += 128;
+    if (++step == kSteps) step = 0, column += kColumns, next += kColumns * kPitch - kSteps * 128;
+  }
+};
 
 // 32 elements of each row of a, for two instructions. `own` is this lane's part of them.
 __device__ inline void read_rows(const char* own, Fragment& to) {
@@ -37,10 +47,9 @@ __device__ inline void read_rows(const char* own, Fragment& to) {
 }
 
 template <class Config>
-struct PlainSteps {
+struct PlainSteps : StepCopier<Config, 2 * Config::kK> {
+  using StepCopier<Config, 2 * Config::kK>::StepCopier;
   static constexpr int kStepK = 64, kStageBytes = StepTile::kBytes;
-
-  __device__ static void copy(const typename Config::Arguments& arguments, int unit, int step, char* stage) { copy_step<Config, 2 * Config::kK>(arguments, unit, step, stage); }
 
   __device__ static void multiply(const char* stage, const char* rows, float (&sums)[4]) {
     const FragmentReader<StepTile, true, true> reader(0, 0, threadIdx.x % 32);

@@ -11,12 +11,12 @@ from cutlass_gen.ops.gemm.description import Gemm
 from cutlass_gen.ops.gemm.int4 import RUN, packed_bytes
 from cutlass_gen.ops.operation import Operation
 
-THREADS = 512
+THREADS = 256
 UNIT = 16  # Rows of weights in one instruction.
 PROLOGUE_BYTES = 1024  # For its reductions, at the start of shared memory.
 _MOST_ROWS = 8  # The instruction's other side.
 _STEP_BYTES = 128
-_FEWEST_STAGES, _MOST_STAGES = 2, 3
+_FEWEST_STAGES, _MOST_STAGES = 3, 6
 _MOST_SHARED_BYTES = (HOPPER.shared_memory - 1024) // 2  # The next kernel's block must fit beside this one's.
 _CLUSTERS = (8, 4, 2, 1)
 _SMALLEST_CARD = 0.85  # Its share of the multiprocessors that the architecture's typical card has.

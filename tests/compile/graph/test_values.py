@@ -3,7 +3,7 @@
 import pytest
 
 import cutlass_gen as cg
-from tests import graph_attention_cases, graph_cases, scalar_cases
+from tests import graph_attention_cases, graph_cases, graph_update_cases, scalar_cases
 from tests.graphs import RandomGraph
 
 
@@ -16,6 +16,14 @@ class TestOffload(graph_cases.Offload):
 
 
 class TestAttention(graph_attention_cases.Attention):
+    arch = "cpu"
+
+
+class TestUpdates(graph_update_cases.Updates):
+    arch = "cpu"
+
+
+class TestDecoding(graph_update_cases.Decoding):
     arch = "cpu"
 
 

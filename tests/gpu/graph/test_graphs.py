@@ -3,7 +3,7 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from tests import graph_attention_cases, graph_cases, scalar_cases
+from tests import graph_attention_cases, graph_cases, graph_update_cases, scalar_cases
 from tests.graph_cases import ROWS, assert_close, graph_of, normal
 from tests.graphs import RandomGraph, layer_norm
 
@@ -17,6 +17,14 @@ class TestOffload(graph_cases.Offload):
 
 
 class TestAttention(graph_attention_cases.Attention):
+    arch = "sm_90a"
+
+
+class TestUpdates(graph_update_cases.Updates):
+    arch = "sm_90a"
+
+
+class TestDecoding(graph_update_cases.Decoding):
     arch = "sm_90a"
 
 

@@ -7,3 +7,7 @@ class TestWeights(weight_cases.Weights):
 
 class TestRewrites(weight_cases.Rewrites):
     arch = "sm_90a"
+
+
+class TestSeveralGraphs(weight_cases.SeveralGraphs):
+    arch = "sm_90a"
