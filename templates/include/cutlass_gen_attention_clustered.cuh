@@ -10,9 +10,10 @@ namespace cutlass_gen {
 template <class Config>
 struct ClusteredAttention {
   using Problem = attention::Problem<Config>;
+  using Tiling = attention::Tiling<Config>;
   using Combine = CombineSplits<Config>;
   static constexpr int kWarps = Config::kWarps, kThreads = 32 * kWarps, kBlocksAtOnce = Config::kBlocksAtOnce;
-  static constexpr int kWarpBytes = Config::kSharedBytes;
+  static constexpr int kWarpBytes = Config::kSharedBytes, kPrefetchedKeys = 128;
 
   struct Schedule {
     int pack, cluster, pdl;
@@ -21,7 +22,7 @@ struct ClusteredAttention {
   static int launch(const typename Config::Arguments& arguments, const typename Config::Shape& shape, const Schedule& schedule, void*, cudaStream_t stream) {
     if (const int status = prepare<ClusteredAttention>(kWarps * kWarpBytes)) return status;
     const typename MmaAttention<Config>::Schedule of_warps{schedule.pack, /*splits*/ kWarps * schedule.cluster, /*section*/ 1};
-    if (!attention::Tiling<Config>::can_count(shape, of_warps)) return kSizeOutOfRange;
+    if (!Tiling::can_count(shape, of_warps)) return kSizeOutOfRange;
     const Problem problem{arguments, shape, {shape, of_warps, /*workers*/ 0}};
     return enqueue<ClusteredAttention>(problem, {problem.tiling.count / kWarps, kWarps * kWarpBytes, schedule.cluster, pdl_if(schedule.pdl)}, stream);
   }
@@ -57,20 +58,43 @@ struct ClusteredAttention {
     }
   }
 
+  // Brings a warp's first keys and values into L2 while the previous kernel drains. That kernel may yet change the lengths and
+  // the pages, so they are only a guess, and must not stay in L1.
+  __device__ static void prefetch(const Problem& problem, int batch, const typename Tiling::Place& place, unsigned split) {
+    const auto& [arguments, shape, tiling, partials] = problem;
+    attention::Sequence<Config> guess{batch, shape.seq_q, shape.seq_kv};
+    if constexpr (Config::kKeyLengths) guess.keys = guess.within(__ldcg(arguments.lengths_kv_data + batch), 0, guess.keys);
+    const auto tile = tiling.tile_at(shape, guess, place, split, tiling.splits, 0);
+    const int end = min(tile.sequence.keys, tile.key + Config::kTileKeys), head = tiling.key_head_of(tile);
+    for (int key = max(tile.last_key(), end - kPrefetchedKeys) + threadIdx.x % 32; key < end; key += 32) {
+      int page = batch;
+      if constexpr (Config::kPaged) page = __ldcg(arguments.page_table_data + batch * shape.table_stride + key / Config::kPageSize);
+      if constexpr (Config::kPaged) if (unsigned(page) >= shape.pages) continue;
+      const auto* k = Config::k(arguments, shape) + page * shape.k_batch_stride + head * shape.k_head_stride + guess.token_of(key) * shape.k_token_stride;
+      const auto* v = Config::v(arguments, shape) + page * shape.v_batch_stride + head * shape.v_head_stride + guess.token_of(key) * shape.v_token_stride;
+      for (int i = 0; i < Config::kHeadDim; i += 128 / sizeof *k) prefetch_line(k + i);
+      for (int i = 0; i < Config::kHeadDimV; i += 128 / sizeof *v) prefetch_line(v + i);
+    }
+  }
+
   __device__ static void run(const Problem& problem) {
     extern __shared__ __align__(1024) char shared[];
-    if (Config::kKeyLengths && threadIdx.x < 32) attention::prefetch_indices(problem);
-    // This kernel mostly waits for memory, so the next one may well fetch its weights meanwhile.
-    wait_for_previous_kernel(), let_next_kernel_start();
-    const unsigned own = warp_index(), index = blockIdx.x * kWarps + own;
-    const auto tile = problem.tiling.at(problem.arguments, problem.shape, index);
+    const auto& [arguments, shape, tiling, partials] = problem;
+    const unsigned own = warp_index(), index = blockIdx.x * kWarps + own, split = index % tiling.splits;
+    auto place = tiling.place_of(index / tiling.splits, tiling.rows);
+    const int batch = place.key_head / shape.kv_heads;
+    place.key_head %= shape.kv_heads;
+    if constexpr (!Config::kVarlen) prefetch(problem, batch, place, split);
+    wait_for_previous_kernel();
+    const auto tile = tiling.tile_at(shape, attention::Sequence<Config>::at(arguments, shape, batch), place, split, tiling.splits, 0);
     if (!tile.steps) return;
-    const int rows = problem.tiling.pack * min(problem.tiling.tile_queries, tile.sequence.queries - tile.query);
+    const int rows = tiling.pack * min(tiling.tile_queries, tile.sequence.queries - tile.query);
     attention::MmaWarp<Config> warp{problem, tile, shared + own * kWarpBytes, /*first_strip*/ 0, int(threadIdx.x % 32)};
     warp.take_steps();
+    let_next_kernel_start();
     leave_partials(warp, rows);
     share_with_cluster();
-    combine(problem, tile, shared, rows, index % problem.tiling.splits);
+    combine(problem, tile, shared, rows, split);
     meet_cluster();  // A block's shared memory must outlive the others' reads.
   }
 #endif

@@ -201,7 +201,7 @@ struct StreamedProblem {
 };
 
 template <class Config, class... Followers>
-__global__ __launch_bounds__(Config::kThreads, 2) void run_streamed(const __grid_constant__ StreamedProblem<Config> problem, const typename Config::Prologue prologue, const Followers... followers) {
+__global__ __launch_bounds__(Config::kThreads, 512 / Config::kThreads) void run_streamed(const __grid_constant__ StreamedProblem<Config> problem, const typename Config::Prologue prologue, const Followers... followers) {
   extern __shared__ __align__(16) char shared[];
   constexpr int kCluster = Config::kCluster, kGranuleColumns = Config::kGranuleUnits * kUnitColumns<Config>;
   const int cluster = blockIdx.x / kCluster, rank = blockIdx.x % kCluster, m = Config::kMostRows > 1 ? problem.m : 1;

@@ -10,15 +10,8 @@ template <class Config>
 inline constexpr int kUnitColumns = Config::kGated ? 8 : 16;
 using StepTile = SharedTile<16, 128>;
 
-// Weights pass once, and should not push activations and caches out of L2.
-__device__ inline void copy_once(const Chunk& chunk, char* to) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(cute::cast_smem_ptr_to_uint(to)), "l"(chunk.address),
-               "r"(chunk.exists ? 16 : 0), "l"(policy));
-}
-
-// Copies one step after another, from each unit on to the next.
+// Copies one step after another, from each unit on to the next. It gives L2 no hint, because ptxas 13.0 may turn a
+// cp.async that has one into an illegal instruction.
 template <class Config, int RowBytes>
 struct StepCopier {
   using Copy = TileCopy<StepTile, 32, true>;
@@ -34,7 +27,7 @@ struct StepCopier {
     Copy::for_each_chunk([&](int offset, int lines, int) {
       const bool is_row = Config::kN % kColumns == 0 || column + Copy::own_line() + lines % kColumns < Config::kN;
       const bool is_in_row = RowBytes % 128 == 0 || step * 128 + Copy::own_byte() < RowBytes;
-      copy_once({next + (lines % kColumns + lines / kColumns * int64_t(Config::kN)) * kPitch, is_row && is_in_row}, stage + offset);
+      copy_chunk({next + (lines % kColumns + lines / kColumns * int64_t(Config::kN)) * kPitch, is_row && is_in_row}, stage + offset);
     });
     next += 128;
     if (++step == kSteps) step = 0, column += kColumns, next += kColumns * kPitch - kSteps * 128;

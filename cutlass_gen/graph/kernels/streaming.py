@@ -5,7 +5,7 @@ from functools import cached_property
 
 from cutlass_gen.core.arena import Arena, Buffer, lay_out
 from cutlass_gen.core.sizes import bounds, ceil_div, round_up
-from cutlass_gen.core.target import HOPPER, Arch, Feature, parse_arch
+from cutlass_gen.core.target import Arch, Feature, parse_arch
 from cutlass_gen.ops import mma
 from cutlass_gen.ops.gemm.description import Gemm
 from cutlass_gen.ops.gemm.int4 import RUN, packed_bytes
@@ -17,7 +17,7 @@ PROLOGUE_BYTES = 1024  # For its reductions, at the start of shared memory.
 _MOST_ROWS = 8  # The instruction's other side.
 _STEP_BYTES = 128
 _FEWEST_STAGES, _MOST_STAGES = 3, 6
-_MOST_SHARED_BYTES = (HOPPER.shared_memory - 1024) // 2  # The next kernel's block must fit beside this one's.
+_MOST_ROW_BYTES = 2**16  # Every block reads all of a.
 _CLUSTERS = (8, 4, 2, 1)
 _SMALLEST_CARD = 0.85  # Its share of the multiprocessors that the architecture's typical card has.
 _SMALL_SHARE = 2**18  # Bytes that one block may read while others idle.
@@ -83,13 +83,14 @@ class Streaming:
     @cached_property
     def stages(self) -> int:
         """Or 0 if too few fit."""
-        limit = min(self.arch.shared_memory, _MOST_SHARED_BYTES)
         counts = range(_MOST_STAGES, _FEWEST_STAGES - 1, -1)
-        return next((count for count in counts if self._shared_memory(count).size <= limit), 0)
+        return next((count for count in counts if self._shared_memory(count).size <= self.arch.shared_memory), 0)
 
     @property
     def shared_memory(self) -> Arena:
-        return self._shared_memory(self.stages)
+        """Over half of all: two blocks on one multiprocessor would take far longer than the rest."""
+        needed = self._shared_memory(self.stages)
+        return Arena(needed.offsets, max(needed.size, self.arch.shared_memory // 2 + mma.BANK_BYTES))
 
     @property
     def fits(self) -> bool:
@@ -105,6 +106,8 @@ def can_stream(op: Operation, arch: Arch) -> bool:
         return False
     numbers = (op.n, op.k, *(op.strides[name] for name in ("lda", "ldb", "ldd")))
     if not all(isinstance(own, int) and own > 0 for own in numbers) or not 0 < bounds(op.m)[1] <= _MOST_ROWS:
+        return False
+    if 2 * op.k * bounds(op.m)[1] > _MOST_ROW_BYTES:
         return False
     row_bytes = [tensor.dtype.bytes_for(tensor.strides[-2]) for tensor in op.matrices[:2]]
     is_aligned = not any(own % mma.CHUNK_BYTES for own in (*row_bytes, 2 * op.k, 2 * op.n * op.is_int4))
