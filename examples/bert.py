@@ -30,12 +30,12 @@ LAYER_PARTS = {
 }
 
 
-def encoder(config: Mapping[str, Any], dtype: str = "float16", most_sequences: int = 32) -> G.Graph:
+def encoder(config: Mapping[str, Any], dtype: str = "float16", most_sequences: int = 32, shortest: int = 1) -> G.Graph:
     """From `ids`, `segments` and `mask`, each [batch, length], to `hidden`. `config` is the model's config.json."""
     if config.get("hidden_act", "gelu") != "gelu" or config.get("position_embedding_type", "absolute") != "absolute":
         raise ValueError("this example has only BERT's exact GELU and absolute positions")
     width, heads, positions = config["hidden_size"], config["num_attention_heads"], config["max_position_embeddings"]
-    batch, length = cg.Dim("batch", 1, most_sequences), cg.Dim("length", 1, positions)
+    batch, length = cg.Dim("batch", 1, most_sequences), cg.Dim("length", shortest, positions)
     g = G.Graph("bert")
     ids, segments, mask = (g.input(name, (batch, length), "int64") for name in ("ids", "segments", "mask"))
 

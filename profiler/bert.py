@@ -1,7 +1,6 @@
 """Compares the BERT example with PyTorch on seeded weights: python -m profiler.bert"""
 
 import copy
-import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,8 +19,10 @@ from profiler.launches import count_launches
 from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
 from profiler.tables import table
+from profiler.whole_models import MODE, relative_error, speedup
 
 SHAPES = ((1, 128), (8, 384), (32, 512))
+SHORTEST = 2  # torch.export cannot cover a length of 1. With equal ranges, equal operations share their winners.
 INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 
 Tensors = Mapping[str, Any]
@@ -57,8 +58,7 @@ def seeded_model() -> Any:
 
 
 def imported(reference: Any) -> Model:
-    """With the example's ranges, but for a length of 1, which torch.export cannot cover."""
-    sizes = {0: torch.export.Dim("batch", min=1, max=32), 1: torch.export.Dim("length", min=2, max=512)}
+    sizes = {0: torch.export.Dim("batch", min=1, max=32), 1: torch.export.Dim("length", min=SHORTEST, max=512)}
     inputs = {name: torch.ones(2, 8, dtype=torch.int64, device="cuda") for name in INPUTS}
     program = torch.export.export(
         copy.deepcopy(reference).half(), (), inputs, dynamic_shapes=dict.fromkeys(INPUTS, sizes)
@@ -73,21 +73,24 @@ def compare(model: Model, other: Model, reference: Any, weights: Tensors, batch:
     expected = reference(ids, attention_mask=mask, token_type_ids=segments)[0]
     workspace = torch.full((model.workspace_size,), 0xFF, dtype=torch.uint8, device="cuda")
     out = {"hidden": torch.full_like(expected, torch.nan, dtype=torch.half)}
-    # The graph that the stopwatch captures takes the place of the one that "max-autotune" would.
-    compiled = torch.compile(forward, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+    compiled = torch.compile(forward, mode=MODE, dynamic=False, fullgraph=True)
     candidates: dict[str, Peer] = {
         OURS: lambda _: model(ids, segments, mask, **weights, out=out, workspace=workspace)["hidden"],
         "imported": lambda _: other(**dict(zip(INPUTS, (ids, segments, mask), strict=True)))["last_hidden_state"],
         COMPILED: lambda _: compiled(weights, ids, segments, mask, config),
         "eager": lambda _: forward(weights, ids, segments, mask, config),
     }
-    errors = {name: float((call({}) - expected).norm() / expected.norm()) for name, call in candidates.items()}
+    errors = {name: relative_error(call({}), expected) for name, call in candidates.items()}
     if not max(errors[OURS], errors["imported"]) < min(0.01, 2 * errors["eager"]) or not errors[COMPILED] < 0.01:
         raise AssertionError(f"relative errors against transformers in float32: {errors}")
     launches = count_launches(candidates[OURS], {})
     samples = Stopwatch([{}]).measure(candidates, PUBLISHED)
-    speedup = min(statistics.median(samples[peer]) for peer in (COMPILED, "eager")) / statistics.median(samples[OURS])
-    cells = [f"{batch} x {length}", *map(with_spread, samples.values()), f"**{speedup:.2f}**", str(launches)]
+    cells = [
+        f"{batch} x {length}",
+        *map(with_spread, samples.values()),
+        speedup(samples, COMPILED, "eager"),
+        str(launches),
+    ]
     return f"| {' | '.join(cells)} | {errors[OURS]:.1e}; {errors[COMPILED]:.1e} |"
 
 
@@ -98,7 +101,7 @@ def main(write: Callable[[str], None]) -> None:
     checkpoint = {name: tensor.cpu().numpy() for name, tensor in reference.state_dict().items()}
     arranged = bert.arranged(checkpoint, reference.config.num_hidden_layers, "float16")
     weights = {name: torch.from_numpy(array).cuda() for name, array in arranged.items()}
-    model, other = cg.build(bert.encoder(reference.config.to_dict())), imported(reference)
+    model, other = cg.build(bert.encoder(reference.config.to_dict(), shortest=SHORTEST)), imported(reference)
     write(f"{describe_machine()}\nThe workspace is {model.workspace_size} bytes.\n")
     times = f"Ours, µs | Imported, µs | {COMPILED}, µs | Eager, µs"
     write(f"| batch x length | {times} | Speed-up | Launches | Error: ours; compiled |")

@@ -1,6 +1,5 @@
 """A mixture-of-experts layer beside the same in PyTorch: python -m profiler.mixture_of_experts"""
 
-import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from profiler.launches import count_launches
 from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
 from profiler.tables import table
+from profiler.whole_models import speedup
 
 TOKENS = (8, 64, 512, 4096)
 SETS = 4  # Of tokens, so that few of them do not always choose the same experts.
@@ -70,8 +70,12 @@ def compare(model: Model, weights: Mapping[str, Any], tokens: int) -> str:
         raise AssertionError(f"relative errors against float32: {errors}")
     launches = "; ".join(str(count_launches(call, sets[0])) for call in candidates.values())
     samples = Stopwatch(sets).measure(candidates, PUBLISHED)
-    speedups = (statistics.median(samples[peer]) / statistics.median(samples[OURS]) for peer in (COMPILED, "eager"))
-    cells = [str(tokens), *map(with_spread, samples.values()), *(f"**{own:.2f}**" for own in speedups), launches]
+    cells = [
+        str(tokens),
+        *map(with_spread, samples.values()),
+        *(speedup(samples, peer) for peer in (COMPILED, "eager")),
+        launches,
+    ]
     return f"| {' | '.join(cells)} | {errors[OURS]:.1e}; {errors['eager']:.1e} |"
 
 

@@ -1,7 +1,5 @@
 """Models of transformers, imported whole, beside eager and compiled PyTorch: python -m profiler.models [NAME...]"""
 
-import copy
-import statistics
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +14,13 @@ import cutlass_gen as cg
 from cutlass_gen.core.storage import empty_cache
 from cutlass_gen.profiler.peers.comparison import OURS, Stopwatch
 from cutlass_gen.profiler.peers.epilogue import Peer
+from cutlass_gen.runtime.module import Model
+from cutlass_gen.torch import to_graph
 from profiler.benchmark import describe_machine
 from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
 from profiler.tables import table
+from profiler.whole_models import MODE, relative_error, speedup
 
 
 class Subject(NamedTuple):
@@ -56,60 +57,81 @@ SUBJECTS = {
 }
 
 
-def _seconds(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    result = work()
-    torch.cuda.synchronize()
-    return result, time.perf_counter() - start
+class Case:
+    """A model in 16 bits with an input, and its result in float32."""
 
+    def __init__(self, subject: Subject, batch: int) -> None:
+        torch.manual_seed(0)
+        dtype, shape = getattr(torch, subject.dtype), (batch, *subject.example)
+        with torch.device("cuda"):
+            exact = subject.model().eval()
+            self.x = torch.randint(1000, shape) if len(shape) == 2 else torch.randn(shape).to(dtype)
+        self.expected = exact(self.x.float() if self.x.is_floating_point() else self.x)[0]
+        self.module = exact.to(dtype)
 
-def compare(subject: Subject, exact: Any, batch: int) -> list[str]:
-    dtype, shape = getattr(torch, subject.dtype), (batch, *subject.example)
-    x = torch.randint(1000, shape, device="cuda") if len(shape) == 2 else torch.randn(shape, device="cuda").to(dtype)
-    narrow, layout = copy.deepcopy(exact).to(dtype), torch.channels_last if x.ndim == 4 else torch.preserve_format
-    with empty_cache():
-        model, ours = _seconds(lambda: cg.build(cg.torch.to_graph(torch.export.export(narrow, (x,)))))
-    out, workspace = model(x), torch.full((model.workspace_size,), 0xFF, dtype=torch.uint8, device="cuda")
-    # PyTorch gets images and filters in the layout that suits it. The stopwatch's graph stands for that of the mode.
-    narrow, laid_out = narrow.to(memory_format=layout), x.clone(memory_format=layout)
-    compiled = torch.compile(narrow, mode="max-autotune-no-cudagraphs", dynamic=False)
-    candidates: Mapping[str, Peer] = {
-        OURS: lambda _: next(iter(model(x, out=out, workspace=workspace).values())),
-        COMPILED: lambda _: compiled(laid_out)[0],
-        "eager": lambda _: narrow(laid_out)[0],
-    }
-    with fresh_cache():
+    def ours(self) -> Model:
+        return cg.build(to_graph(torch.export.export(self.module, (self.x,))))
+
+    def peers(self) -> dict[str, Peer]:
+        """They get images and filters in the layout that suits them, so build ours first."""
+        layout = torch.channels_last if self.x.ndim == 4 else torch.preserve_format
+        module, x = self.module.to(memory_format=layout), self.x.clone(memory_format=layout)
         torch.compiler.reset()
-        _, theirs = _seconds(lambda: candidates[COMPILED]({}))
-        expected = exact(x.float() if x.is_floating_point() else x)[0]
-        errors = {name: float((call({}) - expected).norm() / expected.norm()) for name, call in candidates.items()}
-        samples = Stopwatch([{}]).measure(candidates, PUBLISHED)
-    speedup = min(statistics.median(samples[peer]) for peer in (COMPILED, "eager")) / statistics.median(samples[OURS])
-    figures = [f"**{speedup:.2f}**", str(len(model.steps)), f"{errors[OURS]:.1e}; {errors['eager']:.1e}"]
-    return [*map(with_spread, samples.values()), *figures, f"{ours:.0f}; {theirs:.0f}"]
+        compiled = torch.compile(module, mode=MODE, dynamic=False)
+        compiled(x)
+        return {COMPILED: lambda _: compiled(x)[0], "eager": lambda _: module(x)[0]}
+
+    def speeds(self, model: Model, peers: Mapping[str, Peer]) -> list[str]:
+        out, workspace = model(self.x), torch.full((model.workspace_size,), 0xFF, dtype=torch.uint8, device="cuda")
+        calls = {OURS: lambda _: next(iter(model(self.x, out=out, workspace=workspace).values())), **peers}
+        errors = "; ".join(f"{relative_error(calls[name]({}), self.expected):.1e}" for name in (OURS, "eager"))
+        samples = Stopwatch([{}]).measure(calls, PUBLISHED)
+        return [*map(with_spread, samples.values()), speedup(samples, *peers), str(len(model.steps)), errors]
+
+
+def _seconds(work: Callable[[], object]) -> str:
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return f"{time.perf_counter() - start:.0f}"
+
+
+def speeds(case: Case) -> list[str]:
+    return case.speeds(case.ours(), case.peers())
+
+
+def first_builds(case: Case) -> list[str]:
+    with empty_cache(), fresh_cache():
+        return [_seconds(lambda: case.ours()(case.x)), _seconds(case.peers)]
+
+
+# Each with its headings, and how many of a subject's batches it takes.
+TABLES = {
+    "models": (speeds, f"Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up | Launches | Error: ours; eager", 2),
+    "first_builds": (first_builds, f"Ours, s | {COMPILED}, s", 1),
+}
+
+
+def prepare_pytorch() -> None:
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(SUBJECTS)))
-def main(names: Sequence[str]) -> None:
-    """Writes docs/results/models.md."""
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    with table("models") as write:
-        write(f"{describe_machine()}\n")
-        times = f"Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up"
-        write(f"| Model | Batch | {times} | Launches | Error: ours; eager | First build, s: ours; compiled |")
-        write(f"|---|{'--:|' * 8}")
+@click.option("--table", "kind", type=click.Choice(list(TABLES)), default="models", help="Its file in docs/results.")
+def main(names: Sequence[str], kind: str) -> None:
+    prepare_pytorch()
+    measure, headings, batches = TABLES[kind]
+    with table(kind) as write:
+        write(f"{describe_machine()}\n\n| Model | Batch | {headings} |\n|---|{'--:|' * (headings.count('|') + 2)}")
         for name in names or SUBJECTS:
-            torch.manual_seed(0)
-            with torch.device("cuda"):
-                exact = SUBJECTS[name].model().eval()
-            for batch in SUBJECTS[name].batches:
+            for batch in SUBJECTS[name].batches[:batches]:
                 try:
-                    cells = compare(SUBJECTS[name], exact, batch)
+                    cells = measure(Case(SUBJECTS[name], batch))
                 except Exception as error:  # The other rows took minutes to tune.
                     traceback.print_exc()
-                    cells = [*[""] * 6, f"Failed: {type(error).__name__}"]
+                    cells = [f"Failed: {type(error).__name__}", *[""] * headings.count("|")]
                 write(f"| {' | '.join([name, str(batch), *cells])} |")
 
 

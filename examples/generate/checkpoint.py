@@ -28,6 +28,7 @@ class Checkpoint:
         if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
             raise ValueError("rotary frequencies that change with the length are not written out here")
         self.config, self.dtype, self._tensors = config, dtype, tensors
+        self.layers = {name.rpartition(".")[0] for name in tensors}
         self._converted: dict[str, Tensors] = {}
 
     @classmethod
@@ -43,7 +44,7 @@ class Checkpoint:
         return cls(transformers.AutoConfig.from_pretrained(folder), tensors, dtype)
 
     def has(self, layer: str) -> bool:
-        return any(name.startswith(f"{layer}.") for name in self._tensors)
+        return layer in self.layers
 
     def _in_4_bits(self, own: Tensors) -> Tensors:
         arrays = {name: (value.float() if value.is_floating_point() else value).numpy() for name, value in own.items()}

@@ -1,6 +1,9 @@
 import pytest
+import torch
 
 import cutlass_gen as cg
+from examples.generate import decoder
+from profiler.plain_decoder import PlainDecoder
 from tests import generation_cases
 from tests.generation_cases import Checkpoint, small_model
 from tests.streamed_cases import RandomLayers
@@ -14,8 +17,6 @@ class TestGeneration(generation_cases.Generation):
 @pytest.mark.parametrize("family", generation_cases.FAMILIES)
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_decoding_layer_is_five_launches_and_shares_its_kernels(family, batch):
-    from examples.generate import decoder
-
     model = small_model(family)
     checkpoint = Checkpoint(model.config, dict(model.named_parameters()), "bfloat16")
     (export,) = cg.emit(decoder.decode(checkpoint, batch, 2**16), "sm_90a")._exports
@@ -23,6 +24,15 @@ def test_a_decoding_layer_is_five_launches_and_shares_its_kernels(family, batch)
     assert [step.kind for step in export.steps if step.kind != "fused"] == [*layer * 3, "streamed"]
     assert {step.kind for step in export.steps[2:-3]} == {*layer} and export.workspace_size < 2**24
     assert sum("sin" in step.summary.split(", ") for step in export.steps) == 1
+
+
+@pytest.mark.parametrize("spells_attention", [False, True])
+def test_the_benchmarks_peer_is_a_llama(spells_attention):
+    model, tokens = small_model("llama"), torch.tensor([generation_cases.PROMPTS[0]] * 2)
+    peer = PlainDecoder(Checkpoint(model.config, dict(model.named_parameters()), "float32"), 2, 9, spells_attention)
+    with torch.no_grad():
+        found = [peer(tokens[:, :6], torch.arange(6))[0], peer(tokens[:, 6:], torch.tensor([6]))[0]]
+        torch.testing.assert_close(torch.stack(found, 1), model(tokens).logits[:, 5:])
 
 
 def test_the_reference_of_the_streamed_sweep_holds_on_the_cpu():

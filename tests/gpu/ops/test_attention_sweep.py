@@ -65,7 +65,9 @@ def test_random_candidates_on_ragged_shapes(sweep_of, kind):
 
 
 DECODING = {
-    kind: (fields, {"clustered": 1 if kind == "cache" else 2}) for kind, (fields, _) in KINDS.items() if kind not in ("stacked", "float32")
+    kind: (fields, {"clustered": 1 if kind == "cache" else 2})
+    for kind, (fields, _) in KINDS.items()
+    if kind not in ("stacked", "float32")
 }
 
 
