@@ -79,6 +79,16 @@ class Updates(Cases):
         self.update(function, cache=normal(5, 9), other=other, slots=np.int32([2, 1, 0]), rows=normal(5, 3))
         assert (other == normal(5, 9, seed=1)).all()
 
+    @pytest.mark.parametrize("fuse", [True, False])
+    def test_a_value_is_its_own_source_and_an_axis_has_one_slot(self, fuse):
+        def function(x, slots, row):
+            y = x * 2
+            return {"reversed": G.index_copy(y, 0, slots, y), "single": G.index_copy(x[:1], 0, slots[-1:], row)}
+
+        arrays = {"x": normal(300, 8), "slots": np.arange(300, dtype=np.int32)[::-1], "row": normal(1, 8)}
+        found = cg.build(graph_of(function, **arrays), self.arch, fuse=fuse)(**arrays)
+        assert (found["reversed"] == 2 * arrays["x"][::-1]).all() and (found["single"] == arrays["row"]).all()
+
     def test_layers_write_into_one_unbounded_pool_and_attend_to_it_there(self):
         pages, tokens = cg.Dim("pages", 1), cg.Dim("tokens", 1, 8)
 
@@ -146,6 +156,22 @@ class Decoding(Cases):
 
         model = self.run(function, x=normal(9, 512), gain=normal(64), angles=normal(9, 1, 64))
         assert (kinds(model), len(generated(model)), model.workspace_size) == (["fused"], 2, 0)
+
+    @pytest.mark.parametrize("rows", [1, 3])
+    def test_work_after_a_product_of_few_rows_may_be_wider_than_it(self, rows):
+        w = normal(128, 64, dtype="float16") / 8
+        x, z = normal(rows, 64, dtype="float16"), normal(7, 128, dtype="float16")
+        for spelling in (
+            lambda xp, y, z: xp.concatenate([z, y], 0),
+            lambda xp, y, z: xp.stack([y, z[:rows]], 1),
+            lambda xp, y, z: y[:, None] * z,
+        ):
+            g = G.Graph("wider")
+            product = g.input("x", x.shape) @ g.weight("w", w).T
+            g.output("out", spelling(G, product, g.input("z", z.shape)))
+            model = cg.build(g, self.arch, tune=False)
+            assert len(model.steps) == 2
+            assert_close(model(x, z)["out"], spelling(np, x.astype(float) @ w.T.astype(float), z))
 
     def test_the_best_of_a_long_row_is_the_first_and_nan_beats_all(self):
         x = normal(4, 49152)

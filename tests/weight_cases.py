@@ -202,7 +202,7 @@ class SeveralGraphs(Cases):
         cg.build(self.graphs(w), self.arch, tune=False, name="both").save(tmp_path)
         module, cache, slots = cg.load(tmp_path), np.zeros((64, 64), "float16"), np.arange(32, dtype="int32")
         assert module.workspace_size == max(model.workspace_size for model in module.values()) > 0
-        assert sum(own.shape == w.shape for own in load_file(tmp_path / "both.safetensors").values()) == 1
+        assert sorted(own.size for own in load_file(tmp_path / "both.safetensors").values()) == [64, w.size]
         assert {"first_gemm1"} < {step.kernel for step in module["first"].steps} & {
             step.kernel for step in module["second"].steps
         }

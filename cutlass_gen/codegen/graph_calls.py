@@ -26,7 +26,7 @@ _MOST_TITLES = 12
 _MOST_SMALL_WEIGHTS, _SMALL_BYTES = 4, 2**17
 
 
-class Call(NamedTuple):
+class CallLine(NamedTuple):
     """One line of the C function."""
 
     step: Step
@@ -91,7 +91,7 @@ class GraphCalls:
         self._scratch = [_at("workspace", start) if scratch else "nullptr", str(scratch)]
         self.workspace_size = start + scratch
         self.constants: set[int] = set()
-        self.calls: list[Call] = []
+        self.calls: list[CallLine] = []
         self.calls += map(self._call, plan.launches)
 
     def _scratch_bytes(self, step: PlannedStep) -> int:
@@ -130,7 +130,7 @@ class GraphCalls:
         members = [*self._typed_tensors(step), *map(literal, step.node.arguments), *sizes]
         return name, f"_graph::{name}{_braced(members)}"
 
-    def _streamed(self, launch: StreamedLaunch) -> Call:
+    def _streamed(self, launch: StreamedLaunch) -> CallLine:
         product, prologue = launch.product, launch.prologue
         assert isinstance(product.node, Offloaded)
         guests = {prologue.step: self._fused(prologue.step, prologue.schedule)} if prologue else {}
@@ -153,15 +153,15 @@ class GraphCalls:
         arguments.append(expression(product.node.sizes[0] if product.node.sizes else op.sizes["m"]))
         arguments.append(_braced([_braced([_braced([self._address(own), str(own.bytes)]) for own in small])]))
         arguments += ["{}"] * (not prologue) + [_braced([value]) for _, value in guests.values()]
-        return Call(Step("streamed", name, summary), f"_cg::StreamedGemm<_graph::{name}>::launch", arguments)
+        return CallLine(Step("streamed", name, summary), f"_cg::StreamedGemm<_graph::{name}>::launch", arguments)
 
-    def _call(self, launch: PlannedLaunch) -> Call:
+    def _call(self, launch: PlannedLaunch) -> CallLine:
         if isinstance(launch, StreamedLaunch):
             return self._streamed(launch)
         if isinstance(node := launch.steps[0].node, Fused):
             names, values = zip(*map(self._fused, launch.steps), strict=True)
             step = Step("fused", "+".join(names), "; ".join(map(_summary, launch.steps)))
-            return Call(step, "_cg::launch_fused", [*["_start"] * len(self._stream), *self._stream, *values])
+            return CallLine(step, "_cg::launch_fused", [*["_start"] * len(self._stream), *self._stream, *values])
         if isinstance(node, Offloaded):
             step = Step(node.op.kind, self._shared.named[node.op].name, node.op.summary)
         elif isinstance(node, Sort):
@@ -169,4 +169,6 @@ class GraphCalls:
         else:
             step = Step("call", node.function, "a function of your own")
         arguments = [*self._tensors(launch.steps[0]), *map(expression, node.sizes), *self._scratch, *self._stream]
-        return Call(step, f"_cg::{step.kernel}" if isinstance(node, Sort) else f"::{symbol_of(step.kernel)}", arguments)
+        return CallLine(
+            step, f"_cg::{step.kernel}" if isinstance(node, Sort) else f"::{symbol_of(step.kernel)}", arguments
+        )

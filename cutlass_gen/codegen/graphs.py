@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from cutlass_gen.codegen.graph_calls import Call, GraphCalls, SharedParts
+from cutlass_gen.codegen.graph_calls import CallLine, GraphCalls, SharedParts
 from cutlass_gen.codegen.kernels import definitions
 from cutlass_gen.codegen.operations import function_sources
 from cutlass_gen.codegen.rendering import render
@@ -30,7 +30,7 @@ class _GraphFunction(NamedTuple):
     conditions: Sequence[str]
     constants: list[int]
     buffers: Mapping[str, str]
-    calls: list[Call]
+    calls: list[CallLine]
 
 
 def _packed(nodes: Mapping[str, Node]) -> tuple[Tensor, ...]:

@@ -88,7 +88,7 @@ class _Joining:
         ):
             if isinstance(granule, int) and granule % streaming.UNIT == width % granule == n % granule == 0:
                 start = _first_column(Program(kernel, 1, m * (width // granule), granule), tensors, m, n)
-                if start is not None:
+                if start is not None and 0 <= start <= n - width:
                     return Follower(step, start, width, own.vector if own.rows is None else granule, granule)
         return None
 

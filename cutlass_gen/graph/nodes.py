@@ -203,6 +203,8 @@ class Folded(Stored):
 class Written(Stored):
     """Its input, once that is in memory. No kernel computes across it."""
 
+    is_target: bool = False  # Of an IndexCopy, whose kernel must not take it for a value that it reads.
+
 
 class Constant(Stored):
     data: bytes

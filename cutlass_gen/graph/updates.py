@@ -31,8 +31,8 @@ def _is_repeated_later(index: Node) -> Node:
     places = Arange((), (count,), INT64)
     if bounds(count)[1] <= _MOST_COMPARED:
         is_equal = apply("equal", shapes.reshape(index, (count, 1)), index)
-        is_later = apply("less", shapes.reshape(places, (count, 1)), places)
-        return shapes.reshape(reduce("max", apply("logical_and", is_equal, is_later), (1,)), (count,))
+        last = reduce("max", where(is_equal, places, -1), (1,))
+        return apply("less", places, shapes.reshape(last, (count,)))
     order = ordering.argsort(index, 0, descending=False)
     following = apply("add", places, 1)
     ordered = shapes.take(index, order, 0)
@@ -51,7 +51,7 @@ def _written(x: Node, axis: int, index: Node, source: Node) -> Node:
         near = in_order([node], lambda own: () if isinstance(own, Stored) else own.inputs)
         return _in_memory(node) if underlying(root) in map(underlying, near) else node
 
-    target = root if isinstance(root, Input | Written) else _in_memory(root)
+    target = root if isinstance(root, Input | Written) else Written((root,), root.shape, root.dtype, is_target=True)
     copy = IndexCopy((target, shapes.broadcast(apart(along), source.shape), apart(source)), x.shape, x.dtype, axis)
     return _in_memory(copy)
 

@@ -158,7 +158,7 @@ class Program:
         found = self._line("i", "Index", f"Index({place.name})", [place])
         self._atoms[atom := Atom(extent, frozenset([found.level]))] = found
         slot = (*position[: node.axis], Index.of(atom), *position[node.axis + 1 :])
-        return Store(self._access(tensor, node, slot), value, Scope.ELEMENT, inside)
+        return Store(self._access(tensor, node, slot, by_lane=inside.level == LANE), value, Scope.ELEMENT, inside)
 
     def _store(self, tensor: str, node: Node) -> Store:
         domain, shape = self.domain, node.computed_shape
@@ -235,10 +235,10 @@ class Program:
         self._atoms[atom] = self._line("i", "Index", code, needs, atom.levels)
         return self._atoms[atom]
 
-    def _access(self, tensor: str, node: Node, position: Position) -> Access:
+    def _access(self, tensor: str, node: Node, position: Position, by_lane: bool = False) -> Access:
         offset = flatten(position, node.shape)
         vectors, rest = offset.split(self.vector)
-        is_vector = self.vector > 1 and rest == self._lane and LANE not in vectors.levels
+        is_vector = self.vector > 1 and not by_lane and rest == self._lane and LANE not in vectors.levels
         code, needs = self._index(vectors * self.vector if is_vector else offset)
         return Access(tensor, node.dtype, offset, code, is_vector, tuple(needs))
 

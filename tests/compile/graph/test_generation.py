@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
 
 import cutlass_gen as cg
+from cutlass_gen import graph as G
 from examples.generate import decoder
 from profiler.plain_decoder import PlainDecoder
 from tests import generation_cases
@@ -33,6 +35,13 @@ def test_the_benchmarks_peer_is_a_llama(spells_attention):
     with torch.no_grad():
         found = [peer(tokens[:, :6], torch.arange(6))[0], peer(tokens[:, 6:], torch.tensor([6]))[0]]
         torch.testing.assert_close(torch.stack(found, 1), model(tokens).logits[:, 5:])
+
+
+def test_a_product_takes_on_no_step_that_is_wider_than_it():
+    g = G.Graph("appended")
+    product = g.input("x", (1, 64)) @ g.weight("w", np.ones((128, 64), np.float16)).T
+    g.output("out", G.concatenate([g.input("z", (7, 128)), product], 0))
+    assert [step.kind for step in cg.emit(g, "sm_90a")._exports[0].steps] == ["streamed", "fused"]
 
 
 def test_the_reference_of_the_streamed_sweep_holds_on_the_cpu():
