@@ -105,4 +105,4 @@ def test_a_ranged_mlp_is_short_holds_each_header_once_and_uses_the_graphs_names(
     source = cg.emit(g, 90)
     assert source.code.count("\n") < 2500
     assert source.code.count("struct TiledGemm {") == 1 and '#include "' not in source.code
-    assert "hidden_reduce::launch(_from_down_gemm, hidden," in source.files["mlp.cu"]
+    assert "hidden_reduce{_data(_from_down_gemm), _data(hidden)," in source.files["mlp.cu"]
