@@ -7,8 +7,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
-# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would then wait for ever.
+# Background jobs ignore SIGINT, and nohup ignores SIGHUP. The programs to which tests send them would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session", autouse=True)
