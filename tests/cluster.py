@@ -39,6 +39,8 @@ def isolated(test):
             "TEST_IS_ISOLATED": "1",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(),
+            # At Ray's default of 15, the compilers of other tests starve a worker for a minute as it starts.
+            "RAY_worker_niceness": "0",
         }
         done = run_python(
             "-c", RAISE_LOOPBACK, *inner, env=env, launcher=("unshare", *NAMESPACES), cwd=request.config.rootpath
