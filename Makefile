@@ -7,8 +7,10 @@ demo: .venv/with-nvcc
 	$(BIN)/cutlass-gen build profiler/workloads/bert_base.toml -o out
 
 # A few processes keep the compilers busy; many more would only crowd the GPU.
+# Tests start hundreds of programs: bytecode spares Python's start, and huge pages spare nvcc's page faults.
 test: .venv/with-nvcc,ray,test,lint
-	$(BIN)/pytest -q -n auto --maxprocesses 6 --dist loadfile
+	$(BIN)/python -m compileall -q cutlass_gen tests
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest -q -n auto --maxprocesses 6 --dist loadfile
 
 lint: .venv/with-nvcc,ray,test,lint
 	$(BIN)/ruff check .
