@@ -44,6 +44,15 @@ MODELS = {
     "qwen3": ("Qwen3ForCausalLM", DECODER, PADDED, 28, "kv_heads=2.*top_left, bias along bk"),
     "gemma2": ("Gemma2ForCausalLM", GEMMA, TOKENS, 21, r"window=5.*tanh\(score\)"),
 }
+ROUTER = DECODER | {"num_hidden_layers": 1, "num_experts_per_tok": 2}
+LATENT = {"num_key_value_heads": 4, "head_dim": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0, "moe_intermediate_size": 32}
+# Each with its class, its configuration, its type, and a pattern for its steps. The two types trace other operators.
+MIXTURES = {
+    "qwen3_moe": ("Qwen3MoeModel", {"num_experts": 6, "moe_intermediate_size": 32}, "bfloat16", "gathered.*gated"),
+    "gpt_oss": ("GptOssModel", {"num_local_experts": 5}, "float16", "groups=5, gathered"),
+    "deepseek_v3": ("DeepseekV3Model", LATENT | GROUPS | {"q_lora_rank": 32}, "float16", "gathered.*gated"),
+}
 
 
 def randomised(module, seed=0):
@@ -133,6 +142,24 @@ class Exported(OnDevice):
             assert list(found) == list(exact)
             for key in exact:
                 self.assert_as_close_as_eager(found[key], eager[key], exact[key])
+
+    @pytest.mark.parametrize("name", MIXTURES)
+    def test_a_mixture_of_experts_runs_whole(self, name):
+        title, fields, dtype, pattern = MIXTURES[name]
+        kind = getattr(pytest.importorskip("transformers"), title)
+        torch.manual_seed(0)
+        module = randomised(kind(kind.config_class(**ROUTER | fields)))
+        narrow = copy.deepcopy(module).to(getattr(torch, dtype))
+        model = self.build(with_ranges(narrow, {"input_ids": torch.randint(96, (2, 12))}))
+        assert re.search(pattern, " ".join(step.summary for step in model.steps))
+        for sizes in [(3, 19), (8, 64)]:
+            ids = torch.randint(96, sizes)
+            (found,) = model(as_numpy(ids)).values()
+            with torch.no_grad():
+                results, exact = (torch.tensor(found.astype(np.float32)), narrow(ids)[0]), module(ids)[0]
+            # Rounding gives a few tokens other experts. One wrong expert would spoil a quarter of them.
+            ours, eager = ((own - exact).norm(dim=-1).quantile(0.9) for own in results)
+            assert ours <= 1.5 * eager
 
     def test_layers_of_images_keep_their_channels_last(self):
         def convolution(*sizes, **options):

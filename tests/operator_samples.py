@@ -24,7 +24,7 @@ mm movedim mul narrow ne neg outer permute pow reciprocal remainder repeat resha
 select_scatter sigmoid sign sin sinh slice slice_scatter softmax sort split split_with_sizes sqrt squeeze stack std
 sub sum t take_along_dim tan tanh tile topk transpose tril triu trunc unbind unflatten unfold unsqueeze var var_mean
 where zeros_like __getitem__ linalg.vector_norm
-acos acosh asin asinh atan atan2 atanh erfc index_copy nan_to_num
+acos acosh asin asinh atan atan2 atanh erfc index_copy nan_to_num histc scatter scatter_add
 """
 LAYERS = """
 adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d batch_norm conv1d conv2d
@@ -51,10 +51,12 @@ def title(cases):
 
 
 def is_in_scope(info, sample):
-    """Leaves out training, indices of maxima, and what has no meaning in a graph."""
+    """Leaves out training, indices of maxima, reducing scatters, and what has no meaning in a graph."""
     options, leaves = sample.kwargs, pytree.tree_leaves([sample.input, sample.args, sample.kwargs])
     tensors = [own for own in leaves if torch.is_tensor(own)]
-    if any(options.get(name) for name in ("dropout_p", "training", "return_indices", "max_norm", "antialias")):
+    if any(
+        options.get(name) for name in ("dropout_p", "training", "return_indices", "max_norm", "antialias", "reduce")
+    ):
         return False
     if "instance_norm" in info.name and options.get("running_mean") is not None:
         return False

@@ -72,7 +72,7 @@ def _read(words: Sequence[str], skip_unsupported: bool, name: str | None) -> tup
         raise InputError(f"workload: expected one file, but {words[1]!r} follows {first}")
     stem = module_name_from(Path(first).stem)
     if Path(first).suffix.lower() == ".pt2":
-        from cutlass_gen.torch import exported  # Imports PyTorch.
+        from cutlass_gen.torch import exported, saved  # Imports PyTorch.
 
-        return exported.to_graph(exported.read_program(first), function_name("name", name or stem)), stem
+        return exported.to_graph(saved.read_program(first), function_name("name", name or stem)), stem
     return named_operations(read_workload(first, skip_unsupported=skip_unsupported)), stem

@@ -1,10 +1,7 @@
 """Graphs from the programs of `torch.export`."""
 
 import contextlib
-import importlib
 import itertools
-import logging
-import os
 import re
 import warnings
 from collections import defaultdict
@@ -27,7 +24,7 @@ from cutlass_gen.torch.symbols import SYMBOLIC, Symbols, type_name
 from cutlass_gen.torch.translation import Translation, decompositions, described, example
 from cutlass_gen.weights.sources import as_numpy
 
-_PLAIN_CACHES = "A cache must go in and out as plain tensors; for transformers, pass use_cache=False"
+PLAIN_CACHES = "A cache must go in and out as plain tensors; for transformers, pass use_cache=False"
 
 
 def _free_name(wanted: str, is_taken: Callable[[str], bool]) -> str:
@@ -116,7 +113,7 @@ class _Import:
                     message = "%s: its first axis is fixed at 1. torch.export fixes every size that is 1 in the example"
                     (log.warning if self._program.range_constraints else log.info)(message, name)
             elif not isinstance(tensor, (*SYMBOLIC, int, float, str, type(None))):
-                raise InputError(f"{node.name}: is no tensor. {_PLAIN_CACHES}")
+                raise InputError(f"{node.name}: is no tensor. {PLAIN_CACHES}")
 
     def _add_results(self, output: Any) -> None:
         names = iter(_output_names(self._program.call_spec.out_spec))
@@ -154,7 +151,7 @@ def to_graph(exported: Any, name: str | None = None) -> G.Graph:
     if not isinstance(exported, torch.export.ExportedProgram):
         raise InputError(
             f"exported: expected what torch.export.export returns, got {type(exported).__name__}. "
-            f"Export with an example batch of 2 or more, since a size of 1 becomes fixed. {_PLAIN_CACHES}"
+            f"Export with an example batch of 2 or more, since a size of 1 becomes fixed. {PLAIN_CACHES}"
         )
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About PyTorch's own classes.
@@ -163,38 +160,3 @@ def to_graph(exported: Any, name: str | None = None) -> G.Graph:
         advice = "One cause is a change to a buffer that shares its memory with another"
         raise InputError(f"exported: PyTorch could not decompose it: {error}. {advice}") from error
     return _Import(program, "model" if name is None else name).run(exported)
-
-
-def _loaded(path: str | os.PathLike[str]) -> Any:
-    """PyTorch logs the cause of a failure, and raises something else."""
-    causes: list[Any] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        causes.extend(record.exc_info[1:2] if record.exc_info else ())
-        return not record.exc_info
-
-    (logger := logging.getLogger("torch.export")).addFilter(keep)
-    try:
-        return torch.export.load(path)
-    except Exception as error:  # The loader has no error type of its own.
-        reason = str([*causes, error][0]).partition("\n")[0]
-        raise InputError(f"{path}: cannot be read as a file of torch.export.save: {reason}") from error
-    finally:
-        logger.removeFilter(keep)
-
-
-def read_program(path: str | os.PathLike[str]) -> Any:
-    """It may run any code, as PyTorch's loader does. So it also imports the modules whose classes the file names."""
-    imported = set()
-    while True:
-        try:
-            return _loaded(path)
-        except InputError as error:
-            if not (unknown := re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", str(error))):
-                raise
-            with contextlib.suppress(ImportError):
-                if unknown[1] not in imported:
-                    imported.add(unknown[1])
-                    importlib.import_module(unknown[1])
-                    continue
-            raise InputError(f"{error} Return tensors, tuples or dicts instead. {_PLAIN_CACHES}") from None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from cutlass_gen.core.sizes import bounds
 from cutlass_gen.core.tensor import BOOL, FLOAT32, INT64
 from cutlass_gen.graph import arithmetic, ordering, shapes
+from cutlass_gen.graph.limits import limits
 from cutlass_gen.graph.nodes import (
     Apply,
     Arange,
@@ -22,40 +23,14 @@ from cutlass_gen.graph.nodes import (
     Stored,
     Take,
     Top,
-    View,
 )
-from cutlass_gen.graph.passes.rules import PLAIN_REDUCTIONS, operands
+from cutlass_gen.graph.passes.rules import PLAIN_REDUCTIONS
 from cutlass_gen.graph.views import spread
 
 _MOST_KEYS, _MOST_COMPARISONS = 1024, 2**27  # A block reads the whole list for each key.
-_MOST_DEPTH = 8
 _SHORT = 16
 # As in templates/include/cutlass_gen_sort.cuh. Longer rows are merged through two lists of keys and indices.
 _RUN, _MERGING_BYTES = 2048, 2 * (8 + 4)
-
-
-def _limits(node: Node, depth: int = _MOST_DEPTH) -> tuple[float, float]:
-    """Of a whole number, as far as they are known."""
-    match node:
-        case _ if node.dtype.is_float or not depth:
-            pass
-        case _ if node.dtype == BOOL:
-            return 0, 1
-        case Number() if max(map(abs, bounds(node.value))) < 2 ** (node.dtype.bits - 1):
-            return bounds(node.value)
-        case Top(of_indices=True) | Reduce(name="argmax"):
-            return 0, bounds(math.prod(node.inputs[0].shape[axis] for axis in node.axes))[1] - 1
-        case View() | Cast() | Take():
-            low, high = _limits(node.inputs[0], depth - 1)
-            if 0 <= low <= high < 2 ** (node.dtype.bits - 1):  # Otherwise a conversion may wrap round.
-                return 0 if isinstance(node, Take) else low, high
-        case Apply() if operands(node, "min") or operands(node, "max"):
-            choose = min if node.function.name == "min" else max
-            lows, highs = zip(*(_limits(each, depth - 1) for each in node.inputs), strict=True)
-            return choose(lows), choose(highs)
-        case Apply() if operands(node, "remainder") and (divisor := _limits(node.inputs[1], depth - 1))[0] > 0:
-            return 0, divisor[1] - 1
-    return -math.inf, math.inf
 
 
 def _counted(keys: Node, most: int) -> Node:
@@ -76,7 +51,7 @@ def sort_by_counting(node: Node) -> Node:
     """For one list of small keys. The inverse order, and elementwise work on either, join the same kernel."""
     sources = {each.without_reshapes() for each in node.inputs if not isinstance(each, Number)}
     if isinstance(node, Argsort) and node.size == node.shape[-1] and not node.descending:
-        (source,), (low, high) = sources or node.inputs, _limits(node.inputs[0])
+        (source,), (low, high) = sources or node.inputs, limits(node.inputs[0])
         if isinstance(source, Scatter) and source.is_order:
             indices, places, mask = source.inputs
             return shapes.reshape(source.with_inputs((places, indices, mask)), node.shape)

@@ -1,11 +1,13 @@
 """Removes what tracing a program leaves: work on broadcast copies, masks that are always true, and neutral terms."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 
 from cutlass_gen.graph import arithmetic, shapes
 from cutlass_gen.graph.graph import Graph, rewritten
 from cutlass_gen.graph.known import KnownValues
+from cutlass_gen.graph.limits import limits
 from cutlass_gen.graph.nodes import Apply, Broadcast, Cast, Concatenate, Node, Number, Scan, Slice, Take, View
 from cutlass_gen.graph.passes.rules import merge_views
 from cutlass_gen.graph.views import spread, unspread, viewed
@@ -13,6 +15,7 @@ from cutlass_gen.graph.views import spread, unspread, viewed
 # The operand that leaves the other as it is. Adding a float 0 would change -0.
 _NEUTRAL = {"add": 0, "multiply": 1, "logical_and": True, "logical_or": False}
 _DECISIVE = {"logical_and": False, "logical_or": True}
+_ORDERS = {"less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge}
 
 
 def _without_numbers(node: Node) -> Node:
@@ -35,6 +38,20 @@ def _without_numbers(node: Node) -> Node:
             return other
         if isinstance(number, Number) and number.value == _DECISIVE.get(name):
             return number
+    return node
+
+
+def _without_idle_guards(node: Node) -> Node:
+    """Comparisons and clamps that the limits of an index decide, such as those of a router's choices."""
+    name = node.function.name if isinstance(node, Apply) else None
+    if name not in (*_ORDERS, "min", "max"):
+        return node
+    (low, high), (other_low, other_high) = map(limits, node.inputs)
+    if name in _ORDERS:
+        outcomes = {_ORDERS[name](low, other_high), _ORDERS[name](high, other_low)}
+        return arithmetic.filled(outcomes.pop(), node.shape, node.dtype) if len(outcomes) == 1 else node
+    if high <= other_low or other_high <= low:
+        return node.inputs[(high <= other_low) == (name == "max")]
     return node
 
 
@@ -73,7 +90,7 @@ def _tidying() -> Callable[[Node], Node]:
     known = KnownValues()
 
     def rule(given: Node) -> Node:
-        node = _before_broadcasting(_without_numbers(_without_padding(merge_views(given))))
+        node = _before_broadcasting(_without_numbers(_without_idle_guards(_without_padding(merge_views(given)))))
         inner = viewed(node)[0]
         if node.dtype.is_float or isinstance(inner, Number) or (values := known.of(inner)) is None or not values.size:
             return node

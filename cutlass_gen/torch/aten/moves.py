@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cutlass_gen import graph as G
-from cutlass_gen.core.sizes import Size, never_negative
+from cutlass_gen.core.sizes import Size, bounds, never_negative
+from cutlass_gen.graph.nodes import Argsort
+from cutlass_gen.graph.value import node_of
 from cutlass_gen.torch.aten.table import Out, along, converts, on_axis, refuse, table, typed, with_an_axis
 
 _TO_THE_END = 2**62
+_MOST_SCATTERED = 256  # Indices along the axis, since each is compared with every place.
 
 
 def _filled(out: Out, value: Any) -> G.Value:
@@ -137,8 +141,36 @@ def _index_put(out: Out, x: G.Value, indices: Sequence[G.Value | None], values: 
         return x
     shape = (*before, *index.shape, *after)
     source = G.broadcast_to(values.reshape(values.shape[-len(shape) :] if shape else ()), shape)
-    slots = G.where(places < 0, places + x.shape[axis], places)
-    return G.index_copy(x, axis, slots, typed(source, x.dtype).reshape(*before, *places.shape, *after))
+    source = typed(source, x.dtype).reshape(*before, *places.shape, *after)
+    if isinstance(node_of(index), Argsort) and index.shape == (x.shape[axis],):  # Every slot is written once.
+        return G.take(source, G.argsort(index), axis)
+    return G.index_copy(x, axis, G.where(places < 0, places + x.shape[axis], places), source)
+
+
+def _scatter(out: Out, x: G.Value, dim: int, index: G.Value, source: Any, *, adds: bool = False) -> G.Value:
+    """Of equal indices, the last one wins."""
+    if 0 in index.shape:
+        return x
+    x, index = with_an_axis(x), with_an_axis(index)
+    axis = dim % x.ndim
+    refuse(bounds(index.shape[axis])[1] > _MOST_SCATTERED, f"more than {_MOST_SCATTERED} indices along the axis")
+
+    def rows(own: G.Value, filler: Any) -> G.Value:
+        """As [..., 1, indices], with the other axes of x."""
+        for other in set(range(x.ndim)) - {axis}:
+            own = padded(own, other, 0, x.shape[other] - own.shape[other], filler)
+        return own.swapaxes(axis, -1)[..., None, :]
+
+    old, hits = x.swapaxes(axis, -1), rows(index, -1) == G.arange(x.shape[axis])[:, None]
+    if not isinstance(source, G.Value):
+        return G.where(hits.max(-1), typed(source, x.dtype), old).swapaxes(axis, -1).reshape(out.shape)
+    values = rows(with_an_axis(source)[tuple(map(slice, index.shape))], 0)
+    if adds:
+        new = old + G.where(hits, values, 0).sum(-1)
+    else:
+        last = G.where(hits, G.arange(index.shape[axis]), -1).max(-1)
+        new = G.where(last < 0, old, G.take_along_axis(values[..., 0, :], last, -1))
+    return new.swapaxes(axis, -1).reshape(out.shape)
 
 
 def _triangle(x: G.Value, offset: Size, is_upper: bool) -> G.Value:
@@ -165,6 +197,8 @@ table(
         "select.int": lambda out, x, dim, index: along(x, dim, index),
         "embedding": lambda out, weight, indices, *_: G.take(weight, indices, 0),
         "index_select": lambda out, x, dim, index: G.take(x, index, dim if x.ndim else None).reshape(out.shape),
+        "scatter.value scatter.src": _scatter,
+        "scatter_add": partial(_scatter, adds=True),
         "tril": lambda out, x, offset: _triangle(x, offset, is_upper=False),
         "triu": lambda out, x, offset: _triangle(x, offset, is_upper=True),
     }

@@ -26,6 +26,16 @@ def _product_and_sum(out: Out, addend: G.Value, a: G.Value, b: G.Value, beta: fl
     return product if beta == 0 else product + (addend if beta == 1 else addend * beta)
 
 
+@converts("_grouped_mm")
+@converts("grouped_mm_fallback", library="transformers")  # Its stand-in, where PyTorch traces only bfloat16.
+def _grouped_product(out: Out, a: G.Value, b: G.Value, ends: G.Value | None, bias: Any = None, *_: Any) -> G.Value:
+    refuse(bias is not None, "a bias")
+    if ends is None:
+        return _product(out, a, b)
+    refuse((a.ndim, b.ndim) != (2, 3), "groups of anything but rows")
+    return G.gemm(a, b.mT, offsets=padded(ends.astype("int32"), 0, 1, 0, 0))
+
+
 def _on_patches(x: G.Value, w: G.Value) -> G.Value:
     """Windows that tile the image. One copy makes them rows, where a convolution of few channels would need two."""
     (batch, channels, height, width), (filters, _, rows, columns) = x.shape, w.shape

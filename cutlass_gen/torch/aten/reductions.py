@@ -73,6 +73,18 @@ def _sort(out: Out, x: G.Value, dim: int, descending: bool) -> list[G.Value]:
     return [own.reshape(out.shape) for own in (G.take_along_axis(with_an_axis(x), order, dim), order)]
 
 
+@converts("histc")
+def _histogram(out: Out, x: G.Value, bins: int, low: Any, high: Any) -> G.Value:
+    if 0 in x.shape:
+        return G.full(out.shape, 0)
+    values = wide(x).reshape(-1)
+    if low == high:
+        low, high = values.min(), values.max()
+        low, high = low - (low == high), high + (low == high)
+    places = G.minimum(((values - low) * bins / (high - low)).astype("int32"), bins - 1)
+    return G.sum((places == G.arange(bins)[:, None]) & (values >= low) & (values <= high), 1)
+
+
 def _standardised(x: G.Value, axes: Sequence[int], eps: float, centre: bool = True) -> list[G.Value]:
     """In float32. Also the mean, and the inverse of the deviation."""
     mean = wide(x).mean(axes, keepdims=True)

@@ -25,11 +25,11 @@ _AnyConverter = TypeVar("_AnyConverter", bound=Converter)
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*names: str) -> Callable[[_AnyConverter], _AnyConverter]:
+def converts(*names: str, library: str = "aten") -> Callable[[_AnyConverter], _AnyConverter]:
     """Each name is an overload such as `sum.dim_IntList`, or an operator's default one."""
 
     def register(converter: _AnyConverter) -> _AnyConverter:
-        CONVERTERS.update({f"aten.{name}" + ".default" * ("." not in name): converter for name in names})
+        CONVERTERS.update({f"{library}.{name}" + ".default" * ("." not in name): converter for name in names})
         return converter
 
     return register

@@ -1,12 +1,14 @@
 """What an exported program may hold, and the command that builds one."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
 
 import cutlass_gen as cg
 from cutlass_gen.core.errors import InputError
+from cutlass_gen.weights.sources import as_numpy
 from tests.model_cases import Dim, Function, functional, inputs_of, nn, randomised, small_model, torch, with_ranges
 from tests.support import run_cli
 
@@ -84,6 +86,63 @@ def test_remainders_are_exact_and_overflows_are_seen():
     assert_agrees(built(Function(function), x), Function(function), x)
 
 
+def test_guards_on_an_index_are_dropped_only_where_they_cannot_apply():
+    def guarded(index, limit):
+        orders = (operator.lt, operator.le, operator.gt, operator.ge, torch.minimum, torch.maximum)
+        number = torch.full_like(index, limit)
+        return [own(*pair) for own in orders for pair in ((index, number), (number, index))]
+
+    def function(self, x):
+        indices = (x.topk(2)[1], x.argmax(1).int(), x.long() % 4)
+        return [guarded(index, limit) for index in indices for limit in range(-1, 5)]
+
+    x = torch.tensor(list(itertools.permutations([-3.0, 2, 4, 7])))
+    assert_agrees(built(Function(function), x), Function(function), x)
+    idle = Function(lambda self, x: x.masked_fill(x.argmax(1, True) >= 4, 0).gather(1, x.argmax(1, True).clamp(max=3)))
+    plain = Function(lambda self, x: x.gather(1, x.argmax(1, True)))
+    assert built(idle, x).steps == built(plain, x).steps
+
+
+def test_a_write_through_a_sorted_order_needs_no_search_for_repeats():
+    def function(self, x):
+        y = torch.zeros_like(x)
+        y[:, x[0].argsort()] = x * 2
+        return y
+
+    model = built(Function(function), torch.randn(3, 5), dynamic_shapes=({1: Dim("n", min=2, max=9)},))
+    assert_agrees(model, Function(function), torch.randn(3, 8))
+    assert "index_copy" not in " ".join(step.summary for step in model.steps)
+
+
+def test_histograms_and_scatters_agree_at_their_edges():
+    def function(self, x):
+        counts = [x.histc(bins, low, high) for bins, low, high in [(7, 0, 6), (4, -1, 3), (3, 0, 0), (1, 2.5, 2.75)]]
+        index, old = x.long().abs()[:2] % 4, x[:, :4]  # Indices repeat, and leave out a row.
+        return (
+            counts,
+            (x * 0).histc(4),
+            old.scatter(1, index, x),
+            old.scatter(1, index, -1),
+            old.scatter_add(1, index, x),
+        )
+
+    torch.manual_seed(0)
+    model = built(Function(function), torch.zeros(3, 20))
+    for _ in range(10):
+        assert_agrees(model, Function(function), torch.randint(-8, 28, (3, 20)) / 4)
+
+
+def test_a_grouped_product_takes_empty_groups_in_either_layout():
+    def function(self, x):
+        return [torch._grouped_mm(x, own, self.ends) for own in (self.w, self.w.mT)]
+
+    torch.manual_seed(0)
+    x, w = (torch.randint(-2, 3, shape).bfloat16() for shape in ((9, 16), (4, 16, 16)))  # The sums are exact.
+    found = built(Function(function, w=w, ends=torch.tensor([0, 4, 4, 9], dtype=torch.int32)), x)(as_numpy(x))
+    for ours, own in zip(found.values(), (w, w.mT), strict=True):
+        np.testing.assert_array_equal(ours, as_numpy(torch.cat([x[:4] @ own[1], x[4:] @ own[3]])))
+
+
 def test_a_dynamic_length_passes_through_convolutions_and_real_arithmetic():
     def function(self, x):
         return self.layers(x) * (1 / x.shape[2]) * x.shape[2] ** 0.5
@@ -114,6 +173,7 @@ def test_one_error_lists_every_operator_with_its_modules():
     [
         (lambda self, x: x[x > 0].sum(), "a size depends on the data"),
         (lambda self, x: x[::2], r"the size .*x_axis0.* is no sum of products of ranges"),
+        (lambda self, x: x.scatter(0, x.long().repeat(29), 1), "not with more than 256 indices along the axis"),
         (lambda self, x: x.double(), "a graph has no float64 tensors"),
     ],
 )
@@ -191,3 +251,23 @@ def test_the_command_builds_a_saved_program(tmp_path):
     done = run_cli("build", path, "-o", tmp_path / "out")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert "cannot be read as a file of torch.export.save" in done.stderr
+
+
+def test_the_command_finds_the_custom_operators_of_the_table_and_names_others(tmp_path):
+    def build(function, x):
+        torch.export.save(torch.export.export(Function(function), (x,)), tmp_path / "own.pt2")
+        return run_cli("build", tmp_path / "own.pt2", "-o", tmp_path / "out", "--arch", "cpu")
+
+    pytest.importorskip("transformers.integrations.moe")
+    grouped, x = torch.ops.transformers.grouped_mm_fallback, torch.randint(-2, 3, (8, 8)).half()
+    done = build(lambda self, x: grouped(x, torch.stack([x, -x]), torch.arange(1, 3) * 4), x)
+    assert done.returncode == 0, done.stderr
+    found = cg.load(tmp_path / "out")["own"](x.numpy())["output0"]
+    np.testing.assert_array_equal(found, torch.cat([x[:4] @ x, x[4:] @ -x]))
+
+    doubled = torch.library.custom_op("mine::doubled", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor")
+    doubled.register_fake(torch.empty_like)
+    done = build(lambda self, x: doubled(x), x)
+    assert done.returncode == 2 and done.stderr.endswith(
+        "it uses mine.doubled, an operator that is not registered here\n"
+    )
