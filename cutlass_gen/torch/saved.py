@@ -1,6 +1,7 @@
 """Reads the files of `torch.export.save`."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -47,6 +48,7 @@ def read_program(path: str | os.PathLike[str]) -> Any:
     """It may run any code, as PyTorch's loader does. So it also imports the modules whose classes the file names."""
     imported = set()
     while True:
+        gc.collect()  # The traceback of a failed try holds all the weights.
         try:
             return _loaded(path)
         except InputError as error:

@@ -10,7 +10,7 @@ import cutlass_gen as cg
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.weights.sources import as_numpy
 from tests.model_cases import Dim, Function, functional, inputs_of, nn, randomised, small_model, torch, with_ranges
-from tests.support import run_cli
+from tests.support import run_cli, run_python
 
 
 def built(module, *inputs, **options):
@@ -251,6 +251,23 @@ def test_the_command_builds_a_saved_program(tmp_path):
     done = run_cli("build", path, "-o", tmp_path / "out")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert "cannot be read as a file of torch.export.save" in done.stderr
+
+
+def test_a_saved_program_is_in_memory_once_though_its_classes_must_be_imported(tmp_path):
+    output, weights = pytest.importorskip("transformers.modeling_outputs").BaseModelOutput, torch.ones(2**27)
+    module = Function(lambda self, x: output(x + self.weights[:2]), weights=weights)
+    torch.export.save(torch.export.export(module, (torch.ones(2),)), path := tmp_path / "large.pt2")
+    script = """if True:
+        import psutil, sys
+        from cutlass_gen.torch.saved import read_program
+        before = psutil.Process().memory_info().rss
+        program = read_program(sys.argv[1])
+        print(psutil.Process().memory_info().rss - before)
+    """
+    done = run_python("-c", script, path)
+    path.unlink()
+    assert done.returncode == 0, done.stderr
+    assert weights.nbytes < int(done.stdout) < 1.5 * weights.nbytes
 
 
 def test_the_command_finds_the_custom_operators_of_the_table_and_names_others(tmp_path):
