@@ -10,6 +10,15 @@ import pytest
 
 from tests.support import NO_GPU, ROOT, exported_symbols
 
+NARROW_FLOATS = """if True:
+    import ml_dtypes, numpy as np, cutlass_gen as cg
+    x, w = np.array([1.5, -2], ml_dtypes.bfloat16), np.array([3, 0.25], ml_dtypes.float8_e4m3fn)
+    g = cg.graph.Graph()
+    g.output("y", g.input("x", (2,), "bfloat16") * g.weight("w", w).astype("bfloat16"))
+    y = cg.build(g, "cpu")(x=x)["y"]
+    print(y.dtype, *y.astype(float))
+"""
+
 
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
@@ -53,4 +62,5 @@ def test_build_works_with_nvcc_only_from_the_extra(source, tmp_path):
     assert f"{home}/lib" in next(line for line in run(command, "doctor", env=env).splitlines() if "nvcc" in line)
     run(command, "build", "gemm", "name=ffn", "m=64", "n=64", "k=64", "-o", "out", env=env, cwd=tmp_path)
     assert "ffn" in exported_symbols(tmp_path / "out/libffn.so")
+    assert run(home / "bin/python", "-c", NARROW_FLOATS, env=env, cwd=tmp_path) == "bfloat16 4.5 -0.5\n"
     shutil.rmtree(home)  # Half a gigabyte.

@@ -1,6 +1,6 @@
 """Compiles the families' awkward examples for sm_75, sm_90a and mma.sync, and one GEMM for other architectures.
 
-Of the `collective` kernels only two are compiled here. The GPU tests compile and run every example on every kernel.
+Only some `classic` and `collective` kernels are compiled here. The GPU tests run every example on every kernel.
 """
 
 import dataclasses
@@ -37,21 +37,19 @@ CALLS = (f"{name}({', '.join(['acc'] * FUNCTIONS[name].arity)})" for name in CAL
 EVERY_FUNCTION = cg.Gemm(m=512, n=512, k=512, epilogue=" + ".join(CALLS), name="every_function")
 
 
-def without_repeats_of_sm_75(configs):
-    """`classic` is slow to compile. Of the examples that sm_75 also takes, one of each kind and type stays."""
-    shared = [op for op, own in configs.items() if own.backend == "classic" and backends(op, parse_arch("sm_75"))]
-    kept = {(op.kind, op.dtype): op for op in shared}.values()
-    return {op: config for op, config in configs.items() if op not in shared or op in kept}
+def with_few_classics(configs):
+    """`classic` is slow to compile, so one example of each kind and type stays."""
+    classics = {(op.kind, op.dtype): op for op, own in configs.items() if own.backend == "classic"}.values()
+    return {op: own for op, own in configs.items() if own.backend != "classic" or op in classics}
 
 
 def configs_for(arch):
     examples = [op for op in all_examples() if backends(op, parse_arch(arch))]
     if arch == MMA_ARCH:
         return on_mma([*examples, EVERY_FUNCTION])
-    if arch == "sm_90a":
-        return without_repeats_of_sm_75(on_every_kernel([*examples, EVERY_FUNCTION]))
-    # The others share its sources, apart from which tiles fit.
-    return on_every_kernel(examples if arch == "sm_75" else [EVERY_FUNCTION], arch)
+    if arch in ("sm_90a", "sm_75"):
+        return with_few_classics(on_every_kernel([*examples, EVERY_FUNCTION], arch))
+    return on_every_kernel([EVERY_FUNCTION], arch)  # They share its sources, apart from which tiles fit.
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_75", "sm_80", "sm_86", "sm_89", "sm_100a", MMA_ARCH])
