@@ -1,5 +1,7 @@
 """Models of transformers, imported whole, beside eager and compiled PyTorch: python -m profiler.models [NAME...]"""
 
+import copy
+import statistics
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +11,7 @@ import click
 import torch
 import transformers as hf
 from torch._inductor.utils import fresh_cache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import cutlass_gen as cg
 from cutlass_gen.core.storage import empty_cache
@@ -55,6 +58,21 @@ SUBJECTS = {
     "Qwen3-0.6B": Subject(_decoder("qwen3", **_layers(28, 1024, 3072, 16, 8)), [512], (1, 8), "bfloat16"),
     "Gemma-2-2B": Subject(_decoder("gemma2"), [512], (1, 8), "bfloat16"),
 }
+MASKLESS = "maskless"
+_MOST_ERROR = 3  # Times eager's. More means that it computes something else.
+
+
+def without_masks(module: Any) -> Any:
+    """Traced or captured, transformers stores even a causal or all-true mask, which slows PyTorch's attention.
+
+    It makes none for an implementation that it does not know.
+    """
+    hf.AttentionInterface.register(MASKLESS, sdpa_attention_forward)
+    other = copy.deepcopy(module)
+    for part in other.modules():
+        if isinstance(part, hf.PreTrainedModel):
+            part.config._attn_implementation = MASKLESS
+    return other
 
 
 class Case:
@@ -72,21 +90,34 @@ class Case:
     def ours(self) -> Model:
         return cg.build(to_graph(torch.export.export(self.module, (self.x,))))
 
-    def peers(self) -> dict[str, Peer]:
+    def peers(self, maskless: bool = False) -> dict[str, Peer]:
         """They get images and filters in the layout that suits them, so build ours first."""
         layout = torch.channels_last if self.x.ndim == 4 else torch.preserve_format
         module, x = self.module.to(memory_format=layout), self.x.clone(memory_format=layout)
-        torch.compiler.reset()
+        module, suffix = (without_masks(module), f", {MASKLESS}") if maskless else (module, "")
         compiled = torch.compile(module, mode=MODE, dynamic=False)
         compiled(x)
-        return {COMPILED: lambda _: compiled(x)[0], "eager": lambda _: module(x)[0]}
+        return {COMPILED + suffix: lambda _: compiled(x)[0], f"eager{suffix}": lambda _: module(x)[0]}
 
-    def speeds(self, model: Model, peers: Mapping[str, Peer]) -> list[str]:
+    def speeds(self, model: Model, shipped: Mapping[str, Peer], maskless: Mapping[str, Peer]) -> list[str]:
         out, workspace = model(self.x), torch.full((model.workspace_size,), 0xFF, dtype=torch.uint8, device="cuda")
-        calls = {OURS: lambda _: next(iter(model(self.x, out=out, workspace=workspace).values())), **peers}
-        errors = "; ".join(f"{relative_error(calls[name]({}), self.expected):.1e}" for name in (OURS, "eager"))
+        calls = {
+            OURS: lambda _: next(iter(model(self.x, out=out, workspace=workspace).values())),
+            **shipped,
+            **maskless,
+        }
+        errors = {name: relative_error(call({}), self.expected) for name, call in calls.items()}
+        if not all(error < _MOST_ERROR * errors["eager"] for error in errors.values()):
+            raise AssertionError(f"relative errors against float32: {errors}")
         samples = Stopwatch([{}]).measure(calls, PUBLISHED)
-        return [*map(with_spread, samples.values()), speedup(samples, *peers), str(len(model.steps)), errors]
+        return [
+            *(with_spread(samples[name]) for name in (OURS, *shipped)),
+            speedup(samples, *shipped),
+            with_spread(min((samples[name] for name in maskless), key=statistics.median)),
+            speedup(samples, *maskless),
+            str(len(model.steps)),
+            f"{errors[OURS]:.1e}; {errors['eager']:.1e}",
+        ]
 
 
 def _seconds(work: Callable[[], object]) -> str:
@@ -97,7 +128,7 @@ def _seconds(work: Callable[[], object]) -> str:
 
 
 def speeds(case: Case) -> list[str]:
-    return case.speeds(case.ours(), case.peers())
+    return case.speeds(case.ours(), case.peers(), case.peers(maskless=True))
 
 
 def first_builds(case: Case) -> list[str]:
@@ -105,9 +136,10 @@ def first_builds(case: Case) -> list[str]:
         return [_seconds(lambda: case.ours()(case.x)), _seconds(case.peers)]
 
 
+_TIMES = f"Ours, µs | {COMPILED}, µs | Eager, µs | As shipped | Maskless, µs | Maskless"
 # Each with its headings, and how many of a subject's batches it takes.
 TABLES = {
-    "models": (speeds, f"Ours, µs | {COMPILED}, µs | Eager, µs | Speed-up | Launches | Error: ours; eager", 2),
+    "models": (speeds, f"{_TIMES} | Launches | Error: ours; eager", 2),
     "first_builds": (first_builds, f"Ours, s | {COMPILED}, s", 1),
 }
 
@@ -127,6 +159,7 @@ def main(names: Sequence[str], kind: str) -> None:
         write(f"{describe_machine()}\n\n| Model | Batch | {headings} |\n|---|{'--:|' * (headings.count('|') + 2)}")
         for name in names or SUBJECTS:
             for batch in SUBJECTS[name].batches[:batches]:
+                torch.compiler.reset()
                 try:
                     cells = measure(Case(SUBJECTS[name], batch))
                 except Exception as error:  # The other rows took minutes to tune.
