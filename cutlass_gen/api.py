@@ -16,6 +16,7 @@ from cutlass_gen.core.errors import InputError, SlowAttentionWarning
 from cutlass_gen.core.names import default_module_name, module_name
 from cutlass_gen.core.target import CPU, Arch, arch_to_tune
 from cutlass_gen.graph import Graph, lowering
+from cutlass_gen.graph.sharing import with_shared_writes
 from cutlass_gen.ops.intervals import every_candidate
 from cutlass_gen.ops.operation import Operation
 from cutlass_gen.ops.ranged import AnyConfig
@@ -77,7 +78,8 @@ def lower(
 ) -> tuple[list[Graph], list[Operation]]:
     """The graphs, if it holds any, and the operations to tune, each with a name of its own."""
     gpus = [] if CPU in archs else compiled_archs(archs)
-    graphs = [lowering.lowered(own, flag("fuse", fuse), gpus, backend, is_plain) for own in _graphs_in(what)]
+    given = with_shared_writes(_graphs_in(what))
+    graphs = [lowering.lowered(own, flag("fuse", fuse), gpus, backend, is_plain) for own in given]
     return graphs, list(lowering.operations(*graphs).values()) if graphs else named_operations(what)
 
 

@@ -125,6 +125,8 @@ def parse_arch(value: object) -> Arch:
     match = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", str(value).strip().lower())
     if match and (arch := _BY_CAPABILITY.get(int(match[1] + match[2]))):
         return arch
+    if value == CPU.name:
+        raise InputError("arch: 'cpu' only builds graphs, and stands alone; put the operation into a graph")
     raise not_one_of("arch", value, (arch.name for arch in ARCHS))
 
 

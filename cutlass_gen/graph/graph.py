@@ -42,6 +42,7 @@ class Graph:
         self.name = function_name("name", name)
         self._inputs: dict[str, Input] = {}
         self._weights: dict[str, Weight] = {}
+        self._copied_buffers: frozenset[str] = frozenset()  # Those that an import has made constants.
         self._results: dict[str, Node] = {}  # The name of an input or a weight means that it is updated.
         self._dims: dict[str, Dim] = {}
         self._conditions: tuple[str, ...] = ()  # In C, on the sizes, beyond their ranges.

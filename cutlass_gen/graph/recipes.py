@@ -70,10 +70,8 @@ def _shared_weights(graphs: Sequence[Graph]) -> dict[str, nodes.Weight]:
         for name, own in graph._weights.items():
             if (first := shared.setdefault(name, own)) is own:
                 continue
-            if (first.source, first.writable) != (own.source, own.writable):
-                raise InputError(
-                    f"{name}: {graph.name} gives it another shape, type or `writable` than an earlier graph"
-                )
+            if first.source != own.source:
+                raise InputError(f"{name}: {graph.name} gives it another shape or type than an earlier graph")
             contents = (digest(own.source.converted(each.array).tobytes()) for each in (first, own))
             if first.array is not own.array and len(set(contents)) > 1:
                 raise InputError(f"{name}: graphs share a weight by its name, but {graph.name} gives it other values")

@@ -94,6 +94,7 @@ class _Import:
                 continue
             if is_optional and not is_written and tensor.nbytes <= MOST_CONSTANT_BYTES and _has_a_type(tensor):
                 value = G.constant(as_numpy(tensor), type_name(tensor))
+                self.graph._copied_buffers |= set(names)
             else:
                 value = self.graph._weight(names, tensor, is_written, is_optional)
             self._translation.values |= dict.fromkeys(nodes, value)

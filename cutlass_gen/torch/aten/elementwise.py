@@ -6,12 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from cutlass_gen import graph as G
 from cutlass_gen.expression.functions import LIBRARY_FUNCTIONS
+from cutlass_gen.graph.arithmetic import read_dtype
 from cutlass_gen.graph.value import elementwise
 from cutlass_gen.torch.aten.table import Out, converts, is_float, table, typed
+from cutlass_gen.torch.symbols import type_name
 
 _SIMPLER_POWERS: dict[float, Callable[[G.Value], G.Value]] = {0.5: G.sqrt, -0.5: G.rsqrt, -1: lambda x: 1 / x}
 
@@ -52,10 +55,18 @@ def _times(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
+def _promoted(x: G.Value, y: G.Value) -> str:
+    types = (getattr(torch, read_dtype("dtype", own.dtype).array_name) for own in (x, y))
+    alike = (torch.empty([0] * own.ndim, dtype=dtype) for own, dtype in zip((x, y), types, strict=True))
+    return type_name(torch.empty(0, dtype=torch.result_type(*alike)))
+
+
 def _compared(comparison: Callable[[Any, Any], Any], out: Out, x: G.Value, y: Any) -> Any:
-    """A tensor without axes takes on the other's type of float."""
-    if isinstance(y, G.Value) and is_float(x.dtype) and is_float(y.dtype) and bool(x.ndim) != bool(y.ndim):
-        x, y = (own.astype(x.dtype if x.ndim else y.dtype) for own in (x, y))
+    """In the type that PyTorch gives both, which may round an integer or wrap a number around."""
+    if isinstance(y, G.Value) and x.dtype != y.dtype:
+        x, y = x.astype(common := _promoted(x, y)), y.astype(common)
+    elif type(y) is int and read_dtype("dtype", x.dtype).is_integer:
+        y = int(np.int64(y).astype(x.dtype))
     return comparison(x, y)
 
 

@@ -77,6 +77,31 @@ def test_a_cache_is_written_at_positions_that_are_inputs():
         assert_agrees(model, module, torch.tensor(positions))
 
 
+def test_one_graph_reads_the_buffer_that_another_writes():
+    def graphs(persistent):
+        total, functions = (
+            torch.zeros(4),
+            {"put": lambda m, x: m.total.add_(x) * 1, "get": lambda m, x: m.total * 2 + x},
+        )
+        for name, function in functions.items():
+            (module := Function(function)).register_buffer("total", total, persistent)
+            yield cg.torch.to_graph(torch.export.export(module, (torch.ones(4),)), name)
+
+    module, ones = cg.build(list(graphs(persistent=True)), "cpu"), np.ones(4, "f")
+    assert [module[name](ones)["output0"][0] for name in ("get", "put", "put", "get")] == [1, 1, 2, 5]
+    with pytest.raises(InputError, match="total: another graph writes it, but get holds a copy"):
+        cg.emit(list(graphs(persistent=False)), "cpu")
+
+
+def test_comparisons_promote_types_as_pytorch_does():
+    def function(self, x):
+        small, half = x.to(torch.uint8), torch.tensor([2048.0, 256, 3]).bfloat16()
+        return x == half, half.half() < x, small > -1, small.to(torch.int8) < 200, small == x[0], half[1] == x.half()
+
+    x = torch.tensor([2049, 257, 3])
+    assert_agrees(built(Function(function), x), Function(function), x)
+
+
 def test_remainders_are_exact_and_overflows_are_seen():
     def function(self, x):
         squares = x.half() * x.half()
