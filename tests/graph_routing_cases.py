@@ -235,6 +235,32 @@ class Quantised(Built):
         assert kinds(model) == [op.kind]
         harness.assert_close(op, model(**arrays)["out"], arrays)
 
+    @pytest.mark.parametrize("gated", [True, False])
+    @pytest.mark.parametrize(
+        "op",
+        [
+            cg.Gemm(m=6, n=128, k=256, b_dtype="int4", group_size=64, zero_points=True),
+            cg.Gemm(m=30, n=256, k=336, dtype="float8_e4m3", scaling="block"),
+            cg.GemmGrouped(groups=4, m=40, n=32, k=128, b_dtype="int4"),
+        ],
+        ids=lambda op: op.summary,
+    )
+    def test_described_products_of_one_input_are_joined_at_the_build(self, op, gated):
+        op = dataclasses.replace(op, gated=True, epilogue="silu(gate) * up") if gated else op
+        arrays, g = harness.random_arguments(op), G.Graph("joined")
+        axes = {"b": -2, "b_scale": -2 if "a_scale" in arrays else -1, "b_zero": -1}
+        weights = {name: np.split(arrays[name], 2, axis) for name, axis in axes.items() if name in arrays}
+        given = {name: own for name, own in arrays.items() if name not in weights}
+        shared = {name: g.input(name, own.shape, own.dtype) for name, own in given.items()}
+        first, second = (
+            G.gemm(**shared, **{name: g.weight(f"{name}{half}", own[half]) for name, own in weights.items()})
+            for half in range(2)
+        )
+        g.output("out", G.silu(first) * second if gated else G.concatenate([first, second], -1))
+        model = cg.build(g, self.arch, tune=False)
+        assert len(model.steps) == (1 if gated else 2 - (kinds(model) == ["streamed"]))
+        harness.assert_close(op, model(**given)["out"], arrays)
+
     def test_a_plain_product_takes_any_ranges(self):
         size = cg.Dim("b", 1, 8)
         model = self.build(lambda x, w: G.gemm(x, w), x=((4, 8 * size), "float16"), w=((size + 1, 8 * size), "float16"))

@@ -161,6 +161,22 @@ class Exported(OnDevice):
             ours, eager = ((own - exact).norm(dim=-1).quantile(0.9) for own in results)
             assert ours <= 1.5 * eager
 
+    @pytest.mark.parametrize("need_weights", [False, True])
+    def test_pytorchs_own_attention_costs_no_copy(self, need_weights):
+        def function(self, x):
+            tokens_first = self.norm(x.transpose(0, 1))
+            mixed = self.attend(tokens_first, tokens_first, tokens_first, need_weights=need_weights)[0]
+            return (x.transpose(0, 1) + mixed).transpose(0, 1)
+
+        module = randomised(Function(function, norm=nn.LayerNorm(64), attend=nn.MultiheadAttention(64, 2)))
+        sizes = ({0: Dim("batch", min=2, max=8), 1: Dim("length", min=2, max=64)},)
+        narrow, x = copy.deepcopy(module).to(self.dtype), torch.randn(3, 20, 64)
+        model = self.build(torch.export.export(narrow, (x[:2, :9].to(self.dtype).clone(),), dynamic_shapes=sizes))
+        assert [step.kind for step in model.steps] == ["fused", "gemm", "attention", "gemm"]
+        with torch.no_grad():
+            given = self.moved(x)
+            self.assert_as_close_as_eager(self.call(model, given)["output0"], self.moved(module)(given), module(x))
+
     def test_layers_of_images_keep_their_channels_last(self):
         def convolution(*sizes, **options):
             return nn.Conv2d(*sizes, padding="same", **options)

@@ -12,9 +12,11 @@ from cutlass_gen.graph.passes import (
     heads,
     masks,
     merging,
+    merging_described,
     rotations,
     routing,
     rules,
+    sequence_first,
     spelled_attention,
     sums,
     transposes,
@@ -28,7 +30,7 @@ def simplify(graph: Graph) -> Graph:
 
 def _found_attention(graph: Graph, is_plain: bool) -> tuple[Graph, list[str]]:
     if not is_plain and any(isinstance(node, Softmax) for node in nodes_of(graph)):
-        graph = rewritten(graph, heads.with_heads_apart)
+        graph = heads.with_heads_apart(graph)
     replacements, warnings = spelled_attention.spelled_out(graph, prefers_bias=is_plain)
     return replaced(graph, replacements), warnings
 
@@ -37,6 +39,7 @@ def _rearranged(graph: Graph) -> Graph:
     """So that operations take on more of the work."""
     kinds = set(map(type, nodes_of(graph)))
     graph = rewritten(rewritten(graph, masks.recognising_masks()), rules.recognise_tanh_gelu)
+    graph = sequence_first.with_batch_first(graph) if Attend in kinds else graph
     # With three axes and no convolution, it is that of a matrix.
     orders = [own for rank, own in transposes.CHANNELS_FIRST.items() if rank > 3 or Convolve in kinds]
     graph = rewritten(graph, transposes.carrying(orders, meets_others=True))
@@ -45,6 +48,7 @@ def _rearranged(graph: Graph) -> Graph:
 
 def _with_weights_prepared(graph: Graph, gated: bool) -> Graph:
     graph = replaced(graph, batch_norm.scaled_convolutions(graph))
+    graph = replaced(graph, merging_described.merged_products(graph, gated))
     graph = rewritten(replaced(graph, merging.merged_products(graph, gated)), rules.merging_equals())
     return replaced(graph, folding.folded_work(graph))
 

@@ -10,14 +10,14 @@ from cutlass_gen.expression import syntax
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.access import strided
 from cutlass_gen.graph.graph import Graph, Users, users_in
-from cutlass_gen.graph.nodes import Matmul, Node, Reshape, in_order
+from cutlass_gen.graph.nodes import DescribedProduct, Matmul, Node, Reshape, in_order
 from cutlass_gen.graph.passes import factors
 from cutlass_gen.graph.passes.epilogues import GrowingEpilogue, longest_epilogue
 from cutlass_gen.graph.passes.folding import folded, is_static, static_nodes
 from cutlass_gen.graph.passes.rules import operands
 from cutlass_gen.graph.views import unspread
 
-_ALIGNED_COLUMNS = 8
+ALIGNED_COLUMNS = 8
 
 
 class _Layer(NamedTuple):
@@ -51,37 +51,43 @@ def _layer(product: Matmul, static: set[Node], users: Users) -> _Layer | None:
     return _Layer(product, rows, None, product)
 
 
-class _Merging:
+class Epilogues:
+    """Tells what products would take into their epilogues."""
+
     def __init__(self, users: Users) -> None:
         self._users, self._ranks = users, {node: rank for rank, node in enumerate(users)}
 
-    def _end_of_epilogue(self, *layers: _Layer) -> Node | None:
-        terms: dict[Node, syntax.Node] = {layer.product: "acc" for layer in layers}
-        start = GrowingEpilogue(factors.of_matmul(layers[0].product), self._users, set(), terms)
-        return found[0] if (found := longest_epilogue(start, self._ranks)) else None
+    def end(self, first: Matmul | DescribedProduct, *others: Node) -> Node | None:
+        """Of the one epilogue that all of them share."""
+        plain = factors.of_matmul(first) if isinstance(first, Matmul) else factors.of_described(first, fuse=True)
+        terms: dict[Node, syntax.Node] = dict.fromkeys((first, *others), "acc")
+        found = longest_epilogue(GrowingEpilogue(plain, self._users, set(), terms), self._ranks)
+        return found[0] if found else None
 
-    def gated_pairs(self, layers: list[_Layer]) -> Iterator[tuple[Node, Node]]:
-        """Takes them from the list. As neighbours in memory, they are later found to be one gated product."""
-        for pair in itertools.combinations(list(layers), 2):
-            n = pair[0].rows.shape[0]
-            if all(own in layers and own.rows.shape[0] == n for own in pair) and self._end_of_epilogue(*pair):
-                halves = shapes.split(shapes.concatenate([own.rows for own in pair], 0), 2, 0)
-                for layer, half in zip(pair, halves, strict=True):
-                    layers.remove(layer)
-                    yield layer.product, shapes.reshape(layer.times(half), layer.product.shape)
-
-    def is_bare(self, layer: _Layer) -> bool:
-        """Whether being a slice of a wider product would cost it neither an epilogue nor a copy."""
-        views = [layer.last, *(user for user in self._users[layer.last] if isinstance(user, Reshape))]
+    def is_bare(self, product: Matmul | DescribedProduct, last: Node) -> bool:
+        """Whether being a slice of a wider product, up to `last`, would cost it neither an epilogue nor a copy."""
+        views = [last, *(user for user in self._users[last] if isinstance(user, Reshape))]
         is_result = any(None in self._users[own] for own in views)
-        is_aligned = layer.rows.shape[0] % _ALIGNED_COLUMNS == 0
-        return is_aligned and not is_result and self._end_of_epilogue(layer) in (layer.product, layer.last)
+        return product.shape[-1] % ALIGNED_COLUMNS == 0 and not is_result and self.end(product) in (product, last)
 
-    def transposed(self, layer: _Layer) -> Iterator[tuple[Node, Node]]:
-        """Unless the weights would then be stored twice."""
-        view = strided(layer.rows, layer.rows.shape)
-        if view.strides[1] not in (0, 1) and len(self._users[view.root]) == 1:
-            yield layer.product, shapes.reshape(layer.times(folded(layer.rows)), layer.product.shape)
+
+def _gated_pairs(layers: list[_Layer], epilogues: Epilogues) -> Iterator[tuple[Node, Node]]:
+    """Takes them from the list. As neighbours in memory, they are later found to be one gated product."""
+    for pair in itertools.combinations(list(layers), 2):
+        n = pair[0].rows.shape[0]
+        are_alike = all(own in layers and own.rows.shape[0] == n for own in pair)
+        if are_alike and epilogues.end(pair[0].product, pair[1].product):
+            halves = shapes.split(shapes.concatenate([own.rows for own in pair], 0), 2, 0)
+            for layer, half in zip(pair, halves, strict=True):
+                layers.remove(layer)
+                yield layer.product, shapes.reshape(layer.times(half), layer.product.shape)
+
+
+def _transposed(layer: _Layer, users: Users) -> Iterator[tuple[Node, Node]]:
+    """Unless the weights would then be stored twice."""
+    view = strided(layer.rows, layer.rows.shape)
+    if view.strides[1] not in (0, 1) and len(users[view.root]) == 1:
+        yield layer.product, shapes.reshape(layer.times(folded(layer.rows)), layer.product.shape)
 
 
 def _side_by_side(layers: Sequence[_Layer]) -> Iterator[tuple[Node, Node]]:
@@ -102,13 +108,13 @@ def merged_products(graph: Graph, gated: bool) -> Mapping[Node, Node]:
     for node in users if static else ():
         if isinstance(node, Matmul) and node not in static and (layer := _layer(node, static, users)):
             by_input[node.inputs[0].without_reshapes(), layer.rows.shape[1], node.math].append(layer)
-    merging, replacements = _Merging(users), dict[Node, Node]()
+    epilogues, replacements = Epilogues(users), dict[Node, Node]()
     declared: dict[Node, int] = {weight: place for place, weight in enumerate(graph._weights.values())}
     for layers in by_input.values():
         layers.sort(key=lambda layer: min(declared.get(own, len(declared)) for own in in_order([layer.rows])))
-        replacements.update(merging.gated_pairs(layers) if gated else ())
-        bare = [own for own in layers if len(layers) > 1 and merging.is_bare(own)]
+        replacements.update(_gated_pairs(layers, epilogues) if gated else ())
+        bare = [own for own in layers if len(layers) > 1 and epilogues.is_bare(own.product, own.last)]
         replacements.update(_side_by_side(bare) if len(bare) > 1 else ())
         for layer in (own for own in layers if len(bare) < 2 or own not in bare):
-            replacements.update(merging.transposed(layer))
+            replacements.update(_transposed(layer, users))
     return replacements

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from cutlass_gen.core.sizes import bounds
-from cutlass_gen.graph import shapes
+from cutlass_gen.graph import products, shapes
 from cutlass_gen.graph.access import input_position, strided
 from cutlass_gen.graph.indices import flatten, variable
 from cutlass_gen.graph.nodes import (
@@ -15,6 +15,7 @@ from cutlass_gen.graph.nodes import (
     Cast,
     Concatenate,
     Input,
+    Matmul,
     Node,
     Reduce,
     Reshape,
@@ -24,7 +25,7 @@ from cutlass_gen.graph.nodes import (
     Transpose,
 )
 from cutlass_gen.graph.passes.rules import merge_views
-from cutlass_gen.graph.views import transposed, unspread
+from cutlass_gen.graph.views import reshaped, spread, transposed, unspread
 
 HEADS_FIRST = (0, 2, 1, 3)
 CHANNELS_FIRST = {rank: (0, rank - 1, *range(1, rank - 1)) for rank in (3, 4, 5)}
@@ -48,6 +49,15 @@ def _through_reshape(node: Node, source: _Transposed) -> _Transposed | None:
     if any(strides[axis] not in (0, math.prod(shape[place + 1 :])) for place, axis in enumerate(order)):
         return None
     return _Transposed(shapes.reshape(source.inner, shape), shapes.inverse_order(order))
+
+
+def _through_product(node: Matmul, source: _Transposed) -> _Transposed | None:
+    """If only its rows are reordered, and they all meet one matrix."""
+    b, last = node.inputs[1], len(source.axes) - 1
+    if source.axes[last] != last or any(extent != 1 for extent in unspread(b).shape[:-2]):
+        return None
+    matrix = spread(reshaped(unspread(b), unspread(b).shape[-2:]), b.shape[-2:])
+    return _Transposed(products.matmul(source.inner, matrix, math=node.math), source.axes)
 
 
 def _on_other_axes(node: Node, axes: tuple[int, ...]) -> Node | None:
@@ -80,7 +90,7 @@ def carrying(orders: Collection[tuple[int, ...]], meets_others: bool) -> Callabl
     carried: dict[Node, _Transposed] = {}
 
     def moved(node: Node) -> _Transposed | None:
-        tensors = node.inputs[:1] if isinstance(node, Take) else node.inputs
+        tensors = node.inputs[:1] if isinstance(node, Take | Matmul) else node.inputs
         if not (source := next(filter(None, map(carried.get, tensors)), None)):
             return None
         others = (own for own in tensors if own not in carried)
@@ -88,6 +98,8 @@ def carrying(orders: Collection[tuple[int, ...]], meets_others: bool) -> Callabl
             return None
         if isinstance(node, Reshape):
             return _through_reshape(node, source)
+        if isinstance(node, Matmul):
+            return _through_product(node, source)
         if not (inner := _on_other_axes(node, source.axes)):
             return None
         order = shapes.inverse_order(source.axes)
