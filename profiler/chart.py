@@ -28,7 +28,8 @@ LANES = {
     "attention_paged": "Paged attention",
     "resnet50": "ResNet-50",
     "convnext_t": "ConvNeXt-T",
-    "bert": "BERT-base, whole",
+    "bert": "BERT-base, by hand",
+    "models": "Imported models",
 }
 
 

@@ -139,7 +139,7 @@ def first_builds(case: Case) -> list[str]:
 _TIMES = f"Ours, µs | {COMPILED}, µs | Eager, µs | As shipped | Maskless, µs | Maskless"
 # Each with its headings, and how many of a subject's batches it takes.
 TABLES = {
-    "models": (speeds, f"{_TIMES} | Launches | Error: ours; eager", 2),
+    "models": (speeds, f"{_TIMES} | Steps | Error: ours; eager", 2),
     "first_builds": (first_builds, f"Ours, s | {COMPILED}, s", 1),
 }
 
