@@ -18,7 +18,9 @@ lint: .venv/with-nvcc,ray,test,lint
 	$(BIN)/mypy
 
 # The name lists the extras, so that the demo does not wait for PyTorch and Ray.
+# pip would make the bytecode on one core. Like pip, this passes over files that are for another Python.
 .venv/with-%: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
