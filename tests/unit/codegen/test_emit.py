@@ -106,3 +106,8 @@ def test_a_ranged_mlp_is_short_holds_each_header_once_and_uses_the_graphs_names(
     assert source.code.count("\n") < 2500
     assert source.code.count("struct TiledGemm {") == 1 and '#include "' not in source.code
     assert "hidden_reduce{_data(_from_down_gemm), _data(hidden)," in source.files["mlp.cu"]
+
+
+def test_an_operation_for_the_cpu_is_pointed_to_graphs():
+    with pytest.raises(ValueError, match="'cpu' only builds graphs"):
+        cg.emit(cg.Gemm(m=8, n=8, k=8), "cpu")
