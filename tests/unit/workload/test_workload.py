@@ -198,7 +198,7 @@ def test_ten_times_the_operations_cost_about_ten_times_as_much(tmp_path):
         assert header.count("_workspace_size(void)") == count + 1
         return time.process_time() - start
 
-    assert seconds(5000) < 20 * seconds(500)
+    assert seconds(10_000) < 20 * seconds(1000)
 
 
 PIECES = [
