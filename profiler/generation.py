@@ -61,8 +61,8 @@ def peers(checkpoint: Checkpoint, tokens: Any, is_prefill: bool) -> Iterator[tup
 
 def _bytes_read(checkpoint: Checkpoint, batch: int) -> int:
     """In one step: all weights but the table of embeddings, and the caches."""
-    config, unread = checkpoint.config, "model.embed_tokens" if checkpoint.has("lm_head") else None
-    weights = sum(own.nbytes for layer in checkpoint.layers - {unread} for own in checkpoint.tensors_of(layer).values())
+    config, unread = checkpoint.config, {"model.embed_tokens"} - {checkpoint.head}
+    weights = sum(own.nbytes for layer in checkpoint.layers - unread for own in checkpoint.tensors_of(layer).values())
     return int(weights + 4 * config.num_hidden_layers * batch * CONTEXT * config.num_key_value_heads * config.head_dim)
 
 

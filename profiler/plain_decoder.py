@@ -28,7 +28,7 @@ class PlainDecoder:
 
         self._config, self._spells_attention = checkpoint.config, spells_attention
         self._embedding, self._norm = weight("model.embed_tokens"), weight("model.norm")
-        self._head = weight("lm_head") if checkpoint.has("lm_head") else self._embedding
+        self._head = weight(checkpoint.head)
         shape = (batch, self._config.num_key_value_heads, capacity, self._config.head_dim)
         self._layers = [
             {role: weight(*(f"model.layers.{index}.{name}" for name in names)) for role, names in _PRODUCTS.items()}

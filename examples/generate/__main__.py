@@ -50,6 +50,11 @@ class Generator:
 
     def start(self, prompt: Sequence[int], sequence: int = 0) -> Any:
         """Gives the logits of the first new token."""
+        batch, vocabulary = self.logits.shape
+        if not 0 <= sequence < batch:
+            raise ValueError(f"sequence {sequence} is outside the batch of {batch}")
+        if unknown := [token for token in prompt if not 0 <= token < vocabulary]:
+            raise ValueError(f"token {unknown[0]} is outside the model's vocabulary of {vocabulary}")
         inputs = {
             "prompt": self._array(prompt, [len(prompt)], "int32"),
             "sequence": self._array(sequence, [1], "int32"),
@@ -57,7 +62,8 @@ class Generator:
         return self._module["prefill"](**self.state, **inputs)["logits"]
 
     def answer(self, prompt: Sequence[int], most: int, ends: Collection[int] = ()) -> Iterator[int]:
-        self.start(prompt)
+        if not torch.as_tensor(self.start(prompt)).isfinite().all():
+            raise ValueError("the logits are not finite; a model that overflows float16 needs bfloat16")
         read, last = len(prompt), min(len(prompt) + most, self._capacity + 1)
         while read < last:
             for _ in range(_STEPS_UNWATCHED):
@@ -80,17 +86,34 @@ def _token_bytes(tokenizer: Any, count: int) -> Iterator[bytes]:
             yield bytes.fromhex(token[3:5]) if token.startswith("<0x") else token.replace("▁", " ").encode()
 
 
-def save_for_c(
-    folder: Path, generator: Generator, tokenizer: Any, prompt: Sequence[int], ends: Collection[int]
-) -> None:
+def save_for_c(folder: Path, checkpoint: Checkpoint, capacity: int, tokenizer: Any, prompt: Sequence[int]) -> None:
     """What main.c needs beside the module."""
-    vocabulary, keys = generator.logits.shape[1], generator.state["keys"]
+    vocabulary, (shape, dtype) = checkpoint.config.vocab_size, decoder.state_types(checkpoint, 1, capacity)["keys"]
     pieces = _token_bytes(tokenizer, vocabulary)
     (folder / "vocabulary.bin").write_bytes(b"".join(len(own).to_bytes(4, "little") + own for own in pieces))
     (folder / "prompt.txt").write_text(" ".join(map(str, prompt)))
-    sizes = {"CAPACITY": keys.shape[2], "CACHE_BYTES": math.prod(keys.shape) * keys.itemsize, "VOCABULARY": vocabulary}
-    sizes["END_TOKENS"] = ", ".join(map(str, [*ends, -1]))
+    sizes = {"CAPACITY": capacity, "CACHE_BYTES": math.prod(shape) * getattr(torch, dtype).itemsize}
+    sizes |= {"VOCABULARY": vocabulary, "END_TOKENS": ", ".join(map(str, [*checkpoint.ends, -1]))}
     (folder / "sizes.h").write_text("".join(f"#define {name} {value}\n" for name, value in sizes.items()))
+
+
+def run(options: argparse.Namespace) -> None:
+    checkpoint = Checkpoint.read(options.model, options.dtype)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    checkpoint.ends |= {tokenizer.eos_token_id} - {None}
+    messages = [{"role": "user", "content": options.prompt}]
+    chat = functools.partial(tokenizer.apply_chat_template, messages, add_generation_prompt=True)
+    prompt = (chat() if tokenizer.chat_template else tokenizer(options.prompt))["input_ids"]
+    if not 0 < len(prompt) <= min(options.longest_prompt, options.capacity):
+        raise ValueError(f"the prompt has {len(prompt)} tokens; it needs from 1 to --longest-prompt and --capacity")
+    module = build(checkpoint, options.capacity, options.longest_prompt, arch=options.arch, tune=not options.no_tune)
+    if options.save:
+        module.save(options.save)
+        save_for_c(options.save, checkpoint, options.capacity, tokenizer, prompt)
+    if module.arch != "cpu" and not torch.cuda.is_available():
+        raise ValueError("the module is built, but PyTorch sees no GPU to run it on; --arch cpu needs none")
+    generator = Generator(module, checkpoint, options.capacity)
+    print(tokenizer.decode(list(generator.answer(prompt, options.tokens, checkpoint.ends))))
 
 
 def main() -> None:
@@ -104,27 +127,10 @@ def main() -> None:
     parser.add_argument("--longest-prompt", type=int, default=512, help="in tokens")
     parser.add_argument("--no-tune", action="store_true")
     parser.add_argument("--save", type=Path, help="a folder for the module, and for what main.c needs")
-    options = parser.parse_args()
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    messages = [{"role": "user", "content": options.prompt}]
-    chat = functools.partial(tokenizer.apply_chat_template, messages, add_generation_prompt=True)
-    prompt = (chat() if tokenizer.chat_template else tokenizer(options.prompt))["input_ids"]
-    if not 0 < len(prompt) <= min(options.longest_prompt, options.capacity):
-        parser.error(f"the prompt has {len(prompt)} tokens; it needs from 1 to --longest-prompt and --capacity")
     try:
-        checkpoint = Checkpoint.read(options.model, options.dtype)
-        module = build(
-            checkpoint, options.capacity, options.longest_prompt, arch=options.arch, tune=not options.no_tune
-        )
-    except ValueError as error:
+        run(parser.parse_args())
+    except (OSError, ValueError, cg.Error) as error:
         parser.error(str(error))
-    ends = {*np.ravel([checkpoint.config.eos_token_id]).tolist(), tokenizer.eos_token_id} - {None}
-    generator = Generator(module, checkpoint, options.capacity)
-    print(tokenizer.decode(list(generator.answer(prompt, options.tokens, ends))))
-    if options.save:
-        module.save(options.save)
-        save_for_c(options.save, generator, tokenizer, prompt, ends)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Reads a checkpoint's weights into a graph: plain ones, 4-bit ones of three formats, and block-scaled float8."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 import transformers
@@ -15,6 +15,20 @@ from cutlass_gen import graph as G
 
 Tensors = Mapping[str, Any]
 _FAMILIES = ("llama", "qwen2", "qwen3")
+_GPTQ_OR_AWQ = {"qweight", "qzeros", "scales", "g_idx"}
+_COMPRESSED = {"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"}
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would read. A folder may hold other variants too."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists() or not index.exists():
+        return [whole]
+    return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+
+
+def _numbers(tokens: int | list[int] | None) -> set[int]:
+    return {tokens} if isinstance(tokens, int) else set(tokens or ())
 
 
 class Checkpoint:
@@ -29,32 +43,43 @@ class Checkpoint:
             raise ValueError("rotary frequencies that change with the length are not written out here")
         self.config, self.dtype, self._tensors = config, dtype, tensors
         self.layers = {name.rpartition(".")[0] for name in tensors}
+        self.head = "model.embed_tokens" if config.tie_word_embeddings and not self.has("lm_head") else "lm_head"
+        self.ends = _numbers(config.eos_token_id)
         self._converted: dict[str, Tensors] = {}
 
     @classmethod
     def read(cls, name: str, dtype: str) -> "Checkpoint":
         """From a folder, or by its name on the Hub."""
-        folder = Path(
-            name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-        )
-        files = sorted(folder.glob("*.safetensors"))
-        if not files:
-            raise ValueError(f"{name} has no safetensors file")
-        tensors = {key: own for file in files for key, own in safetensors.torch.load_file(file).items()}
-        return cls(transformers.AutoConfig.from_pretrained(folder), tensors, dtype)
+        is_folder = Path(name).is_dir()
+        folder = Path(name if is_folder else snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+        tensors: dict[str, Any] = {}
+        for file in _weight_files(folder):
+            try:
+                tensors |= safetensors.torch.load_file(file)
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{file}: {error}") from error
+        checkpoint = cls(transformers.AutoConfig.from_pretrained(folder), tensors, dtype)
+        if (folder / "generation_config.json").exists():
+            checkpoint.ends |= _numbers(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
+        return checkpoint
 
     def has(self, layer: str) -> bool:
         return layer in self.layers
 
-    def _in_4_bits(self, own: Tensors) -> Tensors:
+    def _quantised(self, layer: str, own: Tensors) -> Tensors:
+        settings = getattr(self.config, "quantization_config", {})
+        method, scales = settings.get("quant_method"), own.get("weight_scale_inv", own.get("weight_scale"))
+        if len(own) == 2 and "weight" in own and scales is not None and own["weight"].dtype == torch.float8_e4m3fn:
+            return {"b": own["weight"], "b_scale": scales.float()}
         arrays = {name: (value.float() if value.is_floating_point() else value).numpy() for name, value in own.items()}
-        settings = self.config.quantization_config
-        if settings["quant_method"] == "gptq":
-            version = settings.get("checkpoint_format", "gptq")
+        if method == "gptq" and own.keys() <= _GPTQ_OR_AWQ:
+            version = settings.get("checkpoint_format") or settings.get("format", "gptq")
             return cg.from_gptq(**arrays, checkpoint_format=version, dtype=self.dtype).tensors
-        if settings["quant_method"] == "awq":
+        if method == "awq" and own.keys() <= _GPTQ_OR_AWQ:
             return cg.from_awq(**arrays, dtype=self.dtype).tensors
-        return cg.from_compressed_tensors(**arrays, dtype=self.dtype).tensors
+        if method == "compressed-tensors" and own.keys() <= _COMPRESSED:
+            return cg.from_compressed_tensors(**arrays, dtype=self.dtype).tensors
+        raise ValueError(f"{layer} is quantised in an unknown way: it has {', '.join(own)}, and quant_method {method}")
 
     def _convert(self, layer: str) -> Tensors:
         prefix = f"{layer}."
@@ -63,13 +88,8 @@ class Checkpoint:
             raise ValueError(f"the checkpoint lacks {layer}")
         dtype = getattr(torch, self.dtype)
         bias = {"bias": own.pop("bias").to(dtype)} if "bias" in own else {}
-        if own.keys() & {"qweight", "weight_packed"}:
-            return {**self._in_4_bits(own), **bias}
-        if own.keys() == {"weight", "weight_scale_inv"}:
-            return {"b": own["weight"], "b_scale": own["weight_scale_inv"].float(), **bias}
-        if own.keys() != {"weight"}:
-            raise ValueError(f"{layer} is quantised in an unknown way: it has {', '.join(own)}")
-        return {"weight": own["weight"].to(dtype), **bias}
+        plain = own.keys() == {"weight"}
+        return {**({"weight": own["weight"].to(dtype)} if plain else self._quantised(layer, own)), **bias}
 
     def tensors_of(self, layer: str) -> Tensors:
         """Its `weight`, or the tensors that `G.gemm` takes in place of that, and any `bias`."""
@@ -94,19 +114,12 @@ class Layers:
     def norm(self, x: G.Value, layer: str) -> G.Value:
         return G.rms_norm(x, weight=self.weights(layer)["weight"], eps=self._checkpoint.config.rms_norm_eps)
 
-    def linears(self, x: G.Value, layers: Sequence[str]) -> list[G.Value]:
-        """Several products of one input. The graph merges plain ones by itself."""
-        parts = list(map(self.weights, layers))
-        if "weight" in parts[0]:
-            return [x @ own["weight"].T + own["bias"] if "bias" in own else x @ own["weight"].T for own in parts]
-        is_float8 = parts[0]["b"].dtype == "float8_e4m3"
-        are_alike = len({tuple(own) for own in parts}) == 1
-        if len(parts) > 1 and (not are_alike or (is_float8 and any(own["b"].shape[0] % 128 for own in parts))):
-            return [self.linears(x, [layer])[0] for layer in layers]
-        axes = {"b_scale": int(not is_float8), "b_zero": 1}
-        joined = {name: G.concatenate([own[name] for own in parts], axes.get(name, 0)) for name in parts[0]}
-        if is_float8:
-            x, joined["a_scale"] = G.quantize(x, "block")
-        wide = G.gemm(x, **joined, math=None)
-        wide = wide.astype(self._checkpoint.dtype) if is_float8 else wide
-        return G.split(wide, np.cumsum([own["b"].shape[0] for own in parts[:-1]]).tolist(), -1)
+    def linear(self, x: G.Value, layer: str) -> G.Value:
+        """The build joins those that meet one input."""
+        own = self.weights(layer)
+        if "weight" in own:
+            return x @ own["weight"].T + own["bias"] if "bias" in own else x @ own["weight"].T
+        if own["b"].dtype != "float8_e4m3":
+            return G.gemm(x, **own, math=None)
+        narrow, scales = G.quantize(x, "block")
+        return G.gemm(narrow, a_scale=scales, **own, math=None).astype(x.dtype)

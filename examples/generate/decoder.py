@@ -56,24 +56,23 @@ class _Pass:
         for index in range(count):
             layer = f"model.layers.{index}"
             normed = layers.norm(x, f"{layer}.input_layernorm")
-            projections = layers.linears(normed, [f"{layer}.self_attn.{own}_proj" for own in "qkv"])
+            projections = (layers.linear(normed, f"{layer}.self_attn.{own}_proj") for own in "qkv")
             q, k, v = (own.reshape(x.shape[0], -1, width) for own in projections)
             if self._checkpoint.has(f"{layer}.self_attn.q_norm"):
                 q, k = layers.norm(q, f"{layer}.self_attn.q_norm"), layers.norm(k, f"{layer}.self_attn.k_norm")
             q, k, own_slots = rotated(q), rotated(k), slots + index * batch * capacity
             keys, values = _written(keys, own_slots, k), _written(values, own_slots, v)
             attended = attend(q, k, v, keys[index], values[index]).reshape(x.shape[0], -1)
-            x = x + layers.linears(attended, [f"{layer}.self_attn.o_proj"])[0]
+            x = x + layers.linear(attended, f"{layer}.self_attn.o_proj")
             normed = layers.norm(x, f"{layer}.post_attention_layernorm")
-            gate, up = layers.linears(normed, [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"])
-            x = x + layers.linears(G.silu(gate) * up, [f"{layer}.mlp.down_proj"])[0]
+            gate, up = (layers.linear(normed, f"{layer}.mlp.{own}_proj") for own in ("gate", "up"))
+            x = x + layers.linear(G.silu(gate) * up, f"{layer}.mlp.down_proj")
         self.graph.update(self.state["keys"], keys)
         self.graph.update(self.state["values"], values)
         return x
 
     def next_tokens(self, hidden: G.Value) -> G.Value:
-        head = "lm_head" if self._checkpoint.has("lm_head") else "model.embed_tokens"
-        logits = self._layers.linears(self._layers.norm(hidden, "model.norm"), [head])[0].astype("float32")
+        logits = self._layers.linear(self._layers.norm(hidden, "model.norm"), self._checkpoint.head).astype("float32")
         self.graph.output("logits", logits)
         return logits.argmax(-1).astype("int32")
 
@@ -82,12 +81,13 @@ def prefill(checkpoint: Checkpoint, batch: int, capacity: int, count: Any) -> G.
     """Starts one `sequence` of the batch from a `prompt` of `count` tokens, which is a number or a range."""
     own = _Pass("prefill", checkpoint, batch, capacity)
     prompt, sequence = own.graph.input("prompt", (count,), "int32"), own.graph.input("sequence", (1,), "int32")
-    positions = G.arange(count)
+    positions, exists = G.arange(count), (sequence >= 0) & (sequence < batch)
+    slots = positions + G.where(exists, sequence.astype("int64") * capacity, _NOWHERE)
 
     def attend(q: G.Value, k: G.Value, v: G.Value, *_: G.Value) -> Any:
         return G.attention(q[None], k[None], v[None], causal=True)
 
-    chosen = own.next_tokens(own.hidden(prompt, positions, positions + sequence * capacity, attend)[-1:])
+    chosen = own.next_tokens(own.hidden(prompt, positions, slots, attend)[-1:])
     tokens, lengths, places = own.state["tokens"], own.state["lengths"], G.arange(count + 1) + sequence * (capacity + 1)
     own.graph.update(tokens, _written(tokens, places, G.concatenate([prompt, chosen])))
     own.graph.update(lengths, _written(lengths, sequence, G.full((1,), count + 1, "int32")))
