@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass_gen import graph
 from cutlass_gen.api import build, candidates, emit, load, profile
-from cutlass_gen.core.errors import Error
+from cutlass_gen.core.errors import Error, SkippedRowsWarning, SlowAttentionWarning, StaleWinnerWarning
 from cutlass_gen.core.sizes import Dim
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.ops.conv.description import Conv2d
@@ -24,6 +24,9 @@ __all__ = [
     "Gemm",
     "GemmBatched",
     "GemmGrouped",
+    "SkippedRowsWarning",
+    "SlowAttentionWarning",
+    "StaleWinnerWarning",
     "build",
     "candidates",
     "emit",

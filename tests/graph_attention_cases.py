@@ -8,7 +8,6 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.core.errors import SlowAttentionWarning
 from tests import graphs
 from tests.graph_cases import Cases, assert_close, graph_of, kinds, normal, wide
 
@@ -237,7 +236,7 @@ class Attention(Cases):
             positions = xp.arange(64) + start
             return xp.softmax(xp.where(positions >= positions[:, None], xp.tanh(q @ q.mT), -30.0), -1) @ q
 
-        with pytest.warns(SlowAttentionWarning, match="may exceed 2"):
+        with pytest.warns(cg.SlowAttentionWarning, match="may exceed 2"):
             self.run(function, q=normal(1, 2, 64, 16), start=np.int32([2**25]))
 
     def test_an_empty_pool_gives_zeros(self):
@@ -307,7 +306,7 @@ class Attention(Cases):
             return G.attention(q, pool[..., 0], pool[..., 1], page_table=np.int32([[2, 0]]), lengths_kv=np.int32([8]))
 
         arrays = {"q": normal(1, 1, 1, 16, dtype="float16"), "pool": normal(3, 4, 1, 16, 2, dtype="float16")}
-        with pytest.warns(SlowAttentionWarning, match="copies the whole pool of k and v"):
+        with pytest.warns(cg.SlowAttentionWarning, match="copies the whole pool of k and v"):
             model = cg.build(graph_of(function, **arrays), self.arch, tune=False)
         k, v = wide(arrays)["pool"][[2, 0]].reshape(8, 16, 2).transpose(2, 0, 1)
         assert_close(model(**arrays)["out"], graphs.softmax(arrays["q"] @ k.T / 4, -1) @ v)

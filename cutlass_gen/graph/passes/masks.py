@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cutlass_gen.core.sizes import Size, never_negative
-from cutlass_gen.core.tensor import FLOAT16, INT32, INT64
+from cutlass_gen.core.sizes import Size, bounds, never_negative
+from cutlass_gen.core.tensor import FLOAT16, FLOAT32, INT32, INT64
 from cutlass_gen.graph import arithmetic
 from cutlass_gen.graph.access import strided
 from cutlass_gen.graph.known import KnownValues
@@ -17,6 +17,7 @@ from cutlass_gen.graph.nodes import Apply, Arange, Attend, Cast, Node, Number
 from cutlass_gen.graph.passes.rules import number_in
 from cutlass_gen.graph.views import spread, unspread, viewed
 
+EXACT_IN_FLOAT32 = 2**24
 _MOST_DEPTH = 12
 _LOWEST = {True: -6e4, False: -1e30}  # What hides a key, by whether the type is float16.
 # As `sign * (left - right) <= limit`.
@@ -46,22 +47,27 @@ def _opened(node: Node) -> tuple[str | None, list[Node]]:
 
 def _linear(node: Node, depth: int = _MOST_DEPTH) -> tuple[Size, Size, Size] | None:
     """A whole number as its factors of the query's and the key's positions, and a constant."""
-    (name, inputs), inner = _opened(node), viewed(node)[0]
-    if node.dtype not in (INT32, INT64) or not depth:
+    (name, inputs), (inner, same_view) = _opened(node), viewed(node)
+    if node.dtype not in (INT32, INT64, FLOAT32) or not depth:
         return None
     if isinstance(inner, Number):
-        return 0, 0, inner.value
+        if not isinstance(number := inner.value, float):
+            return 0, 0, number
+        return (0, 0, int(number)) if number.is_integer() and abs(number) < EXACT_IN_FLOAT32 else None
     if isinstance(inner, Arange):
         *others, along_q, along_k = (found := strided(node, node.shape)).strides
         return (along_q, along_k, found.offset) if set(others) <= {0} and None not in (along_q, along_k) else None
-    if (
-        name in ("add", "subtract")
-        and (left := _linear(inputs[0], depth - 1))
-        and (right := _linear(inputs[1], depth - 1))
-    ):
-        sign = 1 if name == "add" else -1
-        return left[0] + sign * right[0], left[1] + sign * right[1], left[2] + sign * right[2]
-    return None
+    if isinstance(inner, Cast) and inner.inputs[0].dtype.is_integer:
+        whole = _linear(same_view(inner.inputs[0]), depth - 1)
+        return whole if whole and max(map(abs, bounds(whole[2]))) < EXACT_IN_FLOAT32 else None
+    if not isinstance(inner, Apply) or name not in ("add", "subtract", "multiply"):
+        return None
+    if not (left := _linear(inputs[0], depth - 1)) or not (right := _linear(inputs[1], depth - 1)):
+        return None
+    if name == "multiply":
+        return left if right == (0, 0, 1) else right if left == (0, 0, 1) else None
+    sign = 1 if name == "add" else -1
+    return left[0] + sign * right[0], left[1] + sign * right[1], left[2] + sign * right[2]
 
 
 def _compared_positions(condition: _Condition) -> _Band | None:

@@ -18,15 +18,12 @@ from cutlass_gen.graph.access import strided
 from cutlass_gen.graph.graph import Users
 from cutlass_gen.graph.known import KnownValues
 from cutlass_gen.graph.nodes import Apply, Arange, Broadcast, Cast, Node, Number, Reshape, View, in_order
-from cutlass_gen.graph.passes.masks import mask_in
+from cutlass_gen.graph.passes.masks import EXACT_IN_FLOAT32, mask_in
 from cutlass_gen.graph.passes.rules import number_in, operands, scaled
 
 MOST_TERMS = 64  # Each is computed for every score.
 TOO_LONG = f"the work on the scores has over {MOST_TERMS} terms"
-_EXACT_IN_FLOAT32 = 2**24
 _LONGEST_OPEN_RANGE = 2**20  # Stands for positions that have no bound.
-# By whether the condition picks the hidden scores.
-_CAUSAL = {False: ("q_index >= k_index", "k_index <= q_index"), True: ("q_index < k_index", "k_index > q_index")}
 
 
 def _widens(node: Node) -> bool:
@@ -83,7 +80,7 @@ class Scores:
     """`between` are the nodes from the product on. With `is_plain`, there is only a scale and a bias."""
 
     def __init__(self, product: Node, between: Collection[Node], users: Users, is_plain: bool) -> None:
-        self.scale, self.is_causal = 1.0, False
+        self.scale = 1.0
         self.bias: Node | None = None
         self._shape, self._dtype, self._between, self._is_plain = product.shape, product.dtype, between, is_plain
         self._expression: syntax.Node = "score"
@@ -160,10 +157,6 @@ class Scores:
             self._add_bias(side)
 
     def _mask(self, condition: Node, is_hidden: bool) -> None:
-        with contextlib.suppress(InputError):
-            if syntax.unparse(self._whole_term(condition)) in _CAUSAL[is_hidden]:
-                self.is_causal = True
-                return
         choices = [arithmetic.filled(number, (), self._dtype) for number in (0, -math.inf)]
         self._add_bias(arithmetic.where(smallest(condition), *(choices[::-1] if is_hidden else choices)))
 
@@ -220,6 +213,6 @@ class Scores:
             raise InputError(f"the work on the scores has {node.function.name}")
         if node.dtype in (INT8, UINT8) or (node.dtype == BOOL and node.function.kind == "smooth"):  # Those wrap round.
             raise InputError(f"the work on the scores has arithmetic in {node.dtype.name}")
-        if any(own.dtype.is_integer and _largest(own) > _EXACT_IN_FLOAT32 for own in (node, *node.inputs)):
+        if any(own.dtype.is_integer and _largest(own) > EXACT_IN_FLOAT32 for own in (node, *node.inputs)):
             raise InputError("the work on the scores has whole numbers that may exceed 2^24; convert them to float32")
         return _call(node.function.name, *(self._term(each, spread) for each in node.inputs))

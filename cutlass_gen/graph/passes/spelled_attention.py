@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from typing import cast
 
 from cutlass_gen.core.errors import InputError
 from cutlass_gen.core.tensor import FLOAT32
@@ -24,6 +25,7 @@ from cutlass_gen.graph.nodes import (
     View,
 )
 from cutlass_gen.graph.passes.attention import describe
+from cutlass_gen.graph.passes.masks import recognising_masks
 from cutlass_gen.graph.passes.rules import operands, scaled
 from cutlass_gen.graph.passes.scores import MOST_TERMS, TOO_LONG, Scores, is_float_cast, smallest
 
@@ -140,8 +142,7 @@ def _attend(product: Node, v: Node, scores: Scores, sinks: Sequence[Node]) -> At
             raise InputError("the column that joins its scores varies along more than the heads")
         others["sinks"] = shapes.squeeze(shapes.first_along(spread, [0, 2, 3]), [0, 2, 3])
     named = {name: shapes.first_along(by_head(node), [2, 3]) for name, node in scores.operands.items()}
-    options = {"scale": scale, "score": scores.text, "causal": scores.is_causal and "top_left"}
-    return products.attend(q, k, v, others, named, None, **options)
+    return products.attend(q, k, v, others, named, None, scale=scale, score=scores.text)
 
 
 def _fused(product: Node, second: Node, weights: _Weights, users: Users, prefers_bias: bool) -> Attend:
@@ -152,7 +153,7 @@ def _fused(product: Node, second: Node, weights: _Weights, users: Users, prefers
         try:
             (scores := Scores(product, between, users, is_plain)).follow(weights.scores)
             node = _attend(product, second.inputs[1], scores, weights.sinks)
-            op = describe(node)[0]
+            op = describe(node if is_plain else cast(Attend, recognising_masks()(node)))[0]
         except InputError:
             if is_plain or found:
                 continue

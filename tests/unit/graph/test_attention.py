@@ -8,7 +8,6 @@ import pytest
 
 import cutlass_gen as cg
 from cutlass_gen import graph as G
-from cutlass_gen.core.errors import SlowAttentionWarning
 from cutlass_gen.graph import lowering
 from tests.graph_cases import graph_of
 
@@ -45,6 +44,24 @@ def test_a_paged_graph_shares_the_winner_of_its_description():
 def test_an_operand_has_the_axes_of_its_shape(shape, axes):
     op = paged(lambda q, pool: {"score": "score * x", "operands": {"x": np.ones(shape, np.float16)}})
     assert op.operands == {"x": f"{axes}:{'float16' if axes else 'float32'}"}
+
+
+POSITIONS = {
+    "int64": G.arange,
+    "int32": lambda count: G.arange(count).astype("int32"),
+    "float32": lambda count: (G.arange(count) * 1).astype("float32") + 2.0,
+}
+
+
+@pytest.mark.parametrize("positions", POSITIONS.values(), ids=POSITIONS)
+def test_a_long_causal_mask_beside_alibi_and_a_bias_is_not_stored(positions):
+    def function(q, k, v, slopes, bias):
+        scores = q @ k.mT + slopes * (G.arange(4096) - G.arange(4096)[:, None]).astype("float16") + bias
+        return G.softmax(G.where(positions(4096)[:, None] >= positions(4096), scores, -np.inf)) @ v
+
+    heads = dict.fromkeys("qkv", ((2, 4, 4096, 8), "float16"))
+    op = operation_of(function, **heads, slopes=((4, 1, 1), "float16"), bias=((4, 1, 4096), "float16"))
+    assert (op.causal, op.bias) == ("top_left", "hk") and "k_index" in op.score
 
 
 def in_float8(pool):
@@ -111,7 +128,7 @@ def test_a_pool_that_is_converted_at_each_call_says_so():
     def function(q, pool, **tensors):
         return G.attention(q, pool[:, 0].astype("float16"), pool[:, 1].astype("float16"), **tensors)
 
-    with pytest.warns(SlowAttentionWarning, match="copies the whole pool of k and v at each call: it is computed"):
+    with pytest.warns(cg.SlowAttentionWarning, match="copies the whole pool of k and v at each call: it is computed"):
         cg.emit(graph_of(function, **PAGED | {"pool": (PAGED["pool"][0], "float8_e4m3")}), "cpu")
 
 
@@ -165,7 +182,7 @@ def chain(s, x):
 )
 def test_attention_that_is_not_fused_says_why_once(function, reason):
     graph = graph_of(function, q=HEADS, x=((16, 16), "float16"))
-    with pytest.warns(SlowAttentionWarning, match=f"model: attention is not fused.*{reason}") as caught:
+    with pytest.warns(cg.SlowAttentionWarning, match=f"model: attention is not fused.*{reason}") as caught:
         cg.emit(graph, "cpu")
     assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):

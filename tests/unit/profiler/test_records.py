@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cutlass_gen as cg
-from cutlass_gen.core.errors import StaleWinnerWarning
 from cutlass_gen.core.target import HOPPER, Gpu, parse_arch, parse_archs
 from cutlass_gen.profiler import records
 from cutlass_gen.profiler.results import Result, Trial
@@ -96,7 +95,7 @@ def test_a_search_of_one_back_end_does_not_answer_for_all():
 
 def test_a_stale_winner_is_used_with_a_warning_until_it_is_measured_again():
     records.store(record(effort="max", templates="older"))
-    with pytest.warns(StaleWinnerWarning):
+    with pytest.warns(cg.StaleWinnerWarning):
         assert cg.emit(OP, 90, gpu=GPU).code == cg.emit(OP, 90, config=CONFIGS[1]).code
     assert records.store(record(CONFIGS[2]))
 
@@ -244,7 +243,7 @@ def test_an_old_export_from_when_only_classic_ran_answers_for_all_back_ends(fiel
 def test_an_old_export_from_before_direct_came_to_its_architecture_answers_for_all_back_ends(op, arch, backend):
     config = cg.candidates(op, arch, backend)[-1]
     records.store(dataclasses.replace(record(config, op=op, backend=backend, templates="old"), arch=parse_arch(arch)))
-    with pytest.warns(StaleWinnerWarning):
+    with pytest.warns(cg.StaleWinnerWarning):
         assert cg.emit(op, arch, gpu=GPU, require_tuned=True).code == cg.emit(op, arch, config=config).code
 
 
