@@ -138,6 +138,23 @@ class Updates(Cases):
         slots = np.random.default_rng(seed).integers(-2, 12, (2, 6), dtype=np.int32)
         self.update(function, cache=normal(12, 16), other=normal(12, 16, seed=1), slots=slots, rows=normal(6, 16))
 
+    @pytest.mark.parametrize("seed", range(8))
+    def test_slots_of_a_transposed_and_reshaped_tensor_are_written_in_place(self, seed):
+        chance, cache = random.Random(seed), normal(6, 4, 10, 16)
+        order = [*chance.sample(range(3), 3), 3] if seed % 2 else chance.sample(range(4), 4)
+        turned, cut = cache.transpose(order).shape, chance.randint(1, 3)
+        shape, axis = (int(np.prod(turned[:cut])), -1), int(seed % 4 == 3)
+        rows = cache.reshape(shape).take(range(4), axis) + 9
+
+        def function(xp, cache, slots, rows):
+            for layer in range(2):
+                written = xp.index_copy(xp.transpose(cache, order).reshape(shape), axis, slots + layer, rows * layer)
+                cache = xp.transpose(written.reshape(turned), np.argsort(order).tolist())
+            return {"cache": cache}
+
+        model = self.update(function, cache=cache, slots=np.int32([2, -1, 2, 999]), rows=rows)
+        assert model.workspace_size <= 256
+
 
 class Decoding(Cases):
     @pytest.mark.parametrize("spelling", ["rotated", "by halves", "partly"])

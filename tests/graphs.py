@@ -58,6 +58,10 @@ def rotated(xp, x, cos, sin):
     return x * cos + xp.concatenate([-second, first], -1) * sin
 
 
+def rotated_in_pairs(xp, x, cos, sin):
+    return x * cos + xp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * sin
+
+
 OWN_FORMS = {"softmax": softmax, "rms_norm": rms_norm, "layer_norm": layer_norm, "take": take, "erf": erf}
 OWN_FORMS |= {"conv2d": conv2d, "relu": lambda x: np.maximum(x, 0), "gelu": lambda x: x * (1 + erf(x / 2**0.5)) / 2}
 OWN_FORMS |= {"silu": lambda x: x / (1 + np.exp(-x)), "index_copy": index_copy}

@@ -59,6 +59,7 @@ class RandomLayers:
         product, gain = self._product(f"w{index}", n, k, chance), self._weight(f"gain{index}", k)
         bias, angles = self._weight(f"bias{index}", n), self._weight(f"angles{index}", head)
         self.caches |= {f"cache{index}": (SLOTS, 2, head)} if after in ("rotated", "normalised") else {}
+        rotation = graphs.rotated_in_pairs if (self.seed + index) % 2 else graphs.rotated
 
         def layer(xp, w, x, slots, cache):
             norm = getattr(xp, "layer_norm" if before == "layer_norm" else "rms_norm")
@@ -74,7 +75,7 @@ class RandomLayers:
                 for own, count in zip(xp.split(y, [head * heads], -1), (heads, 2), strict=True)
             )
             q, rest = (xp.rms_norm(own, eps=0.5) if after == "normalised" else own for own in (q, rest))
-            q, rest = (graphs.rotated(xp, own, xp.cos(w[angles]), xp.sin(w[angles])) for own in (q, rest))
+            q, rest = (rotation(xp, own, xp.cos(w[angles]), xp.sin(w[angles])) for own in (q, rest))
             results[f"cache{index}"] = xp.index_copy(cache, 0, slots, rest)
             return results | {f"y{index}": q.reshape(x.shape[0], head * heads)}
 

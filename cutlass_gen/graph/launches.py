@@ -23,16 +23,29 @@ _LARGEST_GRANULE = 512
 _MOST_PASSED = 8
 
 
-def _first_column(program: Program, tensors: Sequence[str], m: Size, n: int) -> int | None:
-    """If each row of the program reads only its own run of an [m, n] matrix, and those follow one another."""
-    domain = program.domain
+def _first_column(program: Program, step: PlannedStep, source: Memory, span: range, m: Size, width: int) -> int | None:
+    """If each row of the program reads only its own run of those columns, and the runs follow one another."""
+    domain, tensors = program.domain, [f"in{place}" for place, memory in enumerate(step.reads) if memory is source]
+    if span.start % domain.columns or len(span) % domain.columns:
+        return None
     runs = unravel(domain.row, (m, exact_quotient(domain.rows, m)))
-    own = flatten(runs, (m, n // domain.columns)) * domain.columns
+    own = flatten(runs, (m, len(span) // domain.columns)) * domain.columns
     limits = [(load.offset + own * -1).limits for load in program.loads if load.tensor in tensors]
     ends: list[Size] = [end for each in limits for end in each or [None]]
     if not all(isinstance(end, int) for end in ends) or len(starts := {end // domain.columns for end in ends}) != 1:
         return None
-    return int(starts.pop() * domain.columns)
+    start = int(starts.pop() * domain.columns)
+    return span.start + start if 0 <= start <= len(span) - width else None
+
+
+def _written_in_order(program: Program, step: PlannedStep) -> tuple[Memory, ...]:
+    """The results of which each row of the program writes just its own run."""
+    domain = program.domain
+    return tuple(
+        memory
+        for memory, store in zip(step.writes, program.stores, strict=True)
+        if store.guard is None and store.access.offset == domain.row * domain.columns + domain.column
+    )
 
 
 class _Joining:
@@ -72,24 +85,26 @@ class _Joining:
         return Prologue(step, schedule, result, is_kept=bool(rows.parameter) or len(self._readers[rows]) > 1)
 
     def _follower(self, step: PlannedStep, launch: StreamedLaunch, m: Size) -> Follower | None:
-        own, out, n = self._guest(step), launch.product.writes[0], launch.streaming.op.n
-        if not own or not own.stays_within_warps or out not in step.reads or step.writes_any([out]):
+        own, n = self._guest(step), launch.streaming.op.n
+        sources = {memory: span for memory, span in launch.spans.items() if memory in step.reads}
+        if not own or not own.stays_within_warps or not sources or step.writes_any([*sources]):
             return None
-        others = dataclasses.replace(step, reads=[memory for memory in step.reads if memory is not out])
+        others = dataclasses.replace(step, reads=[memory for memory in step.reads if memory not in sources])
         if any(others.conflicts_with(earlier) for earlier in launch.steps):
             return None
         kernel, width = step.node, exact_quotient(own.columns * (own.rows or 1), m)
         if not isinstance(kernel, Fused) or not isinstance(width, int):
             return None
-        tensors = [f"in{place}" for place, memory in enumerate(step.reads) if memory is out]
-        shape = kernel.results[0].computed_shape
+        shape, waits = kernel.results[0].computed_shape, [*sources] != launch.product.writes[:1]
         for granule in (
             [streaming.UNIT, *map(math.prod, (shape[-1:], shape[-2:]))] if own.rows is None else [own.columns]
         ):
             if isinstance(granule, int) and granule % streaming.UNIT == width % granule == n % granule == 0:
-                start = _first_column(Program(kernel, 1, m * (width // granule), granule), tensors, m, n)
-                if start is not None and 0 <= start <= n - width:
-                    return Follower(step, start, width, own.vector if own.rows is None else granule, granule)
+                program = Program(kernel, 1, m * (width // granule), granule)
+                starts = {_first_column(program, step, memory, span, m, width) for memory, span in sources.items()}
+                if len(starts) == 1 and (start := starts.pop()) is not None:
+                    span = own.vector if own.rows is None else granule
+                    return Follower(step, start, width, span, granule, _written_in_order(program, step), waits)
         return None
 
     def _with_followers(self, launch: StreamedLaunch, m: Size, waiting: deque[PlannedStep]) -> list[PlannedLaunch]:

@@ -48,11 +48,11 @@ def lowered(
         raise InputError(f"what: the graph {graph.name} has no output")
     # `collective` has no gated kernels, and nothing else is fast where tensor cores take tcgen05.
     gated = backend != "collective" and (backend is not None or not any(arch.has(Feature.TCGEN05) for arch in archs))
-    graph = passes.partition(passes.offloaded(passes.simplify(graph), fuse, gated, is_plain), fuse)
+    graph = passes.offloaded(passes.simplify(graph), fuse, gated, is_plain)
     if fuse and archs and graph._weights and backend in (None, "direct"):
         arch = common_arch(archs)
         graph = rewritten(graph, lambda node: _streamed(node, arch))
-    return graph
+    return passes.partition(graph, fuse)
 
 
 def operations(*graphs: Graph) -> dict[Operation, Operation]:

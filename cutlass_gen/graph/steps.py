@@ -59,6 +59,8 @@ class Follower:
     width: int
     span: int  # Columns to each of its items.
     granule: int  # An item reads only within so many.
+    matrices: tuple[Memory, ...]  # Its results that have those columns too.
+    waits: bool  # Whether it reads such a result of an earlier follower.
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,12 @@ class StreamedLaunch:
     def steps(self) -> tuple[PlannedStep, ...]:
         before = [self.prologue.step] if self.prologue else []
         return (*before, self.product, *(own.step for own in self.followers))
+
+    @property
+    def spans(self) -> dict[Memory, range]:
+        """What a further follower may read, each with the product's columns that it stands for."""
+        later = {memory: range(own.start, own.start + own.width) for own in self.followers for memory in own.matrices}
+        return {self.product.writes[0]: range(self.streaming.op.n)} | later
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,24 @@
 """Builds writes to some slots of a tensor."""
 
+import math
+
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import bounds
+from cutlass_gen.core.sizes import bounds, exact_quotient
 from cutlass_gen.core.tensor import INT64
 from cutlass_gen.graph import ordering, shapes
 from cutlass_gen.graph.arithmetic import apply, cast, filled, reduce, where
-from cutlass_gen.graph.nodes import Arange, IndexCopy, Input, Node, Stored, Transpose, Written, in_order, underlying
+from cutlass_gen.graph.nodes import (
+    Arange,
+    IndexCopy,
+    Input,
+    Node,
+    Reshape,
+    Stored,
+    Transpose,
+    Written,
+    in_order,
+    underlying,
+)
 from cutlass_gen.graph.passes.rules import operands
 from cutlass_gen.graph.shapes import text
 from cutlass_gen.graph.views import unspread
@@ -56,6 +69,28 @@ def _written(x: Node, axis: int, index: Node, source: Node) -> Node:
     return _in_memory(copy)
 
 
+def _may_be_overwritten(node: Node) -> bool:
+    """Any other is copied first, and that copy can transpose it too."""
+    while isinstance(node, Reshape | Transpose):
+        (node,) = node.inputs
+    return isinstance(node, Written) or (isinstance(node, Input) and node.writable)
+
+
+def _written_through_views(x: Node, axis: int, index: Node, source: Node) -> Node:
+    """Where the slots are a reshape of a transpose, it writes their runs of neighbouring elements where those lie."""
+    if not isinstance(turned := x.without_reshapes(), Transpose) or not _may_be_overwritten(turned):
+        return _written(x, axis, index, source)
+    (inner,), before, after = turned.inputs, math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    has_runs = turned.axes[-1] == len(turned.axes) - 1 and exact_quotient(after, inner.shape[-1]) is not None
+    run, runs = (inner.shape[-1], (*inner.shape[:-1], 1)) if has_runs else (1, inner.shape)
+    numbers = shapes.transpose(shapes.reshape(Arange((), (math.prod(runs),), INT64), runs), turned.axes)
+    chosen = shapes.take(shapes.reshape(numbers, (before, x.shape[axis], -1)), index := cast(index, INT64), 1)
+    exists = apply("logical_and", apply("greater_equal", index, 0), apply("less", index, x.shape[axis]))
+    places = shapes.reshape(where(shapes.reshape(exists, (-1, 1)), chosen, -1), (-1,))
+    written = _written_through_views(shapes.reshape(inner, (-1, run)), 0, places, shapes.reshape(source, (-1, run)))
+    return shapes.reshape(shapes.transpose(shapes.reshape(written, inner.shape), turned.axes), x.shape)
+
+
 def index_copy(x: Node, axis: int, index: Node, source: Node) -> Node:
     if not index.dtype.is_integer or len(index.shape) > 1:
         raise InputError(
@@ -74,4 +109,4 @@ def index_copy(x: Node, axis: int, index: Node, source: Node) -> Node:
     # Only the last of equal slots is written, since several threads share each row of the source.
     if bounds(index.size)[1] > 1 and not isinstance(varying := _without_offsets(slots), Arange):
         slots = where(_in_memory(_is_repeated_later(varying)), -1, cast(slots, INT64))
-    return _written(x, axis, slots, source)
+    return _written_through_views(x, axis, slots, source)

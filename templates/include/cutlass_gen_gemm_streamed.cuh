@@ -65,11 +65,12 @@ struct Repeated {
 };
 
 // A step whose items each read `Span` of the `Width` columns from `Start` on, and others only within their granule.
-template <class Step, int Start, int Width, int Span>
+template <class Step, int Start, int Width, int Span, bool Waits = false>
 struct Following {
   Step step;
 
   __device__ void run(int threads, int rows, int begin, int end) const {
+    if constexpr (Waits) __syncthreads();  // It reads what an earlier one wrote.
     const int first = (max(begin, Start) - Start) / Span, count = (min(end, Start + Width) - Start) / Span - first;
     for (int of_warp = threadIdx.x / 32 * (32 / Step::kGroup); of_warp < rows * count; of_warp += threads / Step::kGroup) {
       const unsigned own = min(of_warp + int(threadIdx.x % 32 / Step::kGroup), rows * count - 1), row = rows > 1 ? own / count : 0;

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from cutlass_gen.core.sizes import Size
+from cutlass_gen.core.sizes import Size, bounds
 from cutlass_gen.core.tensor import BOOL
 from cutlass_gen.graph.access import Anchor, Domain, Scope
 from cutlass_gen.graph.graph import Graph, nodes_of, replaced
 from cutlass_gen.graph.nodes import (
+    Broadcast,
     Fused,
     IndexCopy,
     Input,
@@ -18,6 +19,7 @@ from cutlass_gen.graph.nodes import (
     Node,
     Number,
     Stored,
+    Streamed,
     Written,
     in_order,
     underlying,
@@ -25,6 +27,7 @@ from cutlass_gen.graph.nodes import (
 from cutlass_gen.graph.passes.stages import MOST_RESULTS, Lifetime, Stages, stores
 
 _GROUPS_TRIED = 4  # For each node that they share.
+_LONGEST_FOLLOWING_ROW = 256  # One vector for each thread of a warp.
 
 
 @dataclass(eq=False)
@@ -57,12 +60,15 @@ class _Grouping:
         stage = self._stored[results[0]].stage
         return in_order(results, lambda node: () if self._is_loaded(node, stage) else node.inputs)
 
-    def _is_worth_sharing(self, node: Node, result: Node) -> bool:
-        """Writes to different caches stay apart, so that each can follow its own columns of a product."""
-        if not isinstance(result, IndexCopy):
-            return not isinstance(node, Number)
-        is_free = isinstance(node, Move | Number) or self._is_loaded(node, self._stored[result].stage)
-        return not is_free and node.size == math.prod(result.computed_shape)
+    def _is_worth_sharing(self, node: Node, result: Node, alone: _Group) -> bool:
+        """Writes to caches, and work on parts of a streamed product, stay apart: each can follow its own columns."""
+        if isinstance(result, IndexCopy):
+            is_free = isinstance(node, Move | Number) or self._is_loaded(node, self._stored[result].stage)
+            return not is_free and node.size == math.prod(result.computed_shape)
+        is_short = not alone.domain or bounds(alone.domain.columns)[1] <= _LONGEST_FOLLOWING_ROW
+        if is_short and any(isinstance(each, Streamed) for each in alone.touched):
+            return not isinstance(node, Broadcast | Number) and node.size == alone.elements
+        return not isinstance(node, Number)
 
     def groups(self, merge: bool) -> list[_Group]:
         """A value joins a kernel that computes it anyway, or else one with which it shares some work or an input."""
@@ -74,7 +80,7 @@ class _Grouping:
             alone = _Group(domain.rows * domain.columns if domain else math.prod(node.computed_shape), domain)
             alone.touched = {underlying(each) for each in body if self._is_loaded(each, store.stage)}
             alone.overwritten = {underlying(node.inputs[0])} if isinstance(node, IndexCopy) else set()
-            keys = [(store.stage, each) for each in body if merge and self._is_worth_sharing(each, node)]
+            keys = [(store.stage, each) for each in body if merge and self._is_worth_sharing(each, node, alone)]
             is_costly = anchor is not None and anchor.scope == Scope.STORE  # Too much to compute twice.
             near = (g for key in keys[::-1] for g in touching[key] if key[1] is node or is_costly or g.is_timely(store))
             if (group := next((group for group in near if group.has_room(alone)), None)) is None:

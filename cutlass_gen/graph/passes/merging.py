@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from cutlass_gen.expression import syntax
 from cutlass_gen.graph import arithmetic, products, shapes
 from cutlass_gen.graph.access import strided
 from cutlass_gen.graph.graph import Graph, Users, users_in
-from cutlass_gen.graph.nodes import DescribedProduct, Matmul, Node, Reshape, in_order
+from cutlass_gen.graph.nodes import Cast, DescribedProduct, IndexCopy, Matmul, Node, Reshape, in_order
 from cutlass_gen.graph.passes import factors
 from cutlass_gen.graph.passes.epilogues import GrowingEpilogue, longest_epilogue
 from cutlass_gen.graph.passes.folding import folded, is_static, static_nodes
@@ -18,6 +18,7 @@ from cutlass_gen.graph.passes.rules import operands
 from cutlass_gen.graph.views import unspread
 
 ALIGNED_COLUMNS = 8
+_Member = TypeVar("_Member")
 
 
 class _Layer(NamedTuple):
@@ -68,19 +69,37 @@ class Epilogues:
         """Whether being a slice of a wider product, up to `last`, would cost it neither an epilogue nor a copy."""
         views = [last, *(user for user in self._users[last] if isinstance(user, Reshape))]
         is_result = any(None in self._users[own] for own in views)
-        return product.shape[-1] % ALIGNED_COLUMNS == 0 and not is_result and self.end(product) in (product, last)
+        if product.shape[-1] % ALIGNED_COLUMNS or is_result:
+            return False
+        return (end := self.end(product)) in (product, last) or self._only_fills_slots(end)
+
+    def _only_fills_slots(self, node: Node | None) -> bool:
+        """Their kernel can then do its work, such as scaling values for a float8 cache."""
+        users = self._users[node] if node else {None}
+        return all(
+            isinstance(own, IndexCopy) or (isinstance(own, Cast | Reshape) and self._only_fills_slots(own))
+            for own in users
+        )
 
 
-def _gated_pairs(layers: list[_Layer], epilogues: Epilogues) -> Iterator[tuple[Node, Node]]:
-    """Takes them from the list. As neighbours in memory, they are later found to be one gated product."""
-    for pair in itertools.combinations(list(layers), 2):
-        n = pair[0].rows.shape[0]
-        are_alike = all(own in layers and own.rows.shape[0] == n for own in pair)
-        if are_alike and epilogues.end(pair[0].product, pair[1].product):
-            halves = shapes.split(shapes.concatenate([own.rows for own in pair], 0), 2, 0)
-            for layer, half in zip(pair, halves, strict=True):
-                layers.remove(layer)
-                yield layer.product, shapes.reshape(layer.times(half), layer.product.shape)
+def to_join(
+    alike: Sequence[_Member], are_gated: Callable[[_Member, _Member], object], is_bare: Callable[[_Member], bool]
+) -> tuple[list[tuple[_Member, _Member]], list[_Member]]:
+    """The pairs that can be gated products, and those of the rest that can be one wide product."""
+    pairs, rest = [], list(alike)
+    for pair in itertools.combinations(alike, 2):
+        if all(own in rest for own in pair) and are_gated(*pair):
+            pairs.append(pair)
+            rest = [own for own in rest if own not in pair]
+    bare = list(filter(is_bare, rest)) if len(rest) > 1 else []
+    return pairs, bare if len(bare) > 1 else []
+
+
+def _as_neighbours(pair: tuple[_Layer, _Layer]) -> Iterator[tuple[Node, Node]]:
+    """They are later found to be one gated product."""
+    halves = shapes.split(shapes.concatenate([own.rows for own in pair], 0), 2, 0)
+    for layer, half in zip(pair, halves, strict=True):
+        yield layer.product, shapes.reshape(layer.times(half), layer.product.shape)
 
 
 def _transposed(layer: _Layer, users: Users) -> Iterator[tuple[Node, Node]]:
@@ -110,11 +129,15 @@ def merged_products(graph: Graph, gated: bool) -> Mapping[Node, Node]:
             by_input[node.inputs[0].without_reshapes(), layer.rows.shape[1], node.math].append(layer)
     epilogues, replacements = Epilogues(users), dict[Node, Node]()
     declared: dict[Node, int] = {weight: place for place, weight in enumerate(graph._weights.values())}
+
+    def are_gated(gate: _Layer, up: _Layer) -> object:
+        return gated and gate.rows.shape == up.rows.shape and epilogues.end(gate.product, up.product)
+
     for layers in by_input.values():
         layers.sort(key=lambda layer: min(declared.get(own, len(declared)) for own in in_order([layer.rows])))
-        replacements.update(_gated_pairs(layers, epilogues) if gated else ())
-        bare = [own for own in layers if len(layers) > 1 and epilogues.is_bare(own.product, own.last)]
-        replacements.update(_side_by_side(bare) if len(bare) > 1 else ())
-        for layer in (own for own in layers if len(bare) < 2 or own not in bare):
-            replacements.update(_transposed(layer, users))
+        pairs, bare = to_join(layers, are_gated, lambda own: epilogues.is_bare(own.product, own.last))
+        replacements.update(itertools.chain(*map(_as_neighbours, pairs), _side_by_side(bare) if bare else ()))
+        for layer in layers:
+            if layer.product not in replacements and layer not in bare:
+                replacements.update(_transposed(layer, users))
     return replacements

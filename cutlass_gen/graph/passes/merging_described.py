@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from cutlass_gen.graph import shapes
-from cutlass_gen.graph.graph import Graph, users_in
+from cutlass_gen.graph.graph import Graph, nodes_of, users_in
 from cutlass_gen.graph.nodes import DescribedProduct, Node
 from cutlass_gen.graph.passes.folding import is_static, static_nodes
-from cutlass_gen.graph.passes.merging import ALIGNED_COLUMNS, Epilogues
+from cutlass_gen.graph.passes.merging import ALIGNED_COLUMNS, Epilogues, to_join
 from cutlass_gen.ops.gemm.description import SCALE_BLOCK
 
 
@@ -42,13 +42,8 @@ def _side_by_side(products: Sequence[DescribedProduct]) -> Iterator[tuple[Node, 
     return zip(products, shapes.split(wide, list(itertools.accumulate(widths[:-1])), 1), strict=True)
 
 
-def _may_be_gated(gate: DescribedProduct, up: DescribedProduct) -> bool:
-    """Half of a bias for each group is not packed."""
-    return gate.shape == up.shape and not {"offsets", "bias"} <= {*gate.others}
-
-
 def merged_products(graph: Graph, gated: bool) -> Mapping[Node, Node]:
-    described = [node for node in users_in(graph) if isinstance(node, DescribedProduct)]
+    described = [node for node in nodes_of(graph) if isinstance(node, DescribedProduct)]
     if len(described) < 2:
         return {}
     static, epilogues, replacements = static_nodes(graph), Epilogues(users_in(graph)), dict[Node, Node]()
@@ -56,10 +51,12 @@ def merged_products(graph: Graph, gated: bool) -> Mapping[Node, Node]:
     for node in described:
         if likeness := _likeness(node, static):
             alike[likeness].append(node)
+
+    def are_gated(gate: DescribedProduct, up: DescribedProduct) -> object:
+        has_packed_halves = not {"offsets", "bias"} <= {*gate.others}  # Half of a bias for each group is not packed.
+        return gated and gate.shape == up.shape and has_packed_halves and epilogues.end(gate, up)
+
     for products in alike.values():
-        for pair in itertools.combinations(products, 2) if gated else ():
-            if replacements.keys().isdisjoint(pair) and _may_be_gated(*pair) and epilogues.end(*pair):
-                replacements.update(_side_by_side(pair))
-        bare = [own for own in products if own not in replacements and epilogues.is_bare(own, own)]
-        replacements.update(_side_by_side(bare) if len(bare) > 1 else ())
+        pairs, bare = to_join(products, are_gated, lambda own: epilogues.is_bare(own, own))
+        replacements.update(itertools.chain(*map(_side_by_side, filter(None, (*pairs, bare)))))
     return replacements
