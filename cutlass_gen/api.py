@@ -63,7 +63,7 @@ def _returns(
 
 
 def _graphs_in(what: object) -> list[Graph]:
-    """None if it holds operations."""
+    """Empty if it holds operations."""
     items = list(what) if isinstance(what, list | tuple) else [what]
     graphs = [item for item in items if isinstance(item, Graph)]
     if graphs and len(graphs) < len(items):

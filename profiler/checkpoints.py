@@ -9,6 +9,7 @@ import transformers as hf
 
 import cutlass_gen as cg
 from profiler.tables import table
+from profiler.whole_models import relative_error
 
 TEXT, IMAGE = (24,), (3, 224, 224)
 # Each with its class, and the shape of one input.
@@ -38,7 +39,7 @@ def compare(network: Any, shape: Sequence[int], arch: str | None) -> list[str]:
         example, x = torch.randn(2, *shape), torch.randn(1, *shape)
     model = cg.build(cg.torch.to_graph(torch.export.export(network, (example,), dynamic_shapes=(sizes,))), arch)
     found, expected = next(iter(model(x.numpy()).values())), network(x)[0]
-    return [str(len(model.steps)), f"{(torch.from_numpy(found) - expected).norm() / expected.norm():.1e}"]
+    return [str(len(model.steps)), f"{relative_error(torch.from_numpy(found), expected):.1e}"]
 
 
 @click.command()

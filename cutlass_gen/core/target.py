@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from cutlass_gen.core.errors import DeviceError, InputError, not_one_of
 
+OLDEST_NVCC = (12, 8)
 LEAST_SHARED_MEMORY = 99 * 1024  # Of any GPU from sm_80 on.
 
 
@@ -38,7 +39,7 @@ class Arch:
     l2_bytes: int = field(compare=False)
     half_macs_per_clock: int = field(compare=False)  # Dense 16-bit multiply-adds of one multiprocessor.
     mma_share: float = field(default=1, compare=False)  # How much of that mma.sync reaches.
-    oldest_nvcc: tuple[int, int] = (12, 8)
+    oldest_nvcc: tuple[int, int] = OLDEST_NVCC
     host: int | None = field(default=None, compare=False)  # The capability of a later GPU on which it is being tuned.
 
     @property

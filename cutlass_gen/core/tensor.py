@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cutlass_gen.core.errors import InputError, not_one_of
-from cutlass_gen.core.sizes import Size, Symbolic, ceil_div, evaluate
+from cutlass_gen.core.sizes import Size, Symbolic, evaluate
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,11 @@ class DType:
     numpy: np.dtype[Any]
 
     def bytes_for(self, elements: int) -> int:
-        """Types narrower than a byte share them."""
-        return elements * (self.bits // 8) if self.bits % 8 == 0 else ceil_div(elements * self.bits, 8)
+        return elements * self.item_bytes
 
     @property
     def item_bytes(self) -> int:
-        """Of the smallest access."""
-        return self.bytes_for(1)
+        return self.bits // 8
 
     def elements_in(self, size: int) -> int:
         return 8 * size // self.bits

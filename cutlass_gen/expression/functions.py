@@ -120,7 +120,7 @@ def _whole(name: str, code: str, numpy: Callable[..., NDArray[Any]]) -> ScalarFu
     return ScalarFunction(name, 1 + (code != "~x"), code, code, numpy, keeps_integers=True, kind="whole")
 
 
-# Only graphs have these. Their helpers are in templates/include/cutlass_gen_graph.cuh.
+# Only graphs have these. Their helpers are in templates/include/cutlass_gen_integers.cuh.
 WHOLE_FUNCTIONS = {
     row.name: row
     for row in (

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from cutlass_gen.core.errors import ToolchainError
 from cutlass_gen.core.storage import digest, folder_digest
-from cutlass_gen.core.target import CPU, Arch
+from cutlass_gen.core.target import CPU, OLDEST_NVCC, Arch
 
-OLDEST_NVCC = (12, 8)
 _INCLUDED_EXAMPLES = ("examples/41_fused_multi_head_attention",)
 _GET_NVCC = 'set CUDA_HOME to a CUDA toolkit, put nvcc on PATH, or install the extra: pip install ".[nvcc]"'
 

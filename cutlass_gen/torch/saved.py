@@ -46,9 +46,10 @@ def _explained(failure: str) -> tuple[str, str | None]:
 
 def read_program(path: str | os.PathLike[str]) -> Any:
     """It may run any code, as PyTorch's loader does. So it also imports the modules whose classes the file names."""
-    imported = set()
+    imported: set[str] = set()
     while True:
-        gc.collect()  # The traceback of a failed try holds all the weights.
+        if imported:
+            gc.collect()  # The traceback of a failed try holds all the weights.
         try:
             return _loaded(path)
         except InputError as error:

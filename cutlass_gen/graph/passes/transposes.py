@@ -54,9 +54,10 @@ def _through_reshape(node: Node, source: _Transposed) -> _Transposed | None:
 def _through_product(node: Matmul, source: _Transposed) -> _Transposed | None:
     """If only its rows are reordered, and they all meet one matrix."""
     b, last = node.inputs[1], len(source.axes) - 1
-    if source.axes[last] != last or any(extent != 1 for extent in unspread(b).shape[:-2]):
+    distinct = unspread(b)
+    if source.axes[last] != last or math.prod(distinct.shape[:-2]) != 1:
         return None
-    matrix = spread(reshaped(unspread(b), unspread(b).shape[-2:]), b.shape[-2:])
+    matrix = spread(reshaped(distinct, distinct.shape[-2:]), b.shape[-2:])
     return _Transposed(products.matmul(source.inner, matrix, math=node.math), source.axes)
 
 

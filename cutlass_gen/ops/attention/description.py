@@ -192,19 +192,19 @@ class Attention(AttentionLayout):
         return {"scale": float(np.float32(scale))}
 
     @property
-    def _diagonal(self) -> int:
+    def diagonal(self) -> int:
         """How far past its own index a causal query sees."""
         return self.sizes["seq_kv"] - self.sizes["seq_q"] if self.causal == "bottom_right" else 0
 
     def visible_keys(self, first_query: int, last_query: int) -> range:
         """The keys that any of these queries sees, in a sequence of full length."""
-        keys, shift = self.sizes["seq_kv"], self._diagonal
+        keys, shift = self.sizes["seq_kv"], self.diagonal
         start = max(0, first_query + shift + 1 - self.window) if self.window else 0
         return range(start, min(keys, last_query + shift + 1) if self.causal else keys)
 
     @property
     def flops(self) -> int:
-        keys, shift = self.sizes["seq_kv"], self._diagonal
+        keys, shift = self.sizes["seq_kv"], self.diagonal
 
         def pairs_up_to(diagonal: int) -> int:
             """Those whose key is at most `diagonal` past their query."""

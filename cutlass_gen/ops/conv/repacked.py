@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Self
 
 from cutlass_gen.core.errors import InputError
-from cutlass_gen.core.sizes import round_up
+from cutlass_gen.core.sizes import ceil_div, round_up
 from cutlass_gen.core.target import Arch
 from cutlass_gen.ops import hopper
 from cutlass_gen.ops.config import MAX_BLOCKS, KernelPlan
@@ -56,7 +56,7 @@ def _way_rejection(op: Conv2d, arch: Arch, unfolds: bool) -> str | None:
 def _ways(op: Conv2d, arch: Arch) -> list[bool]:
     """Whether to unfold. It makes x larger, so it has to save steps or be the only way."""
     pads = op.group_channels % _PIECE != 0
-    unfolds = window_rejection(op) is not None or 3 * -(-op.k // _LINE) <= 2 * op.steps(_LINE)
+    unfolds = window_rejection(op) is not None or 3 * ceil_div(op.k, _LINE) <= 2 * op.steps(_LINE)
     return [way for way, helps in ((False, pads), (True, unfolds)) if helps and not _way_rejection(op, arch, way)]
 
 

@@ -11,7 +11,7 @@ from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.profiler.peers import flex
 from cutlass_gen.profiler.peers.attention_operands import by_head, peer_inputs, unpaged
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
-from cutlass_gen.profiler.peers.scores import diagonal, is_seen
+from cutlass_gen.profiler.peers.scores import is_seen
 
 _BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -23,7 +23,7 @@ _TILE_ROWS = 128  # Folding helps where it fills a tile.
 
 def _needs_mask(op: Attention) -> bool:
     """Whether queries differ in the keys that they see, otherwise than `is_causal` says."""
-    return bool(op.causal and op.seq_q > 1 and (op.window or diagonal(op)))
+    return bool(op.causal and op.seq_q > 1 and (op.window or op.diagonal))
 
 
 def _sdpa(op: Attention, backend: Any, fold: int) -> Peer:
@@ -36,7 +36,7 @@ def _sdpa(op: Attention, backend: Any, fold: int) -> Peer:
         if backend != SDPBackend.CUDNN_ATTENTION and not (op.window or op.bias or fold > 1):
             return causal_lower_right(op.seq_q, op.seq_kv)
         rows, columns = torch.arange(op.seq_q, device=device), torch.arange(keys.start, keys.stop, device=device)
-        seen = is_seen(op, rows.repeat(fold)[:, None] + diagonal(op), columns)
+        seen = is_seen(op, rows.repeat(fold)[:, None] + op.diagonal, columns)
         return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
     def run(arguments: Arguments) -> Any:

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.profiler.peers.attention_operands import by_head, peer_inputs
 from cutlass_gen.profiler.peers.epilogue import Arguments, Peer
-from cutlass_gen.profiler.peers.scores import diagonal, is_seen, rescored
+from cutlass_gen.profiler.peers.scores import is_seen, rescored
 
 NAME = "FlexAttention"
 
@@ -47,7 +47,7 @@ def _traced_score(op: Attention, arguments: Arguments, device: Any, is_approxima
 def _compiled(op: Attention, sample: Arguments, is_approximate: bool) -> Peer:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    device, shift, bias_axes, has_sinks = sample["out"].device, diagonal(op), op.bias, op.sinks
+    device, shift, bias_axes, has_sinks = sample["out"].device, op.diagonal, op.bias, op.sinks
     axes = {operand.name: operand.axes for operand in op.formula.operands} if op.formula else {}
     formula = _traced_score(op, sample, device, is_approximate)
     options = {"scale": op.softmax_scale, "enable_gqa": op.group > 1}

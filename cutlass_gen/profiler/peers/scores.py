@@ -10,11 +10,6 @@ from cutlass_gen.ops.attention.description import Attention
 from cutlass_gen.profiler.peers.epilogue import applied
 
 
-def diagonal(op: Attention) -> int:
-    """The first query's `q_index`."""
-    return int(op.seq_kv - op.seq_q) if op.causal == "bottom_right" else 0
-
-
 def is_seen(op: Attention, q_index: Any, k_index: Any) -> Any:
     """For a causal operation."""
     return (k_index <= q_index) & (k_index > q_index - op.window) if op.window else k_index <= q_index

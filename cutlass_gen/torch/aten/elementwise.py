@@ -133,6 +133,6 @@ table(
         "logical_not": partial(_logical, G.invert),
         "bitwise_not": partial(_as_is, G.invert),
         "gelu": partial(_as_is, G.gelu),
-        "leaky_relu": lambda out, x, slope: G.relu(x) + G.minimum(x, 0) * slope,  # An epilogue has no `where`.
+        "leaky_relu": lambda out, x, slope: G.relu(x) + G.minimum(x, 0) * slope,  # A `where` would end an epilogue.
     }
 )
