@@ -19,14 +19,12 @@ _PRODUCTS = {
 
 
 class PlainDecoder:
-    """With `spells_attention`, a step's attention is two products, which Inductor turns into its own reductions."""
-
-    def __init__(self, checkpoint: Checkpoint, batch: int, capacity: int, spells_attention: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, batch: int, capacity: int) -> None:
         def weight(*names: str) -> Any:
             parts = [checkpoint.tensors_of(name)["weight"] for name in names]
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-        self._config, self._spells_attention = checkpoint.config, spells_attention
+        self._config = checkpoint.config
         self._embedding, self._norm = weight("model.embed_tokens"), weight("model.norm")
         self._head = weight(checkpoint.head)
         shape = (batch, self._config.num_key_value_heads, capacity, self._config.head_dim)
@@ -42,14 +40,14 @@ class PlainDecoder:
     def _normed(self, x: Any, weight: Any) -> Any:
         return functional.rms_norm(x, x.shape[-1:], weight, self._config.rms_norm_eps)
 
-    def _attend_to_cache(self, q: Any, keys: Any, values: Any, position: Any) -> Any:
+    def _attend_to_cache(self, q: Any, keys: Any, values: Any, position: Any, spells_attention: bool) -> Any:
         grouped, is_seen = q.reshape(*keys.shape[:2], -1, q.shape[-1]), (self._places <= position)[None]
-        if self._spells_attention:
+        if spells_attention:  # As two products, which Inductor turns into its own reductions.
             scores = torch.where(is_seen, (grouped @ keys.mT).float() * q.shape[-1] ** -0.5, -torch.inf)
             return (scores.softmax(-1).to(q.dtype) @ values).reshape(q.shape)
         return functional.scaled_dot_product_attention(grouped, keys, values, is_seen).reshape(q.shape)
 
-    def __call__(self, tokens: Any, positions: Any) -> tuple[Any, Any]:
+    def __call__(self, tokens: Any, positions: Any, spells_attention: bool = False) -> tuple[Any, Any]:
         """Logits and the likeliest tokens, after a prompt for each sequence, or after one more token."""
         config, x, cos, sin = self._config, self._embedding[tokens], self._cos[positions], self._sin[positions]
         counts = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
@@ -66,7 +64,7 @@ class PlainDecoder:
             if len(positions) > 1:
                 attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
             else:
-                attended = self._attend_to_cache(q, layer["keys"], layer["values"], positions)
+                attended = self._attend_to_cache(q, layer["keys"], layer["values"], positions, spells_attention)
             x = x + functional.linear(attended.transpose(1, 2).flatten(2), layer["out"])
             gate, up = functional.linear(self._normed(x, layer["second_norm"]), layer["gate_up"]).chunk(2, -1)
             x = x + functional.linear(functional.silu(gate) * up, layer["down"])

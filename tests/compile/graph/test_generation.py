@@ -62,9 +62,9 @@ def test_a_copy_that_is_needed_anyway_also_transposes():
 @pytest.mark.parametrize("spells_attention", [False, True])
 def test_the_benchmarks_peer_is_a_llama(spells_attention):
     model, tokens = small_model("llama"), torch.tensor([generation_cases.PROMPTS[0]] * 2)
-    peer = PlainDecoder(Checkpoint(model.config, dict(model.named_parameters()), "float32"), 2, 9, spells_attention)
+    peer = PlainDecoder(Checkpoint(model.config, dict(model.named_parameters()), "float32"), 2, 9)
     with torch.no_grad():
-        found = [peer(tokens[:, :6], torch.arange(6))[0], peer(tokens[:, 6:], torch.tensor([6]))[0]]
+        found = [peer(tokens[:, :6], torch.arange(6))[0], peer(tokens[:, 6:], torch.tensor([6]), spells_attention)[0]]
         torch.testing.assert_close(torch.stack(found, 1), model(tokens).logits[:, 5:])
 
 
