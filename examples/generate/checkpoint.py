@@ -15,8 +15,8 @@ from cutlass_gen import graph as G
 
 Tensors = Mapping[str, Any]
 _FAMILIES = ("llama", "qwen2", "qwen3")
-_GPTQ_OR_AWQ = {"qweight", "qzeros", "scales", "g_idx"}
-_COMPRESSED = {"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"}
+_GPTQ_OR_AWQ = {"qweight", "qzeros", "scales"}
+_COMPRESSED = {"weight_packed", "weight_scale", "weight_shape"}
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -72,12 +72,12 @@ class Checkpoint:
         if len(own) == 2 and "weight" in own and scales is not None and own["weight"].dtype == torch.float8_e4m3fn:
             return {"b": own["weight"], "b_scale": scales.float()}
         arrays = {name: (value.float() if value.is_floating_point() else value).numpy() for name, value in own.items()}
-        if method == "gptq" and own.keys() <= _GPTQ_OR_AWQ:
+        if method == "gptq" and own.keys() - {"g_idx"} == _GPTQ_OR_AWQ:
             version = settings.get("checkpoint_format") or settings.get("format", "gptq")
             return cg.from_gptq(**arrays, checkpoint_format=version, dtype=self.dtype).tensors
-        if method == "awq" and own.keys() <= _GPTQ_OR_AWQ:
+        if method == "awq" and own.keys() == _GPTQ_OR_AWQ:
             return cg.from_awq(**arrays, dtype=self.dtype).tensors
-        if method == "compressed-tensors" and own.keys() <= _COMPRESSED:
+        if method == "compressed-tensors" and own.keys() - {"weight_zero_point", "weight_g_idx"} == _COMPRESSED:
             return cg.from_compressed_tensors(**arrays, dtype=self.dtype).tensors
         raise ValueError(f"{layer} is quantised in an unknown way: it has {', '.join(own)}, and quant_method {method}")
 

@@ -56,7 +56,13 @@ def test_quantised_layers_in_other_spellings():
     np.testing.assert_array_equal(second["b_zero"], one_layer(first, quant_method="gptq")["b_zero"])
     renamed = {"weight": blocks["weight"], "weight_scale": blocks["weight_scale_inv"]}
     assert torch.equal(one_layer(renamed, quant_method="compressed-tensors")["b_scale"], blocks["weight_scale_inv"])
-    for tensors, method in ((first, None), (first | {"weight_global_scale": weight}, "compressed-tensors")):
+    for tensors, method in (
+        (first, None),
+        (first | {"weight_global_scale": weight}, "compressed-tensors"),
+        (first | {"g_idx": torch.zeros(128, dtype=torch.int32)}, "awq"),
+        ({"qweight": first["qweight"], "scales": first["scales"]}, "gptq"),
+        ({"weight_packed": first["qweight"]}, "compressed-tensors"),
+    ):
         with pytest.raises(ValueError, match="layer is quantised in an unknown way"):
             one_layer(tensors, quant_method=method)
 
