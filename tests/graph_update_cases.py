@@ -138,6 +138,21 @@ class Updates(Cases):
         slots = np.random.default_rng(seed).integers(-2, 12, (2, 6), dtype=np.int32)
         self.update(function, cache=normal(12, 16), other=normal(12, 16, seed=1), slots=slots, rows=normal(6, 16))
 
+    @pytest.mark.parametrize("seed", range(6))
+    def test_writes_that_move_up_to_their_products_stay_after_readers_of_the_old_contents(self, seed):
+        def function(xp, cache, slots, rows, matrix):
+            chance, parts = random.Random(seed), [rows]
+            for _ in range(6):
+                taken = chance.choice([0, 0, cache[:6], xp.take(cache, slots[0] % 12, 0)])
+                parts.append((parts[-1] + taken) @ matrix)
+                cache = xp.index_copy(cache, 0, slots[chance.randrange(2)], chance.choice(parts) * 0.5)
+            return {"cache": cache, "last": parts[-1]}
+
+        slots = np.random.default_rng(seed).integers(-2, 12, (2, 6), dtype=np.int32)
+        matrix = np.eye(16, dtype=np.float32)[np.random.default_rng(seed).permutation(16)]
+        model = self.update(function, cache=normal(12, 16), slots=slots, rows=normal(6, 16, seed=1), matrix=matrix)
+        assert not any("copy" in step.summary.split("; ") for step in model.steps)
+
     @pytest.mark.parametrize("seed", range(8))
     def test_slots_of_a_transposed_and_reshaped_tensor_are_written_in_place(self, seed):
         chance, cache = random.Random(seed), normal(6, 4, 10, 16)

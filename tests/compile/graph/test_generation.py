@@ -5,6 +5,7 @@ import torch
 import cutlass_gen as cg
 from cutlass_gen import graph as G
 from examples.generate import decoder
+from profiler.language_models import MODELS, random_checkpoint
 from profiler.plain_decoder import PlainDecoder
 from tests import generation_cases, graphs
 from tests.generation_cases import Checkpoint, small_model
@@ -26,6 +27,16 @@ def test_a_decoding_layer_is_five_launches_and_shares_its_kernels(family, batch)
     assert [step.kind for step in export.steps if step.kind != "fused"] == [*layer * 3, "streamed"]
     assert {step.kind for step in export.steps[2:-3]} == {*layer} and export.workspace_size < 2**24
     assert sum("sin" in step.summary.split(", ") for step in export.steps) == 1
+
+
+def test_a_prompt_fills_the_caches_layer_by_layer():
+    def emitted(layers):
+        fields = MODELS["Llama-3.2-1B"] | {"vocab_size": 64, "hidden_size": 512, "intermediate_size": 512}
+        checkpoint = random_checkpoint(fields | {"num_hidden_layers": layers}, device="cpu")
+        return cg.emit(decoder.prefill(checkpoint, 1, 2048, 2048), "sm_90a")._exports[0]
+
+    few, many = emitted(3), emitted(6)
+    assert many.workspace_size <= 1.01 * few.workspace_size and len(many.steps) - len(few.steps) == 3 * 8
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float8_e4m3"])
