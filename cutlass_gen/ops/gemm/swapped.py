@@ -23,6 +23,7 @@ _MAX_STAGES = 16
 _WIDTHS_AND_RESIDENTS = ((64, 1), (64, 2), (64, 3), (128, 1), (128, 2))
 _PREFETCHES = (4, 2, 8)
 _INT4_PREFETCHES = (2, 1, 0, 4)  # Each step is several boxes, which delay the first loads.
+_MOST_INT4_REGISTERS = 140  # For sums and widened weights, with two warpgroups. With more, ptxas serialises WGMMA.
 _PADDING = 4  # Floats after each row of partial sums, which spread a warp's writes over all banks.
 
 
@@ -79,6 +80,8 @@ class SwappedGemm(PackingGemm):
         for tile_m, (tile_n, resident), step_k in itertools.product(
             heights, _WIDTHS_AND_RESIDENTS, cls.step_choices(op)
         ):
+            if step_k and tile_n > MMA_ROWS and tile_m // 2 + step_k // 4 > _MOST_INT4_REGISTERS:
+                continue
             shape = cls(tile_m, tile_n, stages=2, step_k=step_k, **packing)
             layout = partial(_shared_memory, tile_m, tile_n, shape.stage_bytes(op))
             if not (stages := hopper.deepest_pipeline(layout, _MAX_STAGES, resident)):
