@@ -59,10 +59,11 @@ def built(checkpoint: Checkpoint, works: Sequence[Work]) -> Module:
     graphs = []
     for work in works:
         sizes = (checkpoint, work.batch, work.capacity)
-        for name, graph in zip(work.names, (decoder.prefill(*sizes, work.count), decoder.decode(*sizes)), strict=False):
+        own = [decoder.prefill(*sizes, work.count), *([] if work.is_prefill else [decoder.decode(*sizes)])]
+        for graph, name in zip(own, work.names, strict=True):
             graph.name = name
-            graphs.append(graph)
-        cg.profile(graphs[-1])
+        cg.profile(own[-1])
+        graphs += own
     return cg.build(graphs, tune=False)
 
 

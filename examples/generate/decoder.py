@@ -82,13 +82,15 @@ def prefill(checkpoint: Checkpoint, batch: int, capacity: int, count: Any) -> G.
     own = _Pass("prefill", checkpoint, batch, capacity)
     prompt, sequence = own.graph.input("prompt", (count,), "int32"), own.graph.input("sequence", (1,), "int32")
     positions, exists = G.arange(count), (sequence >= 0) & (sequence < batch)
-    slots = positions + G.where(exists, sequence.astype("int64") * capacity, _NOWHERE)
+
+    def start(stride: int) -> G.Value:
+        return G.where(exists, sequence.astype("int64") * stride, _NOWHERE)
 
     def attend(q: G.Value, k: G.Value, v: G.Value, *_: G.Value) -> Any:
         return G.attention(q[None], k[None], v[None], causal=True)
 
-    chosen = own.next_tokens(own.hidden(prompt, positions, slots, attend)[-1:])
-    tokens, lengths, places = own.state["tokens"], own.state["lengths"], G.arange(count + 1) + sequence * (capacity + 1)
+    chosen = own.next_tokens(own.hidden(prompt, positions, positions + start(capacity), attend)[-1:])
+    tokens, lengths, places = own.state["tokens"], own.state["lengths"], G.arange(count + 1) + start(capacity + 1)
     own.graph.update(tokens, _written(tokens, places, G.concatenate([prompt, chosen])))
     own.graph.update(lengths, _written(lengths, sequence, G.full((1,), count + 1, "int32")))
     return own.graph

@@ -75,7 +75,8 @@ def test_a_bad_prompt_leaves_the_other_sequences_alone(model):
     for prompt, sequence, cause in (([1], 2, "sequence 2"), ([300], 1, "token 300"), ([5, -1], 1, "token -1")):
         with pytest.raises(ValueError, match=cause):
             generator.start(prompt, sequence)
-    for sequence in (-1, 2):  # As a C program could.
+    wraps_to_the_second_token = pow(9, -1, 2**32)  # A sequence has places for 9.
+    for sequence in (-1, 2, wraps_to_the_second_token):  # As a C program could.
         module["prefill"](**generator.state, prompt=np.int32([4, 5]), sequence=np.int32([sequence]))
     np.testing.assert_equal(generator.state, before)
     module.load_weights(model.state_dict() | {"model.norm.weight": torch.full((128,), torch.inf)})
