@@ -19,6 +19,7 @@ from cutlass_gen.runtime.module import Module
 from examples.generate import decoder
 from examples.generate.checkpoint import Checkpoint
 from profiler.benchmark import describe_machine
+from profiler.inductor import time_candidates_behind_a_delay
 from profiler.language_models import MODELS, random_checkpoint
 from profiler.plain_decoder import PlainDecoder
 from profiler.race import PUBLISHED
@@ -144,6 +145,7 @@ def rows(name: str) -> Iterator[str]:
 def main(names: Sequence[str]) -> None:
     """Writes docs/results/generation.md."""
     torch.set_grad_enabled(False)
+    time_candidates_behind_a_delay()
     with table("generation") as write:
         write(f"{describe_machine()}\n")
         write("| Model | Work | Ours, µs | Other, µs | Speed-up | Of bandwidth | Steps | The other |")

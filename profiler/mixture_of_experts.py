@@ -13,6 +13,7 @@ from cutlass_gen.runtime.module import Model
 from examples.mixture_of_experts import QWEN3_30B as SIZES
 from examples.mixture_of_experts import layer
 from profiler.benchmark import describe_machine
+from profiler.inductor import time_candidates_behind_a_delay
 from profiler.launches import count_launches
 from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
@@ -81,6 +82,7 @@ def compare(model: Model, weights: Mapping[str, Any], tokens: int) -> str:
 
 def main(write: Callable[[str], None]) -> None:
     torch.manual_seed(0)
+    time_candidates_behind_a_delay()
     shapes = {
         "router": (SIZES.hidden,),
         "gate_up": (2 * SIZES.intermediate, SIZES.hidden),

@@ -20,6 +20,7 @@ from cutlass_gen.profiler.peers.epilogue import Peer
 from cutlass_gen.runtime.module import Model
 from cutlass_gen.torch import to_graph
 from profiler.benchmark import describe_machine
+from profiler.inductor import time_candidates_behind_a_delay
 from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
 from profiler.tables import table
@@ -155,6 +156,8 @@ def prepare_pytorch() -> None:
 def main(names: Sequence[str], kind: str) -> None:
     prepare_pytorch()
     measure, headings, batches = TABLES[kind]
+    if measure is speeds:  # The delays would count in a first build.
+        time_candidates_behind_a_delay()
     with table(kind) as write:
         write(f"{describe_machine()}\n\n| Model | Batch | {headings} |\n|---|{'--:|' * (headings.count('|') + 2)}")
         for name in names or SUBJECTS:

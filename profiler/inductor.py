@@ -1,0 +1,23 @@
+"""Makes Inductor's choice of kernels independent of the host's speed."""
+
+from typing import Any
+
+import torch
+from torch._inductor.runtime.benchmarking import InductorBenchmarker
+
+_CYCLES_A_LAUNCH, _MOST_CYCLES = 120_000, 3_000_000
+
+
+def time_candidates_behind_a_delay() -> None:
+    """Its events also count the host's launch wherever the GPU has caught up, which hides small kernels' differences.
+
+    With a delay queued first the host is ahead, and Inductor keeps the shortest sample.
+    """
+    event_pairs = InductorBenchmarker.get_event_pairs
+
+    def delayed(benchmarker: Any, launches: int, *others: Any, **named: Any) -> Any:
+        pairs = event_pairs(benchmarker, launches, *others, **named)
+        torch.cuda._sleep(min(launches * _CYCLES_A_LAUNCH, _MOST_CYCLES))
+        return pairs
+
+    InductorBenchmarker.get_event_pairs = delayed
