@@ -27,7 +27,6 @@ from cutlass_gen.runtime.module import Kernel
 from cutlass_gen.toolchain.discovery import find_nvcc
 from profiler.companions import companions
 from profiler.drawn import drawn_shapes
-from profiler.inductor import time_candidates_behind_a_delay
 from profiler.race import PUBLISHED, WAYS, race
 from profiler.rows import Row, failed_row, heading, summary
 from profiler.tables import table
@@ -126,7 +125,6 @@ def main(workloads: Sequence[Path], seeds: Sequence[int], samples: int) -> None:
     if not lists:
         raise click.UsageError("expected a workload, or --drawn")
     torch.manual_seed(0)
-    time_candidates_behind_a_delay()
     failed, length = 0, dataclasses.replace(PUBLISHED, samples=samples)
     for name, ops in lists.items():
         with table(name) as write:

@@ -1,5 +1,6 @@
 """Makes Inductor's choice of kernels independent of the host's speed."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch._inductor.runtime.benchmarking import InductorBenchmarker
 _CYCLES_A_LAUNCH, _MOST_CYCLES = 120_000, 3_000_000
 
 
+@functools.cache  # A second call would queue a second delay.
 def time_candidates_behind_a_delay() -> None:
     """Its events also count the host's launch wherever the GPU has caught up, which hides small kernels' differences.
 

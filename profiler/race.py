@@ -15,6 +15,7 @@ from cutlass_gen.profiler.timing import Round, TimedGraph, time_interleaved
 from cutlass_gen.runtime.module import Kernel
 from profiler.checks import CHECKS
 from profiler.companions import companions
+from profiler.inductor import time_candidates_behind_a_delay
 from profiler.yardsticks import yardsticks
 
 COMPILED = "torch.compile"
@@ -64,6 +65,7 @@ def race(
     narrow: Callable[[Peers], None] = lambda peers: None,
 ) -> Race:
     """`beside` has the kernels of its companions, and `narrow` may change who the peers are."""
+    time_candidates_behind_a_delay()
     sets, ours = operand_sets(op), {name: with_workspace(kernel) for name, kernel in kernels.items()}
     with peers_of(op, sets[0], compiling=True) as peers:
         narrow(peers)
