@@ -128,6 +128,8 @@ def test_the_spacer_is_subtracted():
     """PyTorch's kernels never overlap, so one takes as long apart as chained. The spacer takes about 1 us."""
     from cutlass_gen.profiler.peers.comparison import Stopwatch
 
-    calls, sets = {"add": lambda arguments: arguments["x"].add_(1)}, [{"x": torch.zeros(1, device="cuda")}]
+    calls = {"add": lambda arguments: arguments["x"].add_(1)}
+    # As many as so small a kernel gets. With one, a busy host can leave a graph so short that its launch is the limit.
+    sets = [{"x": torch.zeros(1, device="cuda")}] * 256
     chained, apart = (Stopwatch(sets, apart).medians(calls, Round(25, 300))["add"] for apart in (False, True))
     assert apart == pytest.approx(chained, rel=0.5)
