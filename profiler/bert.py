@@ -15,7 +15,7 @@ from cutlass_gen.runtime.module import Model
 from cutlass_gen.torch import to_graph
 from examples import bert
 from profiler.benchmark import describe_machine
-from profiler.inductor import time_candidates_behind_a_delay
+from profiler.inductor import compile_candidates_once, time_candidates_behind_a_delay
 from profiler.launches import count_launches
 from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
@@ -98,6 +98,7 @@ def compare(model: Model, other: Model, reference: Any, weights: Tensors, batch:
 def main(write: Callable[[str], None]) -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
+    compile_candidates_once()
     time_candidates_behind_a_delay()
     reference = seeded_model()
     checkpoint = {name: tensor.cpu().numpy() for name, tensor in reference.state_dict().items()}

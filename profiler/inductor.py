@@ -1,10 +1,11 @@
-"""Makes Inductor's choice of kernels independent of the host's speed."""
+"""Removes two handicaps of Inductor's tuning, which would flatter us."""
 
 import functools
 from typing import Any
 
 import torch
 from torch._inductor.runtime.benchmarking import InductorBenchmarker
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
 _CYCLES_A_LAUNCH, _MOST_CYCLES = 120_000, 3_000_000
 
@@ -23,3 +24,11 @@ def time_candidates_behind_a_delay() -> None:
         return pairs
 
     InductorBenchmarker.get_event_pairs = delayed
+
+
+def compile_candidates_once() -> None:
+    """Its workers use PyTorch's ptxas and this process Triton's, whose cache is keyed by that version.
+
+    So each candidate that a worker has compiled is compiled again here, one after another. Call it before any compile.
+    """
+    _set_triton_ptxas_path()

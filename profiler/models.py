@@ -20,7 +20,7 @@ from cutlass_gen.profiler.peers.epilogue import Peer
 from cutlass_gen.runtime.module import Model
 from cutlass_gen.torch import to_graph
 from profiler.benchmark import describe_machine
-from profiler.inductor import time_candidates_behind_a_delay
+from profiler.inductor import compile_candidates_once, time_candidates_behind_a_delay
 from profiler.race import COMPILED, PUBLISHED
 from profiler.rows import with_spread
 from profiler.tables import table
@@ -147,6 +147,7 @@ TABLES = {
 
 def prepare_pytorch() -> None:
     torch.set_grad_enabled(False)
+    compile_candidates_once()
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
 
 
